@@ -1,9 +1,7 @@
 """Saves incidents, so that they can be read and diagnosed again later."""
 
-import os
 import re
 import shutil
-import time
 from pathlib import Path
 
 import msgspec
@@ -14,15 +12,15 @@ from stallwart.storage import state_home, write_whole
 from stallwart.terminal.console import to_json
 
 KEPT_RUNS = 100
-_RUN_NAME = re.compile(r"\d{8}-\d{6}-\d+")
+_RUN_NAME = re.compile(r"\d{8}-\d{6}-\d+(-[0-9a-f]{4})?")
 
 
 class Archive:
     """The folder of one run's incidents. It is made when the first one happens."""
 
-    def __init__(self, folder: Path | None) -> None:
+    def __init__(self, folder: Path | None, run_id: str) -> None:
         self._is_default = folder is None
-        self._folder = folder or state_home() / "runs" / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
+        self._folder = folder or state_home() / "runs" / run_id
 
     def save(self, incident: Incident, evidence: Evidence, output: bytes) -> Path:
         """Raises OSError when the folder is unwritable or the disk is full."""

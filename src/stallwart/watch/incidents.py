@@ -71,7 +71,10 @@ def _stack_gap(problem: str, look: Look, occasion: Occasion) -> str:
 
 
 def complete(
-    job: JobEvidence, output: bytes, snapshot: Callable[[Symptom], Machine | None]
+    job: JobEvidence,
+    output: bytes,
+    snapshot: Callable[[Symptom], Machine | None],
+    add_more: Callable[[Evidence], None] | None = None,
 ) -> tuple[Evidence, Diagnosis]:
     """Add the job's output, the kernel's and, where it could matter, the machine. Diagnose the whole."""
     knowledge, gaps = knowledge_for_a_job()
@@ -82,6 +85,9 @@ def complete(
     diagnosis = diagnose(evidence, knowledge)
     if diagnosis.symptom not in ("exception", "none"):
         evidence.machine = snapshot(diagnosis.symptom)
+    if add_more:
+        add_more(evidence)
+    if add_more or evidence.machine:
         diagnosis = diagnose(evidence, knowledge)
     could_tell_more = diagnosis.symptom == "killed" or any(process.uses_gpu for process in job.look.processes)
     settled = bool(diagnosis.causes) and diagnosis.causes[0].confidence == "confirmed"

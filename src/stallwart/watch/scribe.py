@@ -16,7 +16,7 @@ from stallwart.machine import cgroup
 from stallwart.terminal.text import size
 from stallwart.watch import procfs
 from stallwart.watch.aftermath import Aftermath
-from stallwart.watch.job import Job
+from stallwart.watch.followers import Followers
 from stallwart.watch.stall import Stall, Verdict
 from stallwart.watch.survey import Request, Survey, survey
 from stallwart.watch.tree import Member
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from stallwart.evidence.bundle import Evidence
     from stallwart.evidence.machine import Machine
     from stallwart.watch.archive import Archive
+    from stallwart.watch.watcher import Watcher
 
 _SURVEY_CHECK_SECONDS = 5.0
 _OOM_MEMORY_SECONDS = 30.0
@@ -37,12 +38,15 @@ class Case:
     output: bytes
     told: bool = False
     folder: Path | None = None
+    spoken_here: bool = True
+    """In a job with several supervisors, only one prints an incident and sends alerts."""
 
 
 @dataclass
 class Memory:
     """What lasts from one attempt to the next."""
 
+    followers: Followers
     workarounds: list[Workaround] = field(default_factory=list)
     archive: "Archive | None" = None
     survey: Survey | None = None
@@ -51,11 +55,11 @@ class Memory:
 
 
 class Scribe:
-    def __init__(self, job: Job, memory: Memory) -> None:
+    def __init__(self, watcher: "Watcher") -> None:
         self.incidents: list[Incident] = []
         self.last_case: Case | None = None
-        self._job = job
-        self._memory = memory
+        self._watcher = watcher
+        self._job, self._memory = watcher.job, watcher.memory
         self._last_failure: tuple[Aftermath, Case] | None = None
         self._survivors: dict[int, str] = {}
         self._survey_checked_at = time.monotonic()
@@ -72,6 +76,7 @@ class Scribe:
             if needs > self._memory.surveyed_for:
                 self._memory.surveyed_for = needs
                 threading.Thread(target=self._announce_traps, name="survey", daemon=True).start()
+        self._memory.followers.tell(lambda follower: follower.keep_up(self._watcher))
 
     def _needs(self) -> tuple[bool, bool, bool]:
         processes = self._job.observer.glance().processes
@@ -151,11 +156,14 @@ class Scribe:
 
         self._job.child.relay.drain()
         output = self._job.child.relay.capture.contents()
-        evidence, diagnosis = complete(job_evidence, output, self._snapshot)
+        evidence, diagnosis = complete(job_evidence, output, self._snapshot, self._add_evidence)
         incident = Incident(**structs.asdict(diagnosis), detected_at=detected_at)
         self.incidents.append(incident)
         self.last_case = Case(incident, evidence, output)
         return self.last_case
+
+    def _add_evidence(self, evidence: "Evidence") -> None:
+        self._memory.followers.tell(lambda follower: follower.add_evidence(self._watcher, evidence))
 
     def reconsider(self, case: Case, workaround: Workaround) -> None:
         """Diagnose an earlier attempt's incident again, now that its workaround has been tried."""
@@ -201,6 +209,7 @@ class Scribe:
         self._survivors.clear()
         voice.show_diagnosis(incident)
         self._save(case)
+        self._memory.followers.tell(lambda follower: follower.incident_told(self._watcher, case))
 
     def say_who_survived(self) -> None:
         for note in self._survivors.values():
@@ -209,7 +218,9 @@ class Scribe:
     def _save(self, case: Case) -> None:
         from stallwart.watch.archive import Archive
 
-        self._memory.archive = self._memory.archive or Archive(self._job.settings.job_dir)
+        self._memory.archive = self._memory.archive or Archive(
+            self._job.settings.job_dir, self._memory.followers.run.id
+        )
         try:
             case.folder = self._memory.archive.save(case.incident, case.evidence, case.output)
             self._job.voice.say(f"saved in {case.folder}")

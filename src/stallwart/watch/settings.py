@@ -20,5 +20,9 @@ class Settings:
     """A restart may change the job's environment."""
     job_dir: Path | None = None
     """Where incidents are saved. None: a new folder in the state directory."""
+    requeue: bool = False
+    """Have Slurm requeue a job that failed through a fault of one of its hosts."""
+    exclude_file: Path | None = None
+    """Where hosts at fault are listed. None: `exclude` in the job's folder."""
     report: Path | None = None
     """Where the JSON report goes."""

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib
+import operator
 import os
 import sys
 import threading
@@ -12,6 +13,8 @@ from typing import TYPE_CHECKING
 from stallwart.errors import UserError
 from stallwart.watch import signals
 from stallwart.watch.child import ATTEMPT_VARIABLE, Child
+from stallwart.watch.followers import Followers, Run
+from stallwart.watch.launch import inherited_environment
 from stallwart.watch.settings import Settings
 from stallwart.watch.stage import Stage
 
@@ -30,9 +33,9 @@ def supervise(command: list[str], settings: Settings) -> int:
     try:
         status, raw_status = run.attempt_until_done()
     except UserError as error:
-        run.write_report(error.exit_status)
+        run.conclude(error.exit_status)
         raise
-    run.write_report(status)
+    run.conclude(status)
     if raw_status:
         signals.die_like_the_job(-raw_status)
     return status
@@ -43,6 +46,10 @@ class _Run:
 
     def __init__(self, command: list[str], settings: Settings) -> None:
         self._command, self._settings = command, settings
+        self._followers = Followers(
+            Run(command=command, settings=settings, environment=inherited_environment()),
+            lambda name, error: _complain(f"{_internal_error(error)} in {name}; the job is not affected"),
+        )
         self._attempts = 0
         self._recovery: Recovery | None = None
         self._watcher: Watcher | None = None
@@ -58,7 +65,7 @@ class _Run:
         stage = Stage()
         while True:
             child = self._start(stage)
-            watching = _Watching(child, self._settings, self._watcher)
+            watching = _Watching(child, self._followers, self._watcher)
             child.wait(watching.given_up)
             watching.finish()
             watcher = self._watcher = watching.watcher
@@ -67,6 +74,7 @@ class _Run:
             if watcher:
                 self._report.incidents += watcher.scribe.incidents
                 self._report.cancelled_by = watcher.cancelled_by.name if watcher.cancelled_by else None
+                self._followers.tell(operator.methodcaller("attempt_ended", watcher, status))
             again = bool(self._settings.max_restarts) and self._try_again(watching, status)
             if watcher:
                 watcher.job.close()
@@ -103,14 +111,18 @@ class _Run:
             _complain(f"{_internal_error(error)}; not restarting")
             return False
 
-    def write_report(self, status: int) -> None:
+    def conclude(self, status: int) -> None:
+        self._report.exit_status, self._report.attempts = status, self._attempts
+        self._write_report()
+        self._followers.tell(lambda follower: follower.run_ended(self._report))
+
+    def _write_report(self) -> None:
         path = self._settings.report
         if path is None:
             return
         from stallwart.storage import write_whole
         from stallwart.terminal.console import to_json
 
-        self._report.exit_status, self._report.attempts = status, self._attempts
         try:
             write_whole(path, to_json(self._report))
         except OSError as error:
@@ -120,14 +132,14 @@ class _Run:
 class _Watching:
     """Everything that is not needed to start the job happens in this thread, once the job is on its way."""
 
-    def __init__(self, child: Child, settings: Settings, earlier: "Watcher | None") -> None:
+    def __init__(self, child: Child, followers: Followers, earlier: "Watcher | None") -> None:
         self.watcher: Watcher | None = None
         self.saw_the_end = False
         self._memory = earlier.memory if earlier else None
         self._longest_pause = earlier.job.pace.longest_pause if earlier else 0.0
         self.given_up = threading.Event()
         self._child = child
-        self._settings = settings
+        self._followers, self._settings = followers, followers.run.settings
         self._complained = False
         threading.excepthook = lambda details: self._on_error(details.exc_value)
         self._thread = threading.Thread(target=self._watch, name="watcher", daemon=True)
@@ -142,7 +154,7 @@ class _Watching:
 
         job = Job(self._child, self._settings, self.given_up)
         job.pace.longest_pause = self._longest_pause
-        self.watcher = Watcher(job, self._memory or Memory())
+        self.watcher = Watcher(job, self._memory or Memory(self._followers))
         job.start_listening()
         if self._settings.max_restarts:
             _prepare_for_a_restart()

@@ -1,0 +1,5 @@
+from stallwart.watch.followers import Follower, Run
+
+
+def follow(run: Run) -> Follower | None:
+    return None
