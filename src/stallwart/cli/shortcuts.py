@@ -13,12 +13,13 @@ from typing import Any
 from stallwart.cli.options import seconds
 
 _SECONDS, _PATH = r"[1-9][0-9]{0,8}[smh]?", r"[^-].*"
-_FLAGS = ("--warn-only", "--workarounds")
+_FLAGS = ("--warn-only", "--workarounds", "--requeue")
 _VALUES: dict[str, tuple[str, Callable[[str], object]]] = {
     "--hang-timeout": (_SECONDS, seconds),
     "--hard-timeout": (_SECONDS, seconds),
     "--max-restarts": (r"[0-9]{1,9}", int),
     "--job-dir": (_PATH, Path),
+    "--exclude-file": (_PATH, Path),
     "--report": (_PATH, Path),
 }
 

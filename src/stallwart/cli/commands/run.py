@@ -38,7 +38,13 @@ def command(
         bool, typer.Option("--workarounds", help="Let a restart change the job's environment to get past the fault.")
     ] = False,
     job_dir: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Save incidents here instead of in the state folder.")
+        Path | None, typer.Option(metavar="DIR", help="Save incidents here. Supervisors that share it form one job.")
+    ] = None,
+    requeue: Annotated[
+        bool, typer.Option("--requeue", help="Under Slurm, requeue the job without the host at fault.")
+    ] = False,
+    exclude_file: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Add hosts at fault to this list, for sbatch --exclude.")
     ] = None,
     report: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write the outcome as JSON when the job ends.")
@@ -58,6 +64,8 @@ def command(
         max_restarts=max_restarts,
         workarounds=workarounds,
         job_dir=job_dir,
+        requeue=requeue,
+        exclude_file=exclude_file,
         report=report,
     )
     raise typer.Exit(run_job(job, settings))

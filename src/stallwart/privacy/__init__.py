@@ -1,0 +1,1 @@
+"""Takes secrets and names out of what is stored, sent or shared."""

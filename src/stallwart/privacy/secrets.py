@@ -1,0 +1,142 @@
+"""Removes tokens and passwords, in time linear in the text. Line breaks stay, so line numbers hold."""
+
+import os
+import re
+from collections.abc import Iterable, Mapping
+from itertools import pairwise
+
+from stallwart.privacy.labels import is_secret, kind_of
+
+REMOVED = "***"
+_SHORTEST_KNOWN = 6
+"""A shorter value is too likely to occur by chance, and is removed only beside its label."""
+
+# Patterns are compiled on first use. Each begins at the edge of a word and consumes it, or is bounded in length.
+_TOKEN = (
+    r"(?<![\w-])(?:"
+    r"(?:hf|api_org|gh[pousr]|npm|r8|gsk|[sr]k_live|[sr]k_test)_[A-Za-z0-9]{16,}"
+    r"|(?:github_pat_|wandb_v1_|dckr_pat_|gl(?:pat|dt|rt|cbt)-|xox[a-z]-|xapp-|sk-|pypi-|nvapi-|xai-|AIza|ya29\.|hvs\.)"
+    r"[\w-]{16,}"
+    r"|(?:AKIA|ASIA)[A-Z0-9]{16}|dapi[0-9a-f]{32}|local-[0-9a-f]{40}|(?:bot)?[0-9]{8,10}:AA[\w-]{30,}"
+    r"|eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]*"
+    r")"
+)
+_PRIVATE_KEY = (
+    r"(-----BEGIN [A-Z ]{0,30}PRIVATE KEY[A-Z ]{0,10}-----)((?s:.){0,8000}?(?=-----(?:END|BEGIN) )|[\w+/=\s\\]*)"
+)
+_AFTER_WORDS = (
+    r"(?i)\b((?:authorization|cookie)\\?[\"']?[ \t]{0,4}:[ \t]{0,4}(?:b?\\?[\"'])?)[^\r\n\"'\\]+"
+    r"|\b(bearer[ \t]|wandb login(?: --[a-z]{1,12}){0,3} )[\w.~+/=-]{12,}"
+    r"|\b(sshpass -p ?|(?:docker|podman) login[^\r\n]{0,200}? -p |curl[^\r\n]{0,200}? (?:-u|--user) [^\s:]{0,80}:)\S+"
+)
+_URL = r"(?<![A-Za-z0-9+])([A-Za-z][A-Za-z0-9+]{0,30})://([^\s\"'<>`]+)"
+_PLAIN_SCHEMES = (
+    r"https?|wss?|file|tcp|udp|env|unix|s3[an]?|gs|gcs|az|abfss?|wasbs?|hdfs|hf|oss|r2|s?ftps?|ssh|git|\w+\+\w+|rsync"
+    r"|etcd|c10d|grpcs?|ray|ipc|nfs|docker|oci|socks\w*|rediss?|postgres(?:ql)?|mysql|mongodb|sqlite|amqps?|pkg"
+)
+"""Any other scheme may be one of Apprise's, where the host and path are themselves the secret."""
+_WEBHOOK = (
+    r"(?i)^hooks\.[^/]*|^[^/]*(?:webhook|\.logic\.azure\.com|ntfy\.sh|hc-ping\.com)[^/]*|/(?:webhooks?|hooks)(?=/)"
+)
+_SIGNED = r"(?i)([?&](?:amp;)?(?:sig|signature|key|code|pass|pwd|policy|awsaccesskeyid)=)[^&#]+"
+_LABEL = (
+    r"(?<![\w-])(?:([\w-]{2,80})(?:\\?[\"']\]?)?[ \t]{0,20}[=:](?![=:])[ \t]{0,20}"
+    r"|(--[\w.-]{2,80})(?:[ \t]+|[\"'], ?)(?!-))"
+)
+_VALUE = r"""b?\\"([^"\r\n]{0,4096}?)\\"|b?"((?:[^"\\\r\n]|\\.){0,4096})"|b?'([^'\r\n]{0,4096})'|["']?([^\s"']+)"""
+
+
+class Scrubber:
+    """Also removes the values of the secret variables and options that it has learnt, wherever they appear."""
+
+    def __init__(self, environment: Mapping[str, str] | None = None) -> None:
+        self._known: list[str] = []
+        self.learn((os.environ if environment is None else environment).items())
+
+    def learn(self, labelled: Iterable[tuple[str, str]]) -> None:
+        found = {value for label, value in labelled if len(value) >= _SHORTEST_KNOWN and is_secret(label, value)}
+        # A password such as "postgres" or "training" is also a word of the log.
+        distinct = {value for value in found if not (value.isalpha() and value.islower() and len(value) < 12)}
+        self._known = sorted({*self._known, *distinct}, key=len, reverse=True)
+
+    def learn_command(self, command: list[str]) -> None:
+        self.learn((word, value) for word, value in pairwise(command) if _takes(word, value))
+        self.learn((word.partition("=")[0], word.partition("=")[2]) for word in command if _is_assignment(word))
+
+    def text(self, text: str) -> str:
+        for value in self._known:
+            text = text.replace(value, REMOVED + "\n" * value.count("\n"))
+        if "PRIVATE KEY" in text:
+            text = re.sub(_PRIVATE_KEY, lambda key: key[1] + REMOVED + "\n" * key[2].count("\n"), text)
+        if "://" in text:
+            text = re.sub(_URL, _without_credentials, text)
+        text = re.sub(_TOKEN, REMOVED, text)
+        text = re.sub(_AFTER_WORDS, lambda match: (match[1] or match[2] or match[3]) + REMOVED, text)
+        return _without_labelled_values(text)
+
+    def command(self, command: list[str]) -> list[str]:
+        self.learn_command(command)
+        return [self._argument(command, index) for index in range(len(command))]
+
+    def environment(self, environment: Mapping[str, str]) -> dict[str, str]:
+        self.learn(environment.items())
+        return {name: REMOVED if is_secret(name, value) else self.text(value) for name, value in environment.items()}
+
+    def _argument(self, command: list[str], index: int) -> str:
+        word, previous = command[index], command[index - 1] if index else ""
+        label, _, value = word.partition("=")
+        if _takes(previous, word) or (previous == "-p" and {"sshpass", "login"} & set(command[:8])):
+            return REMOVED
+        if previous in ("-u", "--user") and "curl" in command[:8] and ":" in word:
+            return f"{word.partition(':')[0]}:{REMOVED}"
+        return f"{label}={REMOVED}" if _is_assignment(word) and is_secret(label, value) else self.text(word)
+
+
+def scrub_text(text: str) -> str:
+    return Scrubber().text(text)
+
+
+def scrub_command(command: list[str]) -> list[str]:
+    return Scrubber().command(command)
+
+
+def scrub_environment(environment: Mapping[str, str]) -> dict[str, str]:
+    return Scrubber().environment(environment)
+
+
+def _takes(option: str, value: str) -> bool:
+    return bool(re.fullmatch(r"--?[\w.-]+", option)) and not value.startswith("--") and is_secret(option, value)
+
+
+def _is_assignment(word: str) -> bool:
+    return bool(re.match(r"[\w.+-]+=", word))
+
+
+def _without_credentials(url: re.Match[str]) -> str:
+    scheme, rest = url.groups()
+    if not re.fullmatch(_PLAIN_SCHEMES, scheme.lower()):
+        return f"{scheme}://{REMOVED}"
+    # A password may hold a slash; a path may hold an at sign, as in host:443/model@main.
+    if login := re.match(r"([^/:?]*):(?![0-9]{1,5}/)[^?]*@", rest):
+        rest = f"{login[1] if len(login[1]) < 20 else REMOVED}:{REMOVED}@{rest[login.end() :]}"
+    elif scheme.lower().endswith(("http", "https")):
+        rest = re.sub(r"^[^/?@]+@", f"{REMOVED}@", rest)
+    if (hook := re.search(_WEBHOOK, rest)) and hook.end() < len(rest):
+        rest = f"{rest[: hook.end()]}/{REMOVED}"
+    return f"{scheme}://" + re.sub(_SIGNED, rf"\1{REMOVED}", rest)
+
+
+def _without_labelled_values(text: str) -> str:
+    parts, done = [], 0
+    for match in re.finditer(_LABEL, text):
+        label = match[1] or match[2]
+        if match.end() < done or not kind_of(label) or not (value := re.compile(_VALUE).match(text, match.end())):
+            continue
+        start, end = value.span(value.lastindex or 0)
+        if value.lastindex == 4:  # without quotes, so the punctuation after it is not its own
+            bare = value[4].partition("&")[0] if text[match.start() - 1 : match.start()] in ("?", "&") else value[4]
+            end = start + len(bare.rstrip(",;)]}"))
+        secret = is_secret(label, text[start:end])
+        parts += [text[done:start], REMOVED if secret else text[start:end]]
+        done = end
+    return "".join([*parts, text[done:]])
