@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from stallwart.evidence.history import HistoryEvidence
 from stallwart.evidence.job import JobEvidence
 from stallwart.evidence.log import LogEvidence
 from stallwart.evidence.machine import Machine
@@ -18,3 +19,4 @@ class Evidence(Struct, kw_only=True):
     job: JobEvidence | None = None
     machine: Machine | None = None
     stress: StressEvidence | None = None
+    history: HistoryEvidence | None = None

@@ -145,6 +145,10 @@ class PythonInstall(Struct, kw_only=True, omit_defaults=True):
     """The versions of NVIDIA's library wheels."""
     pins: dict[str, str] = {}
     """The versions of those wheels that PyTorch asks for."""
+    version: str | None = None
+    """Python's own, such as 3.12."""
+    others: dict[str, str] | None = None
+    """The versions of the other packages that often decide whether a job works."""
 
 
 class Space(Struct, kw_only=True, omit_defaults=True):

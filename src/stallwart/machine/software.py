@@ -12,7 +12,13 @@ from stallwart.machine.interpreter import search_path
 
 _SYSTEM_FOLDERS = ("/usr/lib/x86_64-linux-gnu", "/usr/lib/aarch64-linux-gnu", "/usr/lib64", "/usr/lib")
 _LIBRARY = re.compile(r"lib(cuda|nvidia-ml|cudnn|nccl|cublas|nvJitLink)\.so\.(\d{1,4}(?:\.\d{1,4})*)")
-_WHEEL = re.compile(r"(nvidia[\w.]+)-(\d[\w.+]*)\.dist-info")
+_WHEEL = re.compile(r"([\w.]+)-(\d[\w.+]*)(?:\.dist-info|(?:-py[\d.]+)?\.egg-info)")
+_KEY_PACKAGE = re.compile(
+    r"torch(?:vision|audio|data|ao|titan|codec|tune)|(?:pytorch-)?(?:triton|lightning)|transformers|accelerate|deepspeed"
+    r"|flash-attn(?:-3)?|xformers|bitsandbytes|apex|transformer-engine|megatron-core|liger-kernel|mamba-ssm|unsloth"
+    r"|peft|trl|diffusers|timm|ultralytics|mmcv|vllm|sglang|ray|horovod|mpi4py|jax|jaxlib|tensorflow|cupy(?:-cuda\w+)?"
+    r"|numba|numpy|datasets|tokenizers|safetensors|pyarrow|h5py|pillow|opencv(?:-contrib)?-python(?:-headless)?|wandb"
+)
 _PIN = re.compile(r"^Requires-Dist: (nvidia[\w-]+) ?\(?==([\d.]+)", re.MULTILINE)
 _PACKAGE = re.compile(r"Package: ((?:lib)?nvidia\S*|cuda-drivers\S*)\n")
 _SITES = "lib/python3*/*-packages"
@@ -66,7 +72,7 @@ def _installed_packages(database: str) -> dict[str, str]:
 
 def read_python(files: Files, machine: Machine, python: str, environment: Mapping[str, str]) -> None:
     try:
-        machine.pythons = [_install(files, python, search_path(python, environment))]
+        machine.pythons = [read_install(files, python, search_path(python, environment))]
     except UserError as error:
         machine.unread["python"] = f"{error}."
 
@@ -75,11 +81,12 @@ def read_described_pythons(files: Files, machine: Machine, homes: list[str]) -> 
     sites = [site for prefix in _SYSTEM_PREFIXES for site in files.glob(f"{prefix}/{_SITES}")]
     sites += [site for home in homes for prefix in _HOME_PREFIXES for site in files.glob(f"{prefix}/{_SITES}", home)]
     distinct = list(dict.fromkeys(filter(None, map(files.resolve, sites))))[:_MOST_PYTHONS]
-    installs = (_install(files, site, [site]) for site in distinct)
+    installs = (read_install(files, site, [site]) for site in distinct)
     machine.pythons = [install for install in installs if install.torch or install.packages]
 
 
-def _install(files: Files, path: str, folders: list[str]) -> PythonInstall:
+def read_install(files: Files, path: str, folders: list[str]) -> PythonInstall:
+    """Describe the Python that looks for packages in these folders."""
     install = PythonInstall(path=path)
     home = next((folder for folder in folders if files.exists(f"{folder}/torch/version.py")), None)
     if home is not None:
@@ -88,7 +95,13 @@ def _install(files: Files, path: str, folders: list[str]) -> PythonInstall:
         install.torch, install.cuda = fields.get("__version__"), fields.get("cuda")
         for metadata in files.glob("torch-*.dist-info/METADATA", home):
             install.pins = dict(_PIN.findall(files.text(metadata) or ""))
-    for folder in [home] if home else folders:
+    install.others = {}
+    for folder in reversed(folders):  # the first one wins
         wheels = filter(None, map(_WHEEL.fullmatch, files.names(folder)))
-        install.packages |= {wheel[1].replace("_", "-"): wheel[2] for wheel in wheels}
+        versions = {re.sub("[_.]", "-", wheel[1]).lower(): wheel[2] for wheel in wheels}
+        install.others |= {name: version for name, version in versions.items() if _KEY_PACKAGE.fullmatch(name)}
+        if home in (None, folder):
+            install.packages |= {name: version for name, version in versions.items() if name.startswith("nvidia")}
+        if release := re.search(r"/python(3\.\d+)t?(?:/|$)", folder):
+            install.version = install.version or release[1]
     return install

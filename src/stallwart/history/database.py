@@ -1,0 +1,148 @@
+"""The SQLite file: its tables, its version and its limits. It has a rollback journal, since WAL fails on NFS."""
+
+import contextlib
+import os
+import sqlite3
+import time
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from urllib.parse import quote
+
+import msgspec
+from msgspec import structs
+
+from stallwart.errors import UserError
+from stallwart.history.lock import locked
+from stallwart.history.records import DETAILS, RunRecord
+
+VERSION = 1
+KEPT_RECORDS, KEPT_TRIALS, KEPT_LANDMARKS = 3000, 200, 500
+KEPT_SECONDS = 2 * 366 * 86400
+KEPT_DETAIL_BYTES = 32 << 20
+_PRUNE_EVERY = 20
+_TABLES = (
+    """CREATE TABLE runs (
+        number INTEGER PRIMARY KEY AUTOINCREMENT, id TEXT NOT NULL UNIQUE, kind TEXT NOT NULL, outcome TEXT NOT NULL,
+        host TEXT, command_key TEXT NOT NULL, began_at REAL NOT NULL, written_at REAL NOT NULL, outline TEXT NOT NULL
+    )""",
+    "CREATE TABLE details (number INTEGER PRIMARY KEY REFERENCES runs ON DELETE CASCADE, bytes INTEGER, json TEXT)",
+    # What an earlier release saved is taken in only once, also if its record is deleted later.
+    "CREATE TABLE known_files (name TEXT PRIMARY KEY)",
+)
+
+
+class NewerStore(UserError):
+    """A later release has written it."""
+
+
+@contextlib.contextmanager
+def opened(path: Path, patience: float) -> Iterator["Database"]:
+    """Have the database alone, for one transaction. Raises OSError, sqlite3.Error or NewerStore."""
+    with locked(path.with_suffix(".lock"), patience) as has_locks:
+        if not path.exists():
+            os.close(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600))
+        with _connect(path, "mode=rw" if has_locks else "mode=rw&nolock=1", patience) as connection:
+            version = _version(connection, path)
+            if not version:
+                connection.execute("PRAGMA auto_vacuum = FULL")
+            for setting in ("journal_mode = DELETE", "secure_delete = ON", "foreign_keys = ON"):
+                connection.execute(f"PRAGMA {setting}")
+            connection.execute("BEGIN")
+            for statement in () if version else (*_TABLES, f"PRAGMA user_version = {VERSION}"):
+                connection.execute(statement)
+            yield Database(connection)
+            connection.execute("COMMIT")
+
+
+@contextlib.contextmanager
+def opened_to_read(path: Path, patience: float) -> Iterator["Database"]:
+    """Do without the lock, as on a full disk or in a folder that is read-only."""
+    with _connect(path, "mode=ro", patience) as connection:
+        _version(connection, path)
+        yield Database(connection)
+
+
+def _connect(path: Path, options: str, patience: float) -> "contextlib.closing[sqlite3.Connection]":
+    uri = f"file:///{quote(os.fsencode(path.as_posix().lstrip('/')), safe='/:')}?{options}"
+    connection = sqlite3.connect(uri, uri=True, timeout=patience, isolation_level=None)
+    connection.text_factory = bytes
+    return contextlib.closing(connection)
+
+
+def _version(connection: sqlite3.Connection, path: Path) -> int:
+    version: int = connection.execute("PRAGMA user_version").fetchone()[0]
+    if version > VERSION:
+        raise NewerStore(f"{path} has format {version}, and this release reads {VERSION}; upgrade Stallwart", 1)
+    return version
+
+
+class Database:
+    def __init__(self, connection: sqlite3.Connection) -> None:
+        self._connection = connection
+        self._execute = connection.execute
+        self.unreadable = 0
+        """Rows that were passed over."""
+
+    def put(self, record: RunRecord) -> None:
+        known = self._execute("SELECT number, written_at FROM runs WHERE id = ?", (record.id,)).fetchone()
+        if known and known[1] > record.written_at:
+            return
+        fields = structs.asdict(record)
+        details = msgspec.json.encode({name: fields.pop(name) for name in DETAILS})
+        row = (record.id, record.kind, record.outcome, record.host, record.command_key, record.began_at)
+        number = self._execute(
+            "INSERT OR REPLACE INTO runs VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
+            (known[0] if known else record.number, *row, record.written_at, msgspec.json.encode(fields).decode()),
+        ).lastrowid
+        self._execute("INSERT OR REPLACE INTO details VALUES (?, ?, ?)", (number, len(details), details.decode()))
+        self.add_known_files(map(saved_name, record.incident_folders))
+        if not known and (number or 0) % _PRUNE_EVERY == 0:
+            self.prune()
+
+    def records(self, *, in_full: bool = False, only: str | None = None) -> Iterator[RunRecord]:
+        details = "(SELECT json FROM details WHERE details.number = runs.number)" if in_full else "NULL"
+        query = f"SELECT number, outline, {details} FROM runs" + (" WHERE id = ?" if only else "")
+        for number, outline, more in self._execute(query, (only,) if only else ()):
+            try:
+                record = msgspec.json.decode(outline[:-1] + b"," + more[1:] if more else outline, type=RunRecord)
+            except (msgspec.MsgspecError, ValueError, TypeError):
+                self.unreadable += 1
+                continue
+            record.number = number
+            yield record
+
+    def delete(self, record: RunRecord) -> None:
+        self._execute("DELETE FROM runs WHERE id = ?", (record.id,))
+
+    def known_files(self) -> set[str]:
+        return {name.decode(errors="replace") for (name,) in self._execute("SELECT name FROM known_files")}
+
+    def add_known_files(self, names: Iterable[str]) -> None:
+        self._connection.executemany("INSERT OR IGNORE INTO known_files VALUES (?)", ((name,) for name in names))
+
+    def prune(self) -> None:
+        """Landmarks outlast the rest: notes, and the run in which each command last worked on each host."""
+        landmarks = """SELECT number FROM (
+            SELECT number, max(began_at) AS time FROM runs WHERE kind = 'run' AND outcome = 'worked'
+            GROUP BY command_key, host UNION SELECT number, began_at FROM runs WHERE kind = 'note'
+        ) ORDER BY time DESC LIMIT ?"""
+        newest = "SELECT number FROM runs WHERE (kind = 'trial') = ? AND began_at > ? ORDER BY began_at DESC LIMIT ?"
+        oldest = time.time() - KEPT_SECONDS
+        self._execute(
+            "DELETE FROM runs WHERE " + " AND ".join(f"number NOT IN ({kept})" for kept in (landmarks, newest, newest)),
+            (KEPT_LANDMARKS, False, oldest, KEPT_RECORDS, True, oldest, KEPT_TRIALS),
+        )
+        room = KEPT_DETAIL_BYTES
+        for number, size in self._execute("SELECT number, bytes FROM details ORDER BY number DESC").fetchall():
+            if (room := room - size) < 0:
+                self._execute("DELETE FROM details WHERE number <= ?", (number,))
+                break
+        self._execute(
+            "DELETE FROM known_files WHERE rowid <= (SELECT max(rowid) FROM known_files) - ?", (KEPT_RECORDS,)
+        )
+
+
+def saved_name(path: str) -> str:
+    """Return the name of the run's folder for one of its incidents, or of the file of a stress result."""
+    saved = Path(path)
+    return saved.name if saved.suffix == ".json" else saved.parent.name

@@ -1,0 +1,83 @@
+"""Makes records of the incidents and stress results that were saved before there was a database."""
+
+import contextlib
+import os
+import re
+import time
+from pathlib import Path
+
+import msgspec
+
+from stallwart.diagnosis import Incident, RunReport
+from stallwart.evidence.bundle import Evidence
+from stallwart.history.failures import failure_of, gpus_of
+from stallwart.history.fingerprint import fingerprint_of
+from stallwart.history.records import RunRecord
+from stallwart.history.scrubbing import scrubbed
+from stallwart.privacy.secrets import Scrubber
+
+_STAMPED = re.compile(r"\d{8}-\d{6}-[\w.-]+", re.ASCII)
+_UNREADABLE = (OSError, ValueError, msgspec.MsgspecError)
+
+
+def unrecorded(home: Path, known: set[str]) -> list[RunRecord]:
+    """`known` holds the ids of records, and the names of folders and files that have had one."""
+    records = []
+    for folder, read in (("runs", _run), ("stress", _stress)):
+        for name in _names(home / folder):
+            if _STAMPED.fullmatch(name) and name not in known:
+                with contextlib.suppress(*_UNREADABLE):
+                    records.append(scrubbed(read(home / folder / name), Scrubber()))
+    return sorted(records, key=lambda record: record.began_at)
+
+
+def _names(folder: Path) -> list[str]:
+    try:
+        return os.listdir(folder)
+    except OSError:
+        return []
+
+
+def _began_at(path: Path) -> float:
+    return time.mktime(time.strptime(path.name[:15], "%Y%m%d-%H%M%S"))
+
+
+def _run(folder: Path) -> RunRecord:
+    saved: list[tuple[Incident, Path]] = []
+    for each in folder.glob("incident-*"):
+        with contextlib.suppress(*_UNREADABLE):
+            saved.append((msgspec.json.decode((each / "diagnosis.json").read_bytes(), type=Incident), each))
+    if not saved:
+        raise ValueError("no incident")
+    saved.sort(key=lambda pair: pair[0].detected_at)
+    last = saved[-1][0]
+    record = RunRecord(id=folder.name, kind="run", outcome="failed", began_at=_began_at(folder), summary=last.headline)
+    for incident, each in saved:
+        evidence = Evidence()
+        with contextlib.suppress(*_UNREADABLE):
+            evidence = msgspec.json.decode((each / "evidence.json").read_bytes(), type=Evidence)
+        record.failures.append(failure_of(incident, incident.detected_at, evidence.job))
+        record.incident_folders.append(str(each))
+        record.machine = evidence.machine or record.machine
+        if job := evidence.job:
+            record.host, record.exit_status = job.host, job.exit_status
+            record.uses_gpu = any(process.uses_gpu for process in job.look.processes)
+            record.gpus = gpus_of(job.look.processes, job.gpus)
+    record.ended_at = last.detected_at
+    record.fingerprint = fingerprint_of(record.machine) if record.machine else {}
+    # The run's own status was not saved.
+    record.report = RunReport(exit_status=record.exit_status or 1, incidents=[incident for incident, _ in saved])
+    return record
+
+
+def _stress(file: Path) -> RunRecord:
+    from stallwart.diagnose.engine import diagnose
+    from stallwart.diagnose.knowledge import built_in_knowledge
+    from stallwart.history.others import stress_record
+
+    evidence = msgspec.json.decode(file.read_bytes(), type=Evidence)
+    if evidence.stress is None:
+        raise ValueError("no stress result")
+    record = stress_record(evidence.stress, evidence.machine, diagnose(evidence, built_in_knowledge()), exit_status=1)
+    record.id, record.incident_folders = file.stem, [str(file)]
+    return record

@@ -1,0 +1,73 @@
+"""What is stored of a run. These types are also the JSON of `stallwart history`."""
+
+import os
+import time
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from stallwart.diagnosis import RunReport
+from stallwart.evidence.history import Failure, Fingerprint, Outcome
+from stallwart.evidence.machine import Machine
+from stallwart.findings import Finding
+
+SCHEMA = 1
+Kind = Literal["run", "attach", "stress", "bisect", "trial", "note"]
+"""A `trial` is one of the many runs that `bisect` makes. A `note` is a change that the user has told of."""
+DETAILS = ("report", "machine", "findings", "bisection")
+"""The large fields, which a record has only when it was read in full."""
+
+
+class RunRecord(Struct, kw_only=True):
+    """Times are Unix seconds."""
+
+    schema: int = SCHEMA
+    id: str
+    number: int | None = None
+    """What people type. None until the record has reached the database."""
+    kind: Kind
+    outcome: Outcome = "unknown"
+    command: list[str] = []
+    directory: str | None = None
+    host: str | None = None
+    began_at: float
+    ended_at: float | None = None
+    """None while it runs, and if it was lost."""
+    exit_status: int | None = None
+    summary: str | None = None
+    """One line: the last incident's headline, a bisection's verdict, or the text of a note."""
+    incident_folders: list[str] = []
+    """For `stress`, the file of its evidence. The oldest are deleted in time."""
+    shared_folder: str | None = None
+    """The same in the records of all the supervisors of one job."""
+    fingerprint: Fingerprint = {}
+    command_key: str = ""
+    program: str = ""
+    """With the fields down to `failures`: as in `evidence.history.PastRun`."""
+    seconds: float = 0
+    attempts: int = 1
+    steps: int = 0
+    uses_gpu: bool = False
+    gpus: list[str] = []
+    failures: list[Failure] = []
+    written_at: float = 0
+    """Of two copies of a record, the later one holds."""
+    writer: str | None = None
+    """Tells whether the supervisor of a running job is still there."""
+
+    report: RunReport | None = None
+    """None until a run has ended or had an incident."""
+    machine: Machine | None = None
+    """The whole snapshot if one was taken; else the part that the fingerprint needs."""
+    findings: list[Finding] = []
+    """Of `stress`."""
+    bisection: dict[str, Any] | None = None
+    """The report of `bisect`."""
+
+    @property
+    def name(self) -> str:
+        return self.id if self.number is None else str(self.number)
+
+
+def new_id(kind: Kind, began_at: float) -> str:
+    return f"{time.strftime('%Y%m%d-%H%M%S', time.localtime(began_at))}-{kind}-{os.urandom(3).hex()}"

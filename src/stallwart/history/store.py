@@ -1,0 +1,189 @@
+"""The user's history: `list_runs` and `find_run` read it, and `save` adds to it."""
+
+import contextlib
+import os
+import sqlite3
+import sys
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from stallwart.errors import UserError
+from stallwart.history.database import Database, NewerStore, opened, opened_to_read, saved_name
+from stallwart.history.inbox import Inbox
+from stallwart.history.liveness import is_alive
+from stallwart.history.records import RunRecord, new_id
+from stallwart.storage import state_home
+
+PATIENCE = 2.0
+TROUBLE = (OSError, sqlite3.Error, NewerStore)
+"""All that a locked, damaged, newer, read-only or full store raises."""
+_SILENT_SECONDS = 300.0
+"""A supervisor writes at least once a minute."""
+
+
+@dataclass
+class Reading:
+    records: list[RunRecord] = field(default_factory=list)
+    """The oldest first."""
+    trouble: str | None = None
+    """Why there may be more."""
+
+
+def database_path() -> Path:
+    return state_home() / "history" / "history.sqlite"
+
+
+def _inbox() -> Inbox:
+    return Inbox(database_path().with_name("inbox"))
+
+
+def deposit(record: RunRecord) -> None:
+    """Store a record that holds no secrets, without waiting for anyone. Raises OSError."""
+    _make_folder()
+    record.written_at = record.written_at or time.time()
+    _inbox().put(record)
+
+
+def take_in(patience: float = PATIENCE, *, with_old_files: bool = False) -> None:
+    """Move what was deposited into the database, which gives it a number. If that fails, it stays deposited."""
+    inbox = _inbox()
+    with contextlib.suppress(*TROUBLE):
+        _make_folder()
+        with opened(database_path(), patience) as database:
+            waiting = inbox.waiting()
+            records = list(waiting.values())
+            if with_old_files:
+                records += _old_files(database.known_files(), records)
+            for record in sorted(records, key=lambda record: record.began_at):
+                database.put(record)
+        inbox.remove(list(waiting))
+
+
+def save(record: RunRecord, patience: float = PATIENCE) -> None:
+    """Raises OSError."""
+    deposit(record)
+    take_in(patience, with_old_files=not database_path().exists())
+
+
+def _make_folder() -> None:
+    folder = database_path().parent
+    if sys.platform != "win32" and os.geteuid() == 0:
+        nearest = next(path for path in (folder, *folder.parents) if path.exists())
+        if "SUDO_UID" in os.environ and nearest.stat().st_uid != 0:
+            raise PermissionError(1, "files that root made there would lock its owner out")
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+
+
+def _old_files(known: set[str], recorded: list[RunRecord]) -> list[RunRecord]:
+    home = state_home()
+    if not any(os.path.exists(home / folder) for folder in ("runs", "stress")):
+        return []
+    from stallwart.history.legacy import unrecorded
+
+    names = {name for record in recorded for name in (record.id, *map(saved_name, record.incident_folders))}
+    return unrecorded(home, known | names)
+
+
+def read(*, in_full: bool = False, only: str | None = None, patience: float = PATIENCE) -> Reading:
+    """Return whatever can be read: of all records, or of the one with this id. Raises only NewerStore."""
+    # In this order, nothing is missed that moves from the one to the other meanwhile.
+    deposited = [record for record in _inbox().waiting().values() if only in (None, record.id)]
+    reading, known = _read_database(in_full, only, patience)
+    records = {record.id: record for record in reading.records}
+    for record in deposited:
+        stored = records.setdefault(record.id, record)
+        if record.written_at > stored.written_at:
+            record.number, records[record.id] = stored.number, record
+    if only not in records:
+        records |= {each.id: each for each in _old_files(known, list(records.values())) if only in (None, each.id)}
+    reading.records = sorted(records.values(), key=lambda record: record.began_at)
+    for record in reading.records:
+        if record.outcome == "running" and not _still_runs(record):
+            record.outcome = "lost"
+    return reading
+
+
+def _read_database(in_full: bool, only: str | None, patience: float) -> tuple[Reading, set[str]]:
+    path, reading = database_path(), Reading()
+    try:
+        if not path.stat().st_size:
+            return reading, set()
+    except (FileNotFoundError, NotADirectoryError):
+        return reading, set()
+    except OSError as error:
+        return Reading(trouble=_describe(error)), set()
+    for opening in (opened, opened_to_read):
+        try:
+            with opening(path, patience / 2) as database:
+                return reading, _fill(reading, database, in_full, only)
+        except (OSError, sqlite3.Error) as error:
+            reading.trouble = _describe(error)
+    return reading, set()
+
+
+def _fill(reading: Reading, database: Database, in_full: bool, only: str | None) -> set[str]:
+    reading.records, reading.trouble = [], None
+    for record in database.records(in_full=in_full, only=only):  # those before a damaged page are kept
+        reading.records.append(record)
+    if database.unreadable:
+        reading.trouble = _describe(sqlite3.DatabaseError(f"unreadable records: {database.unreadable}"))
+    return database.known_files()
+
+
+def _describe(error: Exception) -> str:
+    if type(error) is sqlite3.DatabaseError or "no such" in str(error):
+        return f"{database_path()} is damaged ({error}); `stallwart history --repair` saves what it can"
+    return f"{database_path()} cannot be read: {getattr(error, 'strerror', None) or error}"
+
+
+def _still_runs(record: RunRecord) -> bool:
+    alive = is_alive(record.writer or "")
+    return time.time() - record.written_at < _SILENT_SECONDS if alive is None else alive
+
+
+def survey_runs(*, in_full: bool = False) -> Reading:
+    """Read everything, after giving a number to whatever lacks one."""
+    reading = read(in_full=in_full)
+    if any(record.number is None for record in reading.records) and not reading.trouble:
+        take_in(with_old_files=True)
+        return read(in_full=in_full)
+    return reading
+
+
+def list_runs(*, in_full: bool = True, with_trials: bool = False) -> list[RunRecord]:
+    """Return the records of every kind, the newest first. Without `in_full` they lack `records.DETAILS`."""
+    return [each for each in reversed(survey_runs(in_full=in_full).records) if with_trials or each.kind != "trial"]
+
+
+def find_run(name: str | None) -> RunRecord:
+    """Return the record with this number, id or beginning of an id. None or "last": the latest run."""
+    reading = survey_runs()
+    records = reading.records
+    if name in (None, "last"):
+        jobs = [record for record in records if record.kind in ("run", "attach")]
+        found = (jobs or [record for record in records if record.kind == "stress"])[-1:]
+        absent = "no run has been recorded yet; start one with `stallwart run -- COMMAND`"
+    else:
+        found = [record for record in records if name in (record.name, record.id, f"#{record.name}")]
+        found = found or [record for record in records if name and len(name) > 7 and record.id.startswith(name)]
+        absent = f"there is no run {name}; `stallwart history` lists them"
+    if not found:
+        raise UserError(f"{absent}. {reading.trouble}" if reading.trouble else absent)
+    if len(found) > 1:
+        raise UserError(f"{len(found)} runs have an id that begins with {name}; give its number")
+    return next(iter(read(in_full=True, only=found[0].id).records), found[0])
+
+
+def record_bisection(command: list[str], began_at: float, summary: str, report: dict[str, Any]) -> None:
+    """Add the verdict of `bisect`, which has just ended in this folder. Trouble with the store is passed over."""
+    from stallwart.history.drafts import new_record, working_directory
+    from stallwart.history.scrubbing import scrubbed
+    from stallwart.privacy.secrets import Scrubber
+
+    scrubber = Scrubber()
+    record = new_record(new_id("bisect", began_at), "bisect", began_at, command, working_directory(), scrubber)
+    record.ended_at, record.summary, record.bisection = time.time(), summary, report
+    with contextlib.suppress(OSError):
+        save(scrubbed(record, scrubber))
