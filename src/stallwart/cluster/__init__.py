@@ -1,0 +1,1 @@
+"""Makes one job of the supervisors on many nodes."""

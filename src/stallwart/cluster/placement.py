@@ -1,0 +1,78 @@
+"""What the environment and the command say of this process's place in a job of many tasks."""
+
+import re
+import socket
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from stallwart.storage import state_home
+
+_TASK_AND_COUNT = (
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("PMI_RANK", "PMI_SIZE"),
+    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+)
+_NODES_OPTION = re.compile(r"(?:^|\s)--(?:nnodes|num[-_]machines)[=\s]+(\d{1,6})(?::(\d{1,6}))?(?![\w:])")
+_NODE_OPTION = re.compile(r"(?:^|\s)--(?:node|machine)[-_]rank[=\s]+(\d{1,6})\b")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Placement:
+    host: str
+    """As the scheduler names it."""
+    folder: Path | None = None
+    """Where the tasks meet. None for one that is alone."""
+    task: int | None = None
+    tasks: int | None = None
+    """How many there must be at least."""
+    step_hosts: str | None = None
+    """Slurm's list of them, such as "node[01-04]"."""
+    merged_output: bool = False
+    """A launcher such as srun has started all tasks, and gathers what they print."""
+    distributed: bool = False
+    """The tasks are likely to wait for each other. srun also starts tasks that have nothing in common."""
+    mpi: bool = False
+    elastic: bool = False
+    """The job may go on with another number of nodes."""
+
+
+def placement_of(environment: Mapping[str, str], command: Sequence[str], job_dir: Path | None) -> Placement:
+    def number(name: str) -> int | None:
+        text = environment.get(name, "")
+        return int(text) if text.isascii() and text.isdigit() and len(text) < 9 else None
+
+    text = " ".join(command)
+    nodes = _NODES_OPTION.search(text) or _NODES_OPTION.search(f"--nnodes={environment.get('PET_NNODES')}")
+    least, most = (int(nodes[1]), int(nodes[2] or nodes[1])) if nodes else (None, 1)
+    node = _NODE_OPTION.search(text)
+    task, tasks = int(node[1]) if node else number("NODE_RANK"), least
+    launcher = next((pair for pair in _TASK_AND_COUNT if (number(pair[1]) or 0) > 1), None)
+    if launcher:
+        task, tasks = map(number, launcher)
+    by_srun = launcher is not None and number("SLURM_STEP_NUM_TASKS") == tasks
+    mpi = launcher is not None and not by_srun
+    has_peers = (number("WORLD_SIZE") or 0) > 1 or (launcher is not None and "MASTER_ADDR" in environment)
+    default = _default_name(environment, by_srun=by_srun) if launcher else None
+    return Placement(
+        host=environment.get("SLURMD_NODENAME", "") * (not mpi) or socket.gethostname(),
+        folder=job_dir or (state_home() / "jobs" / default if default else None),
+        task=task,
+        tasks=tasks,
+        step_hosts=environment.get("SLURM_STEP_NODELIST") if by_srun else None,
+        merged_output=launcher is not None,
+        distributed=most > 1 or mpi or (has_peers and nodes is None),
+        mpi=mpi,
+        elastic=least is not None and most > least,
+    )
+
+
+def _default_name(environment: Mapping[str, str], *, by_srun: bool) -> str | None:
+    if by_srun:  # a requeued job keeps its id, and numbers its steps from 0 again
+        parts = ["slurm", *(environment.get(f"SLURM_{name}") for name in ("CLUSTER_NAME", "JOB_ID", "STEP_ID"))]
+        parts.append(environment.get("SLURM_RESTART_COUNT"))
+    elif name := environment.get("PMIX_NAMESPACE") or environment.get("OMPI_MCA_ess_base_jobid"):
+        parts = ["mpi", name]
+    else:
+        return None
+    return re.sub(r"[^\w.-]", "_", "-".join(filter(None, parts)))[:200]
