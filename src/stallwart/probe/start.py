@@ -15,6 +15,8 @@ def start() -> None:
         Spy(faulthandler, name, session.on_faulthandler_claimed)
     atexit.register(quietly, session.at_exit)
     os.register_at_fork(after_in_child=lambda: quietly(session.after_fork))
+    if os.environ.get("STALLWART_BISECT"):
+        quietly(_start_switches, session)
     ImportWatcher(
         {
             "threading": session.failures.watch_threading,
@@ -24,3 +26,9 @@ def start() -> None:
             "torch": session.watch_torch,
         }
     )
+
+
+def _start_switches(session: Session) -> None:
+    from .switches import Switches
+
+    Switches(session)

@@ -1,0 +1,140 @@
+"""Turns a search that has stopped into its report."""
+
+import collections
+import statistics
+from collections.abc import Iterator
+
+from stallwart.bisect.odds import highest_rate
+from stallwart.bisect.records import Ending, Report, Status, SwitchResult, Trial, Verdict
+from stallwart.bisect.session import Session
+from stallwart.bisect.switches import BLOCKING, Switch
+from stallwart.bisect.verdict import verdict_on
+from stallwart.diagnose.knowledge import Knowledge
+from stallwart.probe.switches import OVERRIDDEN
+from stallwart.terminal.text import duration
+
+REASONS: dict[Status, str] = {
+    "confirmed": "helps",
+    "promising": "passed so far, but is not confirmed",
+    "no_help": "not shown to help",
+    "failed_otherwise": "the job fails in another way",
+    "ended_early": "the job ends before it has done its work",
+    "too_slow": "too slow to reach the failure point",
+    "not_applied": "no test: the probe could not apply it",
+    "overridden": "no test: the job sets the variable itself",
+    "undecided": "undecided",
+    "not_tried": "not tried",
+}
+_RESET = "give --reset a command that puts it back to its start, such as --reset 'rm -rf checkpoints'"
+_GO_ON = "Run the same command to go on."
+
+
+def conclude(session: Session, ending: Ending, knowledge: Knowledge) -> Report:
+    verdict = verdict_on(session, knowledge)
+    switches = [_result(switch, session) for switch in sorted(session.switches, key=lambda each: bool(each.skipped))]
+    return Report(
+        command=session.journal.contents.command,
+        ending=ending,
+        summary=_summary(session, ending, verdict),
+        verdict=verdict,
+        true_location=true_location(session),
+        notes=list(_notes(session, ending, verdict, knowledge)),
+        switches=switches,
+        trials=session.trials,
+        folder=str(session.journal.folder).encode(errors="replace").decode(),
+    )
+
+
+def true_location(session: Session) -> str | None:
+    """Return the line at which a CUDA error arises when launches block, as they may in every trial."""
+    blocking = session.plan.switches.get(BLOCKING)
+    places = collections.Counter(
+        trial.failure.location
+        for trial in session.trials
+        if trial.failure and trial.failure.symptom == "cuda_fault" and trial.failure.location
+        if (trial.switch == BLOCKING and OVERRIDDEN not in trial.probe_notes) or (blocking and blocking.skipped)
+    )
+    return places.most_common(1)[0][0] if places else None
+
+
+def resumes(trials: list[Trial]) -> bool:
+    """Say whether the job's output shows that it carries on from one trial to the next."""
+    firsts = [trial.first_printed for trial in trials if trial.first_printed and trial.reach.printed_steps > 1]
+    return any(first > firsts[0] for first in firsts)
+
+
+def _result(switch: Switch, session: Session) -> SwitchResult:
+    trials = [trial for trial in session.trials if trial.switch == switch.name]
+    status = "skipped" if switch.skipped else _status(switch, trials, session)
+    reason = f"skipped: {switch.skipped}" if switch.skipped else REASONS[status]
+    if status == "failed_otherwise":
+        reason += next(f": {trial.failure.headline}" for trial in reversed(trials) if trial.failure)
+    passed = sum(trial.outcome == "passed" for trial in trials)
+    return SwitchResult(
+        name=switch.name, change=switch.change, status=status, reason=reason, passed=passed, trials=len(trials)
+    )
+
+
+def _status(switch: Switch, trials: list[Trial], session: Session) -> Status:
+    standing = session.search.standing(switch.name)
+    if standing == "confirmed" or standing == "promising":
+        return standing
+    if not trials:
+        return "not_tried"
+    if all(OVERRIDDEN in trial.probe_notes for trial in trials):
+        return "overridden"
+    if standing == "open":
+        return "undecided"
+    outcomes = {trial.outcome for trial in trials}
+    odd: tuple[Status, ...] = ("failed_otherwise", "ended_early", "too_slow", "not_applied")
+    return next((status for status in odd if outcomes - {"passed"} == {status}), "no_help")
+
+
+def _summary(session: Session, ending: Ending, verdict: Verdict | None) -> str:
+    search, done = session.search, f"{len(session.trials)} trial{'' if len(session.trials) == 1 else 's'}"
+    baseline, budget = f"{search.baseline.failed} of {search.baseline.trials}", duration(session.settings.budget)
+    if verdict:
+        partly = any(trial.outcome == "failed" for trial in session.trials if trial.switch == verdict.switch)
+        return f"{verdict.change} {'makes the failure rarer' if partly else 'stops the failure'}."
+    return {
+        "nothing_helped": f"Nothing was shown to help in {done}. Unchanged, the command failed in {baseline}.",
+        "not_reproduced": f"The failure did not reproduce in {done}.",
+        "stopped_failing": f"The failure stopped reproducing: unchanged, the command failed in {baseline} trials, "
+        f"and in none of the last {search.passes_in_a_row}.",
+        "no_work_left": "Nothing can be shown: the unchanged command now ends without doing its work.",
+        "out_of_time": f"No verdict yet: the budget of {budget} is spent after {done}. {_GO_ON}",
+        "interrupted": f"No verdict yet: interrupted after {done}. {_GO_ON}",
+        "blocked": f"No verdict yet: the job's processes would not die (pid {', '.join(map(str, session.survivors))}), "
+        "and would spoil further trials. Once they are gone, run the same command to go on.",
+    }[ending]
+
+
+def _notes(session: Session, ending: Ending, verdict: Verdict | None, knowledge: Knowledge) -> Iterator[str]:
+    failures = [trial.failure for trial in session.baselines if trial.failure]
+    if ending == "not_reproduced":
+        yield (
+            f"It may still fail in up to {highest_rate(session.search.baseline.passed):.0%} of runs (95% confidence). "
+            "Lower --min-rate to wait for a rarer failure."
+        )
+    if ending == "nothing_helped":
+        causes = collections.Counter(next(iter(failure.causes)) for failure in failures if failure.causes)
+        if causes and (entry := knowledge.causes.get(causes.most_common(1)[0][0])):
+            yield f"The diagnosis of the unchanged command points to {entry.id}: {entry.summary} {entry.remedy}"
+    if ending == "out_of_time" and not session.trials:
+        yield "No trial ended in that time. Raise --budget or, if the job hangs in a busy loop, add --hard-timeout."
+    if not session.settings.reset:
+        if ending == "no_work_left" or resumes(session.trials):
+            yield f"The job seems to resume from a checkpoint, so its trials do not do the same work: {_RESET}."
+        elif ending == "stopped_failing":
+            yield f"If the job resumes from a checkpoint or a cache, {_RESET}."
+    if verdict and _may_skip_its_work(session, verdict):
+        yield "With the change, the job ended sooner than it usually crashes. Check that it still does its work."
+
+
+def _may_skip_its_work(session: Session, verdict: Verdict) -> bool:
+    """Of a job that shows no steps. A crash may also be a time-out, which takes longer than success."""
+    crashes = [trial.reach.seconds for trial in session.baselines if trial.failure and trial.failure.symptom != "hang"]
+    cured = [trial for trial in session.trials if trial.switch == verdict.switch]
+    if not crashes or any(trial.reach.steps or trial.reach.printed_steps for trial in cured):
+        return False
+    return 2 * statistics.median(trial.seconds for trial in cured) + 1 < statistics.median(crashes)

@@ -1,0 +1,166 @@
+"""What a person reads: the plan, one line for each trial, and the verdict."""
+
+import contextlib
+import shlex
+from collections.abc import Iterator
+
+from rich.console import Console, RenderableType
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from stallwart.bisect.conclusion import resumes, true_location
+from stallwart.bisect.records import Outcome, Report, Trial
+from stallwart.bisect.search import Move
+from stallwart.bisect.session import Session
+from stallwart.bisect.settings import Settings
+from stallwart.bisect.switches import Switch
+from stallwart.privacy.secrets import scrub_command
+from stallwart.terminal.console import labelled, show
+from stallwart.terminal.text import duration, printable, shorten
+
+_OUTCOMES: dict[Outcome, tuple[str, str]] = {
+    "passed": ("passed", "green"),
+    "failed": ("failed", "red"),
+    "failed_otherwise": ("failed otherwise", "red"),
+    "ended_early": ("ended early", "yellow"),
+    "too_slow": ("too slow", "yellow"),
+    "not_applied": ("not applied", "yellow"),
+}
+_NAME_WIDTH = 16
+
+
+def show_plan(console: Console, settings: Settings, switches: list[Switch]) -> None:
+    _show(
+        console,
+        Text(printable(f"Bisecting: {shlex.join(scrub_command(settings.command))}"), style="bold"),
+        "First unchanged, to see how often it fails. Then with one of these at a time:",
+        "",
+        _table([[switch.name, switch.change, _skip_note(switch)] for switch in switches]),
+        "",
+        labelled(
+            Text("Warning:", style="bold yellow"),
+            f"The command will run many times, for up to {duration(settings.budget)}: about 20 if it always fails, "
+            "about 100 if it fails one time in three. It will write its usual files each time. Ctrl-C stops the "
+            "search, and the same command goes on with it.",
+        ),
+    )
+
+
+def _skip_note(switch: Switch) -> str:
+    return f"skipped: {switch.skipped}" if switch.skipped else ""
+
+
+class Progress:
+    def __init__(self, console: Console, session: Session) -> None:
+        self._console, self._session = console, session
+        self._said: set[str] = set()
+        self._planned = [switch.name for switch in session.plan.arrange([]) if not switch.skipped]
+        resumed = f"Going on after trial {len(session.trials)}. " if session.trials else ""
+        _show(console, "", printable(f"{resumed}Each trial's output goes to {session.journal.folder}"), "")
+
+    def before_trial(self, move: Move) -> None:
+        if move.phase == "screen":
+            self._say_once(self._revised_plan())
+        if move.candidate:
+            self._say_once(f"Confirming {move.candidate} on fresh trials. A coin decides whether each has it.")
+        if self._console.is_terminal:
+            running = f"{self._label(len(self._session.trials) + 1, move.switch)} running"
+            self._write(running[: self._console.width - 1] + "\r")
+
+    def after_trial(self, trial: Trial) -> None:
+        word, style = _OUTCOMES[trial.outcome]
+        line = Text.assemble(self._label(trial.number, trial.switch), " ", (word, style), f" {_details(trial)}")
+        line.truncate(self._console.width, overflow="crop")
+        self.clear()
+        _show(self._console, line)
+        if location := true_location(self._session):
+            self._say_once(f"With blocking launches, the CUDA error arises at {location}.")
+        if not self._session.settings.reset and resumes(self._session.trials):
+            self._say_once("The job seems to resume from a checkpoint. Consider stopping, and adding --reset.")
+
+    def clear(self) -> None:
+        if self._console.is_terminal:
+            self._write(" " * (self._console.width - 1) + "\r")
+
+    def _write(self, text: str) -> None:
+        with contextlib.suppress(OSError, UnicodeError):
+            print(text, end="", file=self._console.file, flush=True)
+
+    def _label(self, number: int, switch: str | None) -> str:
+        return f"{number:4}  {printable(switch or 'unchanged'):{_NAME_WIDTH}}"
+
+    def _revised_plan(self) -> str | None:
+        """Once, and only if the failures have changed it."""
+        order, planned, self._planned = self._session.search.order, self._planned, []
+        if not planned or order == planned:
+            return None
+        ruled_out = [name for name in planned if name not in order]
+        cannot = f" These cannot apply: {', '.join(ruled_out)}." if ruled_out else ""
+        return f"For this failure the order is {', '.join(order)}.{cannot}"
+
+    def _say_once(self, text: str | None) -> None:
+        if text and text not in self._said:
+            self._said.add(text)
+            _show(self._console, Text(printable(text), style="bold"))
+
+
+def _details(trial: Trial) -> str:
+    steps = trial.reach.steps or trial.reach.printed_steps
+    length = f"after {duration(trial.seconds)}" + (f" and {steps} steps" if steps > 1 else "")
+    if trial.failure:
+        place = f" at {trial.failure.location}" if trial.failure.location else ""
+        return printable(f"{length}: {shorten(trial.failure.headline, 50)}{place}")
+    return (
+        f"{length}, well beyond the failure point"
+        if trial.outcome == "passed" and trial.exit_status is None
+        else length
+    )
+
+
+def show_report(console: Console, report: Report) -> None:
+    _show(console, *_report_parts(report))
+
+
+def _report_parts(report: Report) -> Iterator[RenderableType]:
+    yield from ("", Text(printable(report.summary), style="bold"))
+    if any(switch.trials for switch in report.switches):
+        rows = [
+            [switch.change, f"{switch.passed} of {switch.trials} passed" if switch.trials else "", switch.reason]
+            for switch in report.switches
+        ]
+        yield from ("", _table(rows))
+    paragraphs = []
+    if verdict := report.verdict:
+        also = (
+            f"{'; '.join(verdict.also_passed)} also passed, but no narrower change did." if verdict.also_passed else ""
+        )
+        paragraphs += [
+            ("Evidence:", verdict.evidence),
+            ("Implies:", verdict.implies + (f" [{verdict.cause}]" if verdict.cause else "")),
+            ("Narrowest:", also),
+            ("Cost:", verdict.cost),
+            ("Fix:", verdict.fix),
+        ]
+    if report.true_location:
+        paragraphs.append(("True line:", f"With blocking launches, the CUDA error arises at {report.true_location}."))
+    paragraphs += [("Note:", note) for note in report.notes]
+    yield ""
+    for label, text in paragraphs:
+        if text:
+            yield labelled(Text(label, style="bold"), printable(text))
+    yield Text(printable(f"The trials are in {report.folder}"), style="dim")
+
+
+def _table(rows: list[list[str]]) -> RenderableType:
+    table = Table.grid(padding=(0, 3))
+    for _ in range(3):
+        table.add_column(overflow="fold")
+    for row in rows:
+        table.add_row(*map(printable, row))
+    return Padding(table, (0, 0, 0, 2), expand=False)
+
+
+def _show(console: Console, *parts: RenderableType) -> None:
+    with contextlib.suppress(OSError):  # a closed terminal or pipe must not cost the search or its report
+        show(console, *parts)

@@ -1,0 +1,242 @@
+"""Runs one trial as a `stallwart run` of its own, and leaves no process behind."""
+
+import contextlib
+import os
+import shutil
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import BinaryIO, Literal
+
+import msgspec
+
+from stallwart.bisect.follower import PARENT_VARIABLE, PULSE_FILE
+from stallwart.bisect.printed import Printed
+from stallwart.bisect.records import Failure, Pulse, Reach
+from stallwart.bisect.settings import Settings
+from stallwart.bisect.switches import Switch
+from stallwart.diagnosis import RunReport
+from stallwart.errors import UserError
+from stallwart.privacy.secrets import Scrubber
+from stallwart.probe import switches as probe
+from stallwart.recover.teardown import KILL_SECONDS, LONGEST_GRACE_SECONDS, end_processes
+from stallwart.storage import write_whole
+from stallwart.terminal.text import shorten
+from stallwart.watch import launch
+from stallwart.watch.relay import KEPT_HEAD, KEPT_TAIL
+from stallwart.watch.supervisor import OWN_ERROR
+from stallwart.watch.tree import Tree
+
+OUTPUT_FILE, _REPORT_FILE = "output.log", "report.json"
+_POLL_SECONDS, _READ_BYTES = 0.1, 1 << 20
+_LEAST_TIMED_SECONDS = 1.0
+
+Cut = Literal["outlasted", "too_slow", "abandoned"]
+
+
+@dataclass(kw_only=True)
+class Result:
+    began_at: float
+    seconds: float = 0.0
+    cut: Cut | None = None
+    exit_status: int | None = None
+    failure: Failure | None = None
+    reach: Reach = field(default_factory=Reach)
+    step_seconds: float | None = None
+    first_printed: list[int] = field(default_factory=list)
+    probe_notes: list[str] = field(default_factory=list)
+    survivors: list[int] = field(default_factory=list)
+
+
+def run_trial(
+    settings: Settings, switch: Switch | None, folder: Path, should_cut: Callable[[Reach, float], Cut | None]
+) -> Result:
+    """`should_cut` is asked again and again, with how far the job is and the seconds that it has run."""
+    shutil.rmtree(folder, ignore_errors=True)  # of a trial that was interrupted
+    folder.mkdir(mode=0o700)
+    output = folder / OUTPUT_FILE
+    result = Result(began_at=time.time())
+    call, environment = _call(settings, switch, folder), _environment(switch, folder)
+    with _started(call, environment, output, result.survivors) as supervisor, output.open("rb") as reader:
+        gauge = _Gauge(folder, reader)
+        while not _has_ended(supervisor, _POLL_SECONDS):
+            gauge.read()
+            if cut := should_cut(gauge.reach, gauge.elapsed):
+                result.cut = cut
+                supervisor.terminate()
+                _has_ended(supervisor, LONGEST_GRACE_SECONDS + KILL_SECONDS)
+                break
+        gauge.read_rest()
+    result.seconds, result.reach, result.step_seconds = gauge.elapsed, gauge.reach, gauge.step_seconds
+    result.first_printed = gauge.printed.first_position
+    with contextlib.suppress(FileNotFoundError):
+        result.probe_notes = sorted(set((folder / probe.NOTES_FILE).read_text(errors="replace").split()))
+    if result.cut != "abandoned":
+        _read_ending(result, folder, supervisor.returncode, settings.command)
+    _trim(output)
+    return result
+
+
+def reset(command: str, output: Path, should_stop: Callable[[], bool]) -> None:
+    """Run the user's command that puts the job back to its start."""
+    output.unlink(missing_ok=True)
+    with _started(["/bin/sh", "-c", command], launch.inherited_environment(), output, []) as shell:
+        while not _has_ended(shell, _POLL_SECONDS) and not should_stop():
+            pass
+    if shell.returncode and not should_stop():
+        raise UserError(f"--reset ended with status {shell.returncode}: {_last_line(output) or 'it printed nothing'}")
+
+
+def _call(settings: Settings, switch: Switch | None, folder: Path) -> list[str]:
+    # Without -P, a file of the user's such as random.py would stand in for a module that the supervisor needs.
+    python = [sys.executable, "-P"] if sys.version_info >= (3, 11) else [sys.executable]
+    options = ["--max-restarts", "0", "--job-dir", str(folder), "--report", str(folder / _REPORT_FILE)]
+    for option, seconds in (("--hang-timeout", settings.hang_timeout), ("--hard-timeout", settings.hard_timeout)):
+        options += [option, str(seconds).removesuffix(".0")] if seconds else []
+    return [*python, "-m", "stallwart", "run", *options, "--", *settings.command, *(switch.arguments if switch else ())]
+
+
+def _environment(switch: Switch | None, folder: Path) -> dict[str, str]:
+    variables = switch.variables if switch else {}
+    expected = (name if value is None else f"{name}={value}" for name, value in variables.items())
+    environment = {
+        "PYTHONUNBUFFERED": "1",  # or a job that is stopped takes its printed steps with it
+        **launch.inherited_environment(),
+        **variables,
+        "STALLWART_CONFIG": "",
+        PARENT_VARIABLE: str(os.getpid()),
+        probe.FOLDER_VARIABLE: str(folder),
+        probe.SWITCH_VARIABLE: switch.name if switch and switch.in_pytorch else "",
+        probe.EXPECTED_VARIABLE: probe.SEPARATOR.join(expected),
+    }
+    return {name: value for name, value in environment.items() if value is not None}
+
+
+@contextlib.contextmanager
+def _started(
+    call: list[str], environment: dict[str, str], output: Path, survivors: list[int]
+) -> Iterator["subprocess.Popen[bytes]"]:
+    """In a session of its own, so that Ctrl-C reaches only us. All that it starts is ended with it."""
+    launch.adopt_orphans()
+    elders = {member.pid for member in _descendants().alive()}
+    with output.open("ab") as file:
+        process = subprocess.Popen(
+            call, env=environment, stdin=subprocess.DEVNULL, stdout=file, stderr=file, start_new_session=True
+        )
+    try:
+        yield process
+    finally:
+        tree = _descendants(but=elders)
+        survivors += [member.pid for member in end_processes(tree, tree.alive)]
+        process.poll()
+        for pid in tree.dead_children():
+            with contextlib.suppress(ChildProcessError):
+                os.waitpid(pid, os.WNOHANG)
+
+
+def _descendants(but: set[int] | None = None) -> Tree:
+    tree = Tree(0, adopts=lambda pid: pid not in (but or ()))
+    tree.refresh()
+    return tree
+
+
+def _has_ended(process: "subprocess.Popen[bytes]", patience: float) -> bool:
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        process.wait(patience)
+    return process.returncode is not None
+
+
+class _Gauge:
+    """How far a running trial is, from its supervisor's pulse and its output."""
+
+    def __init__(self, folder: Path, output: BinaryIO) -> None:
+        self.printed = Printed()
+        self.elapsed = 0.0
+        self._pulse_file, self._output = folder / PULSE_FILE, output
+        self._began = time.monotonic()
+        self._pulse = Pulse()
+        self._first_step = self._last_step = (0, 0.0)
+
+    def read(self) -> bool:
+        self.elapsed = time.monotonic() - self._began
+        with contextlib.suppress(OSError, msgspec.DecodeError):
+            self._pulse = msgspec.json.decode(self._pulse_file.read_bytes(), type=Pulse)
+        self.printed.feed(data := self._output.read(_READ_BYTES))
+        if self.printed.steps > self._last_step[0]:
+            self._last_step = (self.printed.steps, self.elapsed)
+            self._first_step = self._first_step if self._first_step[0] > 1 else self._last_step
+        return len(data) == _READ_BYTES
+
+    def read_rest(self) -> None:
+        while self.read():
+            pass
+        self.printed.feed(b"\n")
+
+    @property
+    def reach(self) -> Reach:
+        return Reach(
+            steps=self._pulse.steps,
+            printed_steps=self.printed.steps,
+            repeated_lines=self.printed.repeated_lines,
+            seconds=round(max(0.0, self._pulse.last_progress - self._began), 3),
+        )
+
+    @property
+    def step_seconds(self) -> float | None:
+        if self._pulse.steps:
+            return self._pulse.step_seconds
+        steps, seconds = (last - first for first, last in zip(self._first_step, self._last_step, strict=True))
+        return seconds / steps if seconds >= _LEAST_TIMED_SECONDS else None
+
+
+def _read_ending(result: Result, folder: Path, status: int | None, command: list[str]) -> None:
+    try:
+        report = msgspec.json.decode((folder / _REPORT_FILE).read_bytes(), type=RunReport)
+    except (OSError, msgspec.DecodeError):
+        if status is not None and status >= 0 and not result.cut:
+            raise UserError(f"the trial could not be run: {_last_line(folder / OUTPUT_FILE)}", OWN_ERROR) from None
+        # A signal has ended the supervisor too.
+        report = RunReport(exit_status=128 - (status or 0), cancelled_by="SIGTERM" if result.cut else None)
+    if report.attempts == 0:
+        raise UserError(_last_line(folder / OUTPUT_FILE).removeprefix("stallwart: "), report.exit_status)
+    result.cut = result.cut if report.cancelled_by else None  # it may have ended by itself at that moment
+    result.exit_status = None if result.cut else report.exit_status
+    if not (result.exit_status or report.incidents):
+        return
+    result.failure = _failure(report, command)
+    if result.failure.symptom != "hang":
+        detected_at = report.incidents[0].detected_at if report.incidents else time.time()
+        result.reach.seconds = round(min(result.seconds, max(0.0, detected_at - result.began_at)), 3)
+
+
+def _failure(report: RunReport, command: list[str]) -> Failure:
+    incident = next((each for each in report.incidents if each.causes or each.culprit), None)
+    if incident is None:
+        return Failure(headline=f"Exit status {report.exit_status}")
+    scrubber = Scrubber()
+    scrubber.learn_command(command)
+    location = incident.culprit.location if incident.culprit else None
+    return Failure(
+        symptom=incident.symptom,
+        headline=shorten(scrubber.text(incident.headline), 300),
+        location=location and scrubber.text(location),
+        causes={cause.id: cause.confidence for cause in incident.causes},
+    )
+
+
+def _last_line(output: Path) -> str:
+    with output.open("rb") as file:
+        file.seek(max(0, output.stat().st_size - 1000))
+        return file.read().decode(errors="replace").strip().rpartition("\n")[2]
+
+
+def _trim(output: Path) -> None:
+    """Hundreds of trials must not fill the disk."""
+    if (left_out := output.stat().st_size - KEPT_HEAD - KEPT_TAIL) > 0:
+        with output.open("rb") as file:
+            head = file.read(KEPT_HEAD)
+            file.seek(-KEPT_TAIL, os.SEEK_END)
+            write_whole(output, head + f"\n[{left_out} bytes not kept]\n".encode() + file.read())

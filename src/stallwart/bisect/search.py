@@ -1,0 +1,133 @@
+"""Decides which trial comes next, and when to stop. It follows from the trials so far and a seed, so it can resume.
+
+Screening only picks a candidate. The proof comes from fresh trials, for each of which a coin decides whether the
+switch is on.
+"""
+
+import random
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from stallwart.bisect.odds import Tally, belief, passes_to_rule_out, payoff, stake_needed
+from stallwart.bisect.records import Conclusion, Phase
+
+DEFAULT_MIN_RATE = 0.3
+_BASELINE_FAILURES = 2
+_SCREENED_BETWEEN_BASELINES = 5
+_PROMISING, _HOPELESS = 10.0, 0.1
+_LOST_STAKE = 0.01
+_LEAST_OF_EACH = 3
+_NEVER_SEEN_CHANCE, _GONE_CHANCE = 0.015, 0.001
+
+Standing = Literal["open", "promising", "dismissed", "confirmed"]
+
+
+class Move(NamedTuple):
+    phase: Phase
+    switch: str | None = None
+    """None runs the command unchanged."""
+    candidate: str | None = None
+    """The switch that is being confirmed."""
+
+
+@dataclass
+class Confirmation:
+    needed: float
+    stake: float = 1.0
+    switched: Tally = field(default_factory=Tally)
+    unchanged: Tally = field(default_factory=Tally)
+
+    @property
+    def succeeded(self) -> bool:
+        return self.stake >= self.needed and min(self.switched.passed, self.unchanged.failed) >= _LEAST_OF_EACH
+
+
+class Search:
+    def __init__(
+        self,
+        seed: int,
+        min_rate: float = DEFAULT_MIN_RATE,
+        is_narrower: Callable[[str, str], bool] = lambda _one, _other: False,
+        are_alike: Callable[[str, str], bool] = lambda _one, _other: False,
+    ) -> None:
+        self.order: list[str] = []
+        """The switches that can apply, the most probable first. It may change between trials."""
+        self.baseline = Tally()
+        self.passes_in_a_row = 0
+        self.tallies: dict[str, Tally] = {}
+        self.confirmations: dict[str, Confirmation] = {}
+        self.patience = passes_to_rule_out(min_rate, _NEVER_SEEN_CHANCE)
+        """How often the command must pass before the failure counts as not reproduced."""
+        self._patience_once_seen = passes_to_rule_out(min_rate, _GONE_CHANCE)
+        self._seed, self._is_narrower, self._are_alike = seed, is_narrower, are_alike
+        self._standings: dict[str, Standing] = {}
+        self._trials = self._since_baseline = 0
+
+    def standing(self, switch: str) -> Standing:
+        return self._standings.get(switch, "open")
+
+    def having(self, standing: Standing) -> list[str]:
+        return [switch for switch in self.order if self.standing(switch) == standing]
+
+    def next(self) -> Move | Conclusion:
+        if self.having("confirmed"):
+            return "cured"
+        if not self.baseline.failed and self.baseline.passed >= self.patience:
+            return "not_reproduced"
+        if self.passes_in_a_row >= self._patience_once_seen:
+            return "stopped_failing"
+        if self.baseline.failed < _BASELINE_FAILURES:
+            return Move("baseline")
+        waiting = self.having("open")
+        if candidate := self._narrowest(self.having("promising")):
+            waiting = [] if candidate in self.confirmations else list(self._rivals(candidate, waiting))
+            if not waiting:
+                heads = random.Random(f"{self._seed}:{self._trials}").random() < 0.5
+                return Move("confirm", candidate if heads else None, candidate)
+        if not waiting:
+            return "nothing_helped"
+        return Move("screen", None if self._since_baseline >= _SCREENED_BETWEEN_BASELINES else waiting[0])
+
+    def _narrowest(self, switches: list[str]) -> str | None:
+        begun = (switch for switch in switches if switch in self.confirmations)
+        narrow = (switch for switch in switches if not any(self._is_narrower(other, switch) for other in switches))
+        return next(begun, None) or next(narrow, None)
+
+    def _rivals(self, candidate: str, others: list[str]) -> Iterable[str]:
+        """A narrower cure would say more, and one of the same kind would change what this one means."""
+        return (other for other in others if self._is_narrower(other, candidate) or self._are_alike(other, candidate))
+
+    def record(self, move: Move, *, failed: bool) -> None:
+        self._trials += 1
+        if move.candidate:
+            self._bet(move.candidate, switched=move.switch is not None, failed=failed)
+        if move.switch is None:
+            self.baseline = self.baseline.plus(failed=failed)
+            self.passes_in_a_row = 0 if failed else self.passes_in_a_row + 1
+            self._since_baseline = 0
+        else:
+            self.tallies[move.switch] = self.tallies.get(move.switch, Tally()).plus(failed=failed)
+            self._since_baseline += 1
+        if switch := move.candidate or move.switch:
+            self._standings[switch] = self._judge(switch)
+
+    def _bet(self, candidate: str, *, switched: bool, failed: bool) -> None:
+        if candidate not in self.confirmations:
+            self.confirmations[candidate] = Confirmation(stake_needed(len(self.confirmations) + 1))
+        confirmation = self.confirmations[candidate]
+        before = belief(self.baseline, self.tallies.get(candidate, Tally()))
+        confirmation.stake *= payoff(before, switched=switched, failed=failed)
+        if switched:
+            confirmation.switched = confirmation.switched.plus(failed=failed)
+        else:
+            confirmation.unchanged = confirmation.unchanged.plus(failed=failed)
+
+    def _judge(self, switch: str) -> Standing:
+        tally, confirmation = self.tallies.get(switch, Tally()), self.confirmations.get(switch)
+        support = belief(self.baseline, tally).support
+        if confirmation and confirmation.succeeded:
+            return "confirmed"
+        if support <= _HOPELESS or (confirmation and confirmation.stake < _LOST_STAKE):
+            return "dismissed"
+        return "promising" if confirmation or support >= _PROMISING else "open"
