@@ -1,0 +1,1 @@
+"""Tells people and programs of incidents, without ever holding up the job."""

@@ -4,24 +4,8 @@ Anything else, such as help or a mistake, is left to it.
 """
 
 import os
-import re
 import sys
-from collections.abc import Callable
-from pathlib import Path
 from typing import Any
-
-from stallwart.cli.options import seconds
-
-_SECONDS, _PATH = r"[1-9][0-9]{0,8}[smh]?", r"[^-].*"
-_FLAGS = ("--warn-only", "--workarounds", "--requeue")
-_VALUES: dict[str, tuple[str, Callable[[str], object]]] = {
-    "--hang-timeout": (_SECONDS, seconds),
-    "--hard-timeout": (_SECONDS, seconds),
-    "--max-restarts": (r"[0-9]{1,9}", int),
-    "--job-dir": (_PATH, Path),
-    "--exclude-file": (_PATH, Path),
-    "--report": (_PATH, Path),
-}
 
 
 def take_shortcut(command: str, arguments: list[str]) -> int | None:
@@ -32,21 +16,26 @@ def take_shortcut(command: str, arguments: list[str]) -> int | None:
 
 
 def _run(arguments: list[str]) -> int | None:
+    from stallwart.cli.configuration import configure
+    from stallwart.cli.run_options import CONFIG, OPTIONS
     from stallwart.cli.running import run_job
-    from stallwart.watch.settings import Settings
 
-    fields: dict[str, Any] = {}
+    options = {option.flag: option for option in (*OPTIONS, CONFIG)}
+    given: dict[str, Any] = {}
     words = iter(arguments)
     for word in words:
-        name = word[2:].replace("-", "_")
         if word == "--":
-            return run_job(job, Settings(**fields)) if (job := list(words)) else None
-        if word in _FLAGS:
-            fields[name] = True
-        elif word in _VALUES and re.fullmatch(_VALUES[word][0], value := next(words, "")):
-            fields[name] = _VALUES[word][1](value)
-        else:
+            return run_job(job, configure(given)) if (job := list(words)) else None
+        if (option := options.get(word)) is None:
             break
+        text = next(words, "") if option.metavar else "true"
+        if not text or text.startswith("-"):
+            break
+        try:
+            value = option.read(text)
+        except ValueError:
+            break
+        given[option.name] = [*given.get(option.name, []), value] if option.repeats else value
     return None
 
 

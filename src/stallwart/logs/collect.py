@@ -14,7 +14,7 @@ import msgspec
 from stallwart.diagnose.knowledge import Knowledge
 from stallwart.errors import UserError
 from stallwart.evidence.bundle import Evidence
-from stallwart.logs import decoding, documents, flight_recorder, pickles
+from stallwart.logs import decoding, documents, flight_recorder, packs, pickles
 from stallwart.logs.scan import scan_bytes, scan_chunks
 from stallwart.machine.reports import read_reports
 
@@ -97,6 +97,10 @@ class _Collector:
             self._skip(str(error.filename), f"cannot be read ({error.strerror})")
 
         for parent, folders, names in os.walk(folder, onerror=note):
+            if packs.MANIFEST in names and (evidence := packs.evidence_in_folder(parent)):
+                self._add_file(evidence, is_named=True)  # the other files only quote it
+                folders.clear()
+                continue
             folders[:] = sorted(
                 (name for name in folders if not name.startswith(_HIDDEN_FOLDERS)), key=_in_number_order
             )
@@ -133,6 +137,9 @@ class _Collector:
 
     def _read(self, name: str, chunks: Iterator[bytes]) -> None:
         head = next(chunks, b"")
+        if packs.is_report(head):
+            self._read_report(name, packs.evidence_in_archive(name, itertools.chain([head], chunks)))
+            return
         if pickles.looks_like_pickle(head):
             self._read_pickle(name, head, chunks)
             return
@@ -156,6 +163,10 @@ class _Collector:
         self._offer_as_report(name, head[:REPORT_BYTES])
         pieces = (head[start : start + 2 * decoding.CHUNK] for start in range(0, len(head), 2 * decoding.CHUNK))
         self._evidence.logs.append(scan_chunks(name, itertools.chain(pieces, chunks), self._knowledge))
+
+    def _read_report(self, name: str, data: bytes) -> None:
+        if not self._read_json(name, data, documents.parse_json(data) or {}):
+            raise UserError(f"{name} is a report whose evidence is damaged or too large")
 
     def _offer_as_report(self, name: str, text: bytes) -> None:
         is_small = len(text) < REPORT_BYTES // 8
@@ -193,6 +204,8 @@ class _Collector:
             self._read_flight_record(name, msgspec.json.decode(data.decode(errors="replace")))
         elif documents.is_diagnosis(document):
             raise _Unusable("is a diagnosis, not evidence")
+        elif documents.is_timeline(document):
+            pass  # a job's folder has one for each supervisor
         elif (output := documents.notebook_output(document)) is not None:
             self._evidence.logs.append(scan_bytes(name, output, self._knowledge))
             self._offer_as_report(name, output[:REPORT_BYTES])

@@ -62,6 +62,10 @@ def is_diagnosis(document: Document) -> bool:
     return "schema" in document and ({"symptom", "causes"} <= document.keys() or "incidents" in document)
 
 
+def is_timeline(document: Document) -> bool:
+    return "kind" in document and bytes(document["kind"]) == b'"stallwart.timeline"'
+
+
 class _Output(msgspec.Struct):
     text: str | list[str] = ""
     traceback: list[str] = []

@@ -38,6 +38,8 @@ def is_secret(label: str, value: str) -> bool:
 @lru_cache(maxsize=4096)
 def kind_of(label: str) -> str | None:
     """Return "password" if even a number is secret under this label, "token" if any other value is, else None."""
+    if label in ("--notify", "STALLWART_NOTIFY"):
+        return "password"
     words = [word.lower() for word in _WORD.findall(label)]
     if not words:
         return None

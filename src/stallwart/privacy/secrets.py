@@ -2,23 +2,25 @@
 
 import os
 import re
-from collections.abc import Iterable, Mapping
-from itertools import pairwise
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice, pairwise
 
 from stallwart.privacy.labels import is_secret, kind_of
 
 REMOVED = "***"
 _SHORTEST_KNOWN = 6
 """A shorter value is too likely to occur by chance, and is removed only beside its label."""
+_ORDINARY = r"[a-z]{,11}|[0-9]{,7}|~?(?:/[\w.-]{1,30})+"
+"""So is a plain word, a small number or the path of a key's file."""
 
 # Patterns are compiled on first use. Each begins at the edge of a word and consumes it, or is bounded in length.
 _TOKEN = (
-    r"(?<![\w-])(?:"
+    r"(?<![\w-])eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]*"
+    r"|(?:(?<![A-Za-z0-9])|(?<=\\[nt])|(?<=%[23][0-9A-F]))(?:"
     r"(?:hf|api_org|gh[pousr]|npm|r8|gsk|[sr]k_live|[sr]k_test)_[A-Za-z0-9]{16,}"
     r"|(?:github_pat_|wandb_v1_|dckr_pat_|gl(?:pat|dt|rt|cbt)-|xox[a-z]-|xapp-|sk-|pypi-|nvapi-|xai-|AIza|ya29\.|hvs\.)"
     r"[\w-]{16,}"
     r"|(?:AKIA|ASIA)[A-Z0-9]{16}|dapi[0-9a-f]{32}|local-[0-9a-f]{40}|(?:bot)?[0-9]{8,10}:AA[\w-]{30,}"
-    r"|eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]*"
     r")"
 )
 _PRIVATE_KEY = (
@@ -44,28 +46,41 @@ _LABEL = (
     r"|(--[\w.-]{2,80})(?:[ \t]+|[\"'], ?)(?!-))"
 )
 _VALUE = r"""b?\\"([^"\r\n]{0,4096}?)\\"|b?"((?:[^"\\\r\n]|\\.){0,4096})"|b?'([^'\r\n]{0,4096})'|["']?([^\s"']+)"""
+_VALUE_IN_A_QUERY = r"""([^\s"'&]+)"""
+_MOST_LEARNT_FROM_TEXT = 100
 
 
 class Scrubber:
     """Also removes the values of the secret variables and options that it has learnt, wherever they appear."""
 
     def __init__(self, environment: Mapping[str, str] | None = None) -> None:
-        self._known: list[str] = []
+        self.known: list[str] = []
         self.learn((os.environ if environment is None else environment).items())
 
     def learn(self, labelled: Iterable[tuple[str, str]]) -> None:
         found = {value for label, value in labelled if len(value) >= _SHORTEST_KNOWN and is_secret(label, value)}
-        # A password such as "postgres" or "training" is also a word of the log.
-        distinct = {value for value in found if not (value.isalpha() and value.islower() and len(value) < 12)}
-        self._known = sorted({*self._known, *distinct}, key=len, reverse=True)
+        distinct = {value for value in found if not re.fullmatch(_ORDINARY, value)}
+        self.known = sorted({*self.known, *distinct}, key=len, reverse=True)
 
     def learn_command(self, command: list[str]) -> None:
         self.learn((word, value) for word, value in pairwise(command) if _takes(word, value))
         self.learn((word.partition("=")[0], word.partition("=")[2]) for word in command if _is_assignment(word))
 
-    def text(self, text: str) -> str:
-        for value in self._known:
+    def learn_text(self, text: str) -> None:
+        """A log that shows a secret beside its label may show it again without."""
+        found = dict.fromkeys((label, text[start:end]) for label, start, end in _labelled_secrets(text))
+        random_looking = (pair for pair in found if re.fullmatch(r"(?=.*[0-9])(?=.*[A-Za-z])\S{10,500}", pair[1]))
+        self.learn(islice(random_looking, _MOST_LEARNT_FROM_TEXT))
+
+    def without_known(self, text: str) -> str:
+        for value in self.known:
             text = text.replace(value, REMOVED + "\n" * value.count("\n"))
+        return text
+
+    def text(self, text: str) -> str:
+        if "\x1b" in text:  # a colour may come between a label and its value
+            text = re.sub(r"\x1b\[[0-9;]{0,40}m", "", text)
+        text = self.without_known(text)
         if "PRIVATE KEY" in text:
             text = re.sub(_PRIVATE_KEY, lambda key: key[1] + REMOVED + "\n" * key[2].count("\n"), text)
         if "://" in text:
@@ -126,17 +141,26 @@ def _without_credentials(url: re.Match[str]) -> str:
     return f"{scheme}://" + re.sub(_SIGNED, rf"\1{REMOVED}", rest)
 
 
-def _without_labelled_values(text: str) -> str:
-    parts, done = [], 0
+def _labelled_secrets(text: str) -> Iterator[tuple[str, int, int]]:
+    """Yield the label of each, and where its value starts and ends."""
+    done = 0
     for match in re.finditer(_LABEL, text):
         label = match[1] or match[2]
-        if match.end() < done or not kind_of(label) or not (value := re.compile(_VALUE).match(text, match.end())):
+        if match.end() < done or not kind_of(label):
             continue
-        start, end = value.span(value.lastindex or 0)
+        pattern = _VALUE_IN_A_QUERY if text[match.start() - 1 : match.start()] in ("?", "&") else _VALUE
+        if not (value := re.compile(pattern).match(text, match.end())):
+            continue
+        start, done = value.span(value.lastindex or 0)
         if value.lastindex == 4:  # without quotes, so the punctuation after it is not its own
-            bare = value[4].partition("&")[0] if text[match.start() - 1 : match.start()] in ("?", "&") else value[4]
-            end = start + len(bare.rstrip(",;)]}"))
-        secret = is_secret(label, text[start:end])
-        parts += [text[done:start], REMOVED if secret else text[start:end]]
+            done = start + len(text[start:done].rstrip(",;)]}"))
+        if is_secret(label, text[start:done]):
+            yield label, start, done
+
+
+def _without_labelled_values(text: str) -> str:
+    parts, done = [], 0
+    for _, start, end in _labelled_secrets(text):
+        parts += [text[done:start], REMOVED]
         done = end
     return "".join([*parts, text[done:]])

@@ -1,5 +1,139 @@
+"""Records the timeline of a run: steps, pauses and the state of the GPUs."""
+
+import collections
+import functools
+import os
+import socket
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from stallwart.report.background import BackgroundWriter
+from stallwart.report.steps import StepCounter
+from stallwart.report.timeline import SHARED_FOLDER, Band, Card, Slot, Stretch, Timeline, file_of, prune
+from stallwart.report.track import Track, unpack
+from stallwart.storage import write_whole
+from stallwart.terminal.text import printable
 from stallwart.watch.followers import Follower, Run
+
+if TYPE_CHECKING:
+    from stallwart.diagnosis import RunReport
+    from stallwart.evidence.bundle import Evidence
+    from stallwart.evidence.gpu import GpuSample
+    from stallwart.watch.job import Job
+    from stallwart.watch.scribe import Case
+    from stallwart.watch.watcher import Watcher
+
+CLOSE_UPS = 3
+_RECENT_SAMPLES = 900
+_CLOSE_UP_SLOTS = 200
+_LEAD_SECONDS = 90
+_SAVE_SECONDS, _SHARE_SECONDS = 60.0, 300.0
+_LAST_WAIT_SECONDS = 1.0
 
 
 def follow(run: Run) -> Follower | None:
-    return None
+    return None if "STALLWART_BISECT" in run.environment else Recorder(run)
+
+
+class Recorder(Follower):
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._counter, self._whole = StepCounter(), Track()
+        self._recent: collections.deque[bytes] = collections.deque(maxlen=_RECENT_SAMPLES)
+        self._close_ups: collections.deque[Callable[[], Stretch]] = collections.deque(maxlen=CLOSE_UPS)
+        self._stepped_at: dict[int, float] = {}
+        self._ranks: set[int] = set()
+        self._cards: dict[int, str | None] = {}
+        self._now = self._gpus_read_at = self._saved_at = self._shared_at = 0.0
+        self._own_writer, self._shared_writer = BackgroundWriter(), BackgroundWriter()
+
+    def keep_up(self, watcher: "Watcher") -> None:
+        self._sample(watcher.job)
+        # Often while the run is young, so that a kill costs at most a fifth of it.
+        if self._now - self._saved_at >= min(_SAVE_SECONDS, max(2, self._now / 5)):
+            self._save(share=self._now - self._shared_at >= min(_SHARE_SECONDS, max(10, self._now / 2)))
+
+    def add_evidence(self, watcher: "Watcher", evidence: "Evidence") -> None:
+        from stallwart.privacy.leaks import remove_from_evidence
+
+        remove_from_evidence(evidence, self._run.environment, self._run.command)
+
+    def incident_told(self, watcher: "Watcher", case: "Case") -> None:
+        from stallwart.privacy.leaks import remove_from_output
+
+        self._sample(watcher.job)
+        self._close_ups.append(functools.cache(functools.partial(_close_up, list(self._recent))))
+        self._save(share=True)
+        if case.folder:
+            remove_from_output(case.folder / "output.log", case.output, self._run.environment, self._run.command)
+
+    def attempt_ended(self, watcher: "Watcher", status: int) -> None:
+        self._sample(watcher.job)
+
+    def run_ended(self, report: "RunReport") -> None:
+        if len(self._recent) > 1:
+            self._save(share=True)
+        self._own_writer.wait(_LAST_WAIT_SECONDS)
+        self._shared_writer.wait(_LAST_WAIT_SECONDS)
+
+    def _sample(self, job: "Job") -> None:
+        now = self._now = max(self._now, time.time() - self._run.began_at)
+        slot = Slot(round(now, 1), pause=int(time.monotonic() - job.pace.last_progress))
+        for rank, steps in self._counter.new_steps(job).items():
+            if steps:
+                self._stepped_at[rank] = now
+            slot.ranks[rank] = (steps, int(now - self._stepped_at.get(rank, now)))
+        for sample in job.telemetry.latest_since(self._gpus_read_at + 1e-3):
+            if sample.index in self._counter.gpus or not self._counter.gpus:
+                slot.gpus[sample.index] = _bands(sample)
+            self._gpus_read_at = max(self._gpus_read_at, sample.time)
+        self._ranks.update(slot.ranks)
+        self._cards |= {gpu.index: gpu.name for gpu in job.telemetry.gpus}
+        self._recent.append(msgspec.json.encode(slot))
+        self._whole.add(slot)
+
+    def _save(self, *, share: bool) -> None:
+        run, used, host = self._run, self._counter.gpus, printable(socket.gethostname())
+        cards = [
+            Card(index=index, name=name, ranks=sorted(used[index]) if index in used else None)
+            for index, name in self._cards.items()
+        ]
+        ranks, whole, close_ups = sorted(self._ranks), self._whole.stretch(), list(self._close_ups)
+        timeline = Timeline(run_id=run.id, host=host, began_at=run.began_at, ranks=ranks, gpus=cards, whole=whole)
+
+        def write(file: Path) -> None:
+            file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            timeline.close_ups = [each() for each in close_ups]
+            write_whole(file, msgspec.json.encode(timeline))
+
+        def write_own() -> None:
+            if not os.path.exists(file := file_of(run.id)):
+                prune(file.parent.glob("*.json"))
+            write(file)
+
+        self._saved_at = self._now
+        self._own_writer.submit(write_own)
+        if share and run.shared_folder:
+            self._shared_at = self._now
+            self._shared_writer.submit(functools.partial(write, run.shared_folder / SHARED_FOLDER / f"{run.id}.json"))
+
+
+def _bands(sample: "GpuSample") -> list[Band | None]:
+    memory = None if sample.memory_used is None else sample.memory_used >> 20
+    values = (sample.utilisation, sample.power_watts, memory, sample.temperature)
+    return [None if value is None else (round(value), round(value), round(value), 1) for value in values]
+
+
+def _close_up(recent: list[bytes]) -> Stretch:
+    """Show the last stall, and enough of the time before it to compare."""
+    stalled_for = max(unpack(each).pause for each in recent[-10:])
+    since = unpack(recent[-1]).end - stalled_for - max(_LEAD_SECONDS, stalled_for / 2)
+    slots = (slot for slot in map(unpack, recent) if slot.end >= since)
+    track = Track(next(slots).end, _CLOSE_UP_SLOTS)
+    for slot in slots:
+        track.add(slot)
+    return track.stretch()

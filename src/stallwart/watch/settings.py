@@ -1,6 +1,6 @@
 """What the user can set for a supervised run."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 DEFAULT_HANG_TIMEOUT = 300.0
@@ -26,3 +26,9 @@ class Settings:
     """Where hosts at fault are listed. None: `exclude` in the job's folder."""
     report: Path | None = None
     """Where the JSON report goes."""
+    notify: tuple[str, ...] = field(default=(), repr=False)
+    """Apprise URLs that are told of incidents. They hold secrets."""
+    on_incident: str | None = None
+    """A shell command that gets each diagnosis on its standard input."""
+    prometheus: Path | None = None
+    """A text file of metrics that is kept up to date."""

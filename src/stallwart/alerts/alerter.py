@@ -1,0 +1,96 @@
+"""Decides what is sent, and when."""
+
+import contextlib
+import signal
+import socket
+import sys
+import time
+from typing import TYPE_CHECKING
+
+from stallwart.alerts.dispatch import Dispatch
+from stallwart.alerts.metrics import Metrics
+from stallwart.alerts.orders import Alert
+from stallwart.diagnosis import Incident, RunReport
+from stallwart.terminal.text import printable
+from stallwart.watch import signals
+from stallwart.watch.followers import Follower, Run
+
+if TYPE_CHECKING:
+    from stallwart.watch.scribe import Case
+    from stallwart.watch.watcher import Watcher
+
+LAST_WAIT_SECONDS = 5.0
+
+
+class Alerter(Follower):
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._watcher: Watcher | None = None
+        self._told: list[Incident] = []
+        self._speaks_for_the_job = False
+        self._dispatch = Dispatch(run, self._say)
+        self._metrics = Metrics(run, self._say) if run.settings.prometheus else None
+
+    def keep_up(self, watcher: "Watcher") -> None:
+        self._watcher = watcher
+        if self._metrics:
+            self._metrics.note_progress(watcher.job)
+
+    def incident_told(self, watcher: "Watcher", case: "Case") -> None:
+        self._watcher = watcher
+        self._told.append(case.incident)
+        self._speaks_for_the_job = case.spoken_here
+        if case.spoken_here:
+            self._send(case.incident, str(case.folder.absolute()) if case.folder else None)
+
+    def attempt_ended(self, watcher: "Watcher", status: int) -> None:
+        self.keep_up(watcher)
+
+    def run_ended(self, report: RunReport) -> None:
+        if report.exit_status and not report.cancelled_by and (self._speaks_for_the_job or not self._run.shared_folder):
+            self._tell_of_the_end(report)
+        if self._metrics:
+            self._metrics.finish(report)
+        self._dispatch.finish()
+        # Signals are blocked here, and whoever sends one will not wait.
+        end = time.monotonic() + LAST_WAIT_SECONDS
+        while not self._is_done and time.monotonic() < end and not signal.sigpending() & signals.CANCELLING:
+            time.sleep(0.01)
+        if self._dispatch.is_delivering:
+            self._say("an alert is still on its way, and is left to arrive in the background")
+
+    @property
+    def _is_done(self) -> bool:
+        return self._dispatch.is_done and (self._metrics is None or self._metrics.is_done)
+
+    def _tell_of_the_end(self, report: RunReport) -> None:
+        last = report.incidents[-1] if report.incidents else None
+        if last and not any(last is told for told in self._told):  # a bare exit status is not printed
+            self._send(last, None, report)
+        elif last is None or self._run.settings.max_restarts:
+            self._dispatch.send(self._alert(None, None, report))
+
+    def _send(self, incident: Incident, folder: str | None, ending: RunReport | None = None) -> None:
+        if self._metrics:
+            self._metrics.note_incident(incident)
+        self._dispatch.send(self._alert(incident, folder, ending))
+
+    def _alert(self, incident: Incident | None, folder: str | None, ending: RunReport | None) -> Alert:
+        return Alert(
+            run_id=self._run.id,
+            host=socket.gethostname(),
+            command=[printable(word) for word in self._run.command],
+            incident=incident,
+            folder=folder,
+            exit_status=ending.exit_status if ending else None,
+            attempts=ending.attempts if ending else 1,
+            gave_up=ending.gave_up if ending else None,
+        )
+
+    def _say(self, text: str) -> None:
+        if self._watcher and not self._watcher.job.child.ended.is_set():
+            self._watcher.job.voice.say(text)
+        else:
+            with contextlib.suppress(OSError, ValueError):
+                sys.stderr.write(f"stallwart: {printable(text)}\n")
+                sys.stderr.flush()

@@ -1,0 +1,117 @@
+"""A child of the supervisor that delivers alerts, and outlives it if need be. It prints only its complaints."""
+
+import collections
+import contextlib
+import json
+import os
+import re
+import signal
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import msgspec
+
+from stallwart.alerts.children import feed, python_running
+from stallwart.alerts.message import compose
+from stallwart.alerts.orders import Alert, Receivers
+from stallwart.alerts.sender import UNUSABLE
+from stallwart.privacy.secrets import Scrubber
+from stallwart.privacy.structures import map_text
+from stallwart.terminal.console import to_json
+from stallwart.terminal.text import printable, shorten
+
+URL_DEADLINE = 60.0
+COMMAND_DEADLINE = 600.0
+RETRY_PAUSES = (15.0, 120.0)
+MOST_ALIKE, ALIKE_SECONDS = 3, 600.0
+_AT_ONCE = 4
+
+
+class Courier:
+    def __init__(self, receivers: Receivers) -> None:
+        self._receivers = receivers
+        self._scrubber = Scrubber()
+        self._run_is_over = threading.Event()
+        self._sent_at: dict[object, list[float]] = collections.defaultdict(list)
+        # Each receiver has a queue of its own, so that a slow one holds up no other.
+        self._queues = {url: ThreadPoolExecutor(_AT_ONCE) for url in (*receivers.urls, None)}
+
+    def check(self) -> None:
+        for url in self._receivers.urls:
+            self._queues[url].submit(self._notify, url, None)
+
+    def deliver(self, alert: Alert) -> None:
+        folder = alert.folder
+        alert.command = self._scrubber.command(alert.command)
+        alert = map_text(alert, self._scrubber.text)
+        if self._receivers.command and alert.incident:
+            self._queues[None].submit(self._run_command, self._receivers.command, alert, folder)
+        if not self._is_tiresome(alert):
+            for url in self._receivers.urls:
+                self._queues[url].submit(self._notify, url, compose(alert))
+
+    def finish(self) -> None:
+        self._run_is_over.set()
+        for each in self._queues.values():
+            each.shutdown()
+
+    def _is_tiresome(self, alert: Alert) -> bool:
+        if alert.incident is None or alert.exit_status is not None:
+            return False
+        incident, now = alert.incident, time.monotonic()
+        kind = (incident.symptom, *(cause.id for cause in incident.causes[:1]))
+        times = self._sent_at[kind, incident.culprit and incident.culprit.location]
+        if len(times) >= MOST_ALIKE and now - times[-MOST_ALIKE] < ALIKE_SECONDS:
+            return True
+        times.append(now)
+        return False
+
+    def _run_command(self, command: str, alert: Alert, folder: str | None) -> None:
+        variables = {"STALLWART_RUN_ID": alert.run_id, "STALLWART_INCIDENT_DIR": folder or ""}
+        status, words = feed(["/bin/sh", "-c", command], to_json(alert.incident), COMMAND_DEADLINE, variables)
+        if status != 0:
+            self._complain(f"--on-incident failed{f' with status {status}' if status else ''}", words)
+
+    def _notify(self, url: str, message: tuple[str, str] | None) -> None:
+        """Without a message, only check the URL."""
+        order = json.dumps({"url": url, "message": message}).encode()
+        for pause in (*RETRY_PAUSES, None):
+            status, words = feed(python_running("stallwart.alerts.sender"), order, URL_DEADLINE, {})
+            if status == 0:
+                return
+            problem = "cannot be used" if status == UNUSABLE or not message else "could not be told"
+            self._complain(f"--notify {self._name(url)} {problem}", _without_parts_of(url, words))
+            if status == UNUSABLE or not message or pause is None or self._run_is_over.wait(pause):
+                return
+
+    def _name(self, url: str) -> str:
+        """Any part of a URL but its scheme may be the secret."""
+        scheme, urls = re.match(r"\w{1,20}://", url), self._receivers.urls
+        return f"{scheme[0] if scheme else ''}..." + (f" (number {urls.index(url) + 1})" if len(urls) > 1 else "")
+
+    def _complain(self, what: str, why: str) -> None:
+        text = f"{what}: {shorten(self._scrubber.text(why), 300)}" if why else what
+        with contextlib.suppress(OSError):
+            os.write(1, f"{printable(text)}\n".encode())
+
+
+def _without_parts_of(url: str, text: str) -> str:
+    for part in sorted(re.findall(r"[\w%.-]{4,}", url.partition("://")[2] or url), key=len, reverse=True):
+        text = text.replace(part, "***")
+    return text
+
+
+def main() -> None:
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())  # the supervisor's mask would reach the user's command
+    os.nice(5)
+    courier = Courier(msgspec.convert(json.loads(sys.stdin.buffer.readline()), Receivers))
+    delivered = False
+    for line in sys.stdin.buffer:
+        if line.endswith(b"\n"):  # else the supervisor was killed in mid-sentence
+            courier.deliver(msgspec.convert(json.loads(line), Alert))
+            delivered = True
+    if not delivered:
+        courier.check()
+    courier.finish()

@@ -1,0 +1,39 @@
+"""Words an alert for a chat, a mail or a phone."""
+
+import re
+import shlex
+from collections.abc import Iterator
+
+from stallwart.alerts.orders import Alert
+from stallwart.diagnosis import Incident
+from stallwart.report.wording import describe_culprit
+from stallwart.terminal.text import printable, shorten
+
+_CHAT_MARKUP = re.compile(r"<(?=[!@#]|\w+:)|@(?=\w)|\](?=\()")
+
+
+def compose(alert: Alert) -> tuple[str, str]:
+    """Return the title and the body, which fits the 2,000 characters of Discord."""
+    lines = list(_describe(alert.incident)) if alert.incident else []
+    if alert.exit_status is not None:
+        attempts = f" after {alert.attempts} attempts" if alert.attempts > 1 else ""
+        lines.append(f"The job has ended with status {alert.exit_status}{attempts}.")
+    if alert.gave_up:
+        lines.append(f"Not restarted: {shorten(alert.gave_up, 200)}")
+    lines.append(f"Command: {shorten(shlex.join(alert.command), 200)}")
+    lines.append(f"More, on {alert.host}: stallwart report {alert.run_id} --output report.html")
+    headline = alert.incident.headline if alert.incident else "The job has failed"
+    return _as_text(shorten(f"{alert.host}: {headline}", 200)), "\n".join(map(_as_text, lines))
+
+
+def _describe(incident: Incident) -> Iterator[str]:
+    if incident.culprit:
+        yield shorten(describe_culprit(incident.culprit), 200)
+    for cause in incident.causes[:1]:
+        yield f"{cause.confidence.capitalize()}: {shorten(cause.summary, 400)} [{cause.id}]"
+        yield f"Fix: {shorten(cause.remedy, 500)}"
+
+
+def _as_text(line: str) -> str:
+    """A space of no width keeps a chat from making a mention or a disguised link of the job's words."""
+    return _CHAT_MARKUP.sub("\\g<0>\u200b", printable(line))

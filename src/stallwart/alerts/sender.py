@@ -1,0 +1,40 @@
+"""A child of the courier that sends one message through Apprise, or only checks the URL. It prints why it failed."""
+
+import json
+import logging
+import sys
+
+UNUSABLE = 3
+
+
+class _FirstComplaint(logging.Handler):
+    text = ""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.text = self.text or " ".join(record.getMessage().split())
+
+
+def send(url: str, message: tuple[str, str] | None) -> tuple[int, str]:
+    try:
+        import apprise
+    except ImportError:
+        return UNUSABLE, "it needs Apprise, which comes with Stallwart's extra `alerts`: pip install apprise"
+    complaint = _FirstComplaint(logging.WARNING)
+    logging.getLogger("apprise").addHandler(complaint)
+    receiver = apprise.Apprise()
+    if not receiver.add(url):
+        # Its own complaint quotes the URL.
+        return UNUSABLE, "Apprise does not know this kind of URL, or a part of it is wrong or missing"
+    if message is None:
+        return 0, ""
+    title, body = message
+    sent = receiver.notify(
+        body=body, title=title, notify_type=apprise.NotifyType.FAILURE, body_format=apprise.NotifyFormat.TEXT
+    )
+    return (0, "") if sent else (1, complaint.text)
+
+
+def main() -> None:
+    status, why = send(**json.load(sys.stdin))
+    print(why)
+    sys.exit(status)

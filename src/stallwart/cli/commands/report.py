@@ -1,0 +1,59 @@
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from stallwart.cli.options import require_linux, require_place_for
+from stallwart.errors import UserError
+from stallwart.storage import write_whole
+from stallwart.terminal.text import printable, size
+
+
+def command(
+    run: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="[RUN]",
+            help="A number from `stallwart history`, or the folder of an incident or a job.",
+            show_default="the latest run",
+        ),
+    ] = None,
+    output: Annotated[
+        Path | None,
+        typer.Option(
+            "--output",
+            "-o",
+            metavar="FILE",
+            help=".md for a bug tracker, .html for a page with a timeline, .tar.gz or .zip for the evidence.",
+            show_default="Markdown on standard output",
+        ),
+    ] = None,
+    keep_names: Annotated[
+        bool, typer.Option("--keep-names", help="Keep users, hosts and addresses. Secrets are still removed.")
+    ] = False,
+) -> None:
+    """Write up a run for a bug tracker, for a browser, or for `explain` on another machine.
+
+    Tokens and passwords are removed, and names are replaced. Read it before you publish it.
+
+    Example: stallwart report --output report.html
+    """
+    require_linux("report")
+    from stallwart.report.writing import make_report
+
+    file = None if output is None or str(output) == "-" else output
+    if file:
+        require_place_for("--output", file)
+    report, warnings = make_report(run, file.name if file else "report.md", keep_names=keep_names)
+    for warning in warnings:
+        print(f"stallwart: {printable(warning)}", file=sys.stderr)
+    if file is None:
+        sys.stdout.buffer.write(report)
+        sys.stdout.buffer.flush()
+        return
+    try:
+        write_whole(file, report)
+    except OSError as error:
+        raise UserError(f"cannot write {file}: {error.strerror}") from None
+    print(f"stallwart: wrote {printable(str(file))} ({size(len(report))})", file=sys.stderr)

@@ -1,0 +1,42 @@
+"""Everything that a report is made from."""
+
+from msgspec import Struct
+
+from stallwart.diagnosis import Incident
+from stallwart.evidence.bundle import Evidence
+from stallwart.evidence.machine import Machine
+from stallwart.history.records import RunRecord
+from stallwart.report.timeline import Timeline
+
+
+class Entry(Struct, kw_only=True):
+    number: int
+    """From 1, in the order of time."""
+    incident: Incident
+    evidence: Evidence | None = None
+    output: str = ""
+
+
+class Dossier(Struct, kw_only=True):
+    run: RunRecord | None = None
+    entries: list[Entry] = []
+    """The oldest first. The report is about the last."""
+    timelines: list[Timeline] = []
+    """One for each supervisor."""
+    remedies: list[RunRecord] = []
+    """The bisections, stress tests and notes that bear on the run."""
+    gaps: list[str] = []
+    """What could not be read."""
+    names_kept: bool = True
+
+    @property
+    def main(self) -> Entry | None:
+        return self.entries[-1] if self.entries else None
+
+    @property
+    def evidence(self) -> Evidence:
+        return (self.main and self.main.evidence) or Evidence()
+
+    @property
+    def machine(self) -> Machine | None:
+        return self.evidence.machine or (self.run.machine if self.run else None)

@@ -1,0 +1,173 @@
+"""Collects what is stored of a run: from the history, from its incidents' folders and from its timelines."""
+
+import contextlib
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import msgspec
+from msgspec import structs
+
+from stallwart.diagnose.engine import diagnose
+from stallwart.diagnosis import Incident
+from stallwart.errors import UserError
+from stallwart.evidence.bundle import Evidence
+from stallwart.history.records import RunRecord
+from stallwart.history.store import TROUBLE, find_run, list_runs
+from stallwart.logs import documents
+from stallwart.report.dossier import Dossier, Entry
+from stallwart.report.timeline import SHARED_FOLDER, file_of, read_timeline
+
+_REMEDY_SECONDS = 30 * 86400
+_MOST_REMEDIES = 12
+_DEPTHS = ("", "*/", "*/*/")
+
+
+def gather(name: str | None, *, in_depth: int) -> Dossier:
+    """Only the last `in_depth` incidents come with their evidence and output."""
+    dossier = Dossier()
+    records = _records(dossier)
+    # A folder that happens to be called 12 does not hide run 12; ./12 names the folder.
+    if name and os.path.exists(name) and not any(name == record.name for record in records):
+        path = Path(name).resolve()
+        places, timelines = _find_in(path, records, dossier)
+    elif name and os.sep in name:
+        raise UserError(f"{name}: no such file or folder")
+    else:
+        dossier.run = find_run(name)
+        places, timelines = _find_for(dossier.run, records, dossier)
+    _add_incidents(dossier, places, in_depth)
+    for file in {file.name: file for file in timelines}.values():
+        with _noting_gaps(dossier):
+            dossier.timelines.append(read_timeline(file))
+    if not (dossier.run or dossier.entries or dossier.timelines):
+        raise UserError("; ".join(dossier.gaps) or f"{name} holds no incident and no timeline")
+    dossier.remedies = _remedies(dossier, records)
+    return dossier
+
+
+@contextlib.contextmanager
+def _noting_gaps(dossier: Dossier) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        dossier.gaps.append(str(error))
+    except OSError as error:
+        dossier.gaps.append(f"cannot read {error.filename}: {error.strerror}")
+
+
+def _records(dossier: Dossier) -> list[RunRecord]:
+    try:
+        return list_runs(in_full=False)
+    except (*TROUBLE, UserError) as error:
+        dossier.gaps.append(f"the history cannot be read: {error}")
+        return []
+
+
+def _find_for(run: RunRecord, records: list[RunRecord], dossier: Dossier) -> tuple[list[Path], list[Path]]:
+    """Return the places of the run's incidents, and its timelines."""
+    peers = [each for each in records if run.shared_folder and each.shared_folder == run.shared_folder]
+    places = [Path(folder) for each in (run, *peers) for folder in each.incident_folders]
+    timelines = [file for each in (run, *peers) if os.path.exists(file := file_of(each.id))]
+    if run.shared_folder:
+        shared = Path(run.shared_folder)
+        if not os.path.isdir(shared):
+            dossier.gaps.append(f"the job's folder {shared} is gone or out of reach, so other nodes may be missing")
+        places += _incidents_under(shared)
+        timelines = [*sorted(shared.glob(f"{SHARED_FOLDER}/*.json")), *timelines]  # one's own copy is the newer
+    return [place for place in places if os.path.exists(place)], timelines
+
+
+def _find_in(path: Path, records: list[RunRecord], dossier: Dossier) -> tuple[list[Path], list[Path]]:
+    if path.name in ("diagnosis.json", "evidence.json", "output.log") and (path.parent / "diagnosis.json").exists():
+        path = path.parent
+    is_one = path.is_file() or (path / "diagnosis.json").exists()
+    owners = (each for each in records if _is_within(path, [*each.incident_folders, each.shared_folder]))
+    if owner := next(owners, None):
+        dossier.run = find_run(owner.id)
+        places, timelines = _find_for(dossier.run, records, dossier)
+        if is_one and dossier.run.report:
+            dossier.run.report.incidents = []
+        return [path] if is_one else places, timelines
+    if is_one:
+        return [path], sorted(path.parent.glob(f"{SHARED_FOLDER}/*.json")) if path.is_dir() else []
+    # A job's folder has one below it for each time that the job ran.
+    runs = [folder.parent for depth in _DEPTHS for folder in path.glob(depth + SHARED_FOLDER)]
+    latest = max(runs, key=lambda run: (run / SHARED_FOLDER).stat().st_mtime, default=path)
+    return _incidents_under(latest) or _incidents_under(path), sorted(latest.glob(f"{SHARED_FOLDER}/*.json"))
+
+
+def _is_within(folder: Path, paths: Iterable[str | None]) -> bool:
+    return any(Path(os.path.realpath(path)).is_relative_to(folder) for path in paths if path)
+
+
+def _incidents_under(folder: Path) -> list[Path]:
+    return [file.parent for depth in _DEPTHS for file in folder.glob(f"{depth}incident-*/diagnosis.json")]
+
+
+def _add_incidents(dossier: Dossier, places: list[Path], in_depth: int) -> None:
+    recorded = dossier.run.report.incidents if dossier.run and dossier.run.report else []
+    found: dict[float, tuple[Incident, Path | None]] = {each.detected_at: (each, None) for each in recorded}
+    for place in dict.fromkeys(places):
+        with _noting_gaps(dossier):
+            incident = _read_incident(place)
+            found[incident.detected_at] = (incident, place)
+    for number, (_, (incident, folder)) in enumerate(sorted(found.items()), 1):
+        dossier.entries.append(entry := Entry(number=number, incident=incident))
+        if len(found) - number >= in_depth:
+            continue
+        if folder:
+            with _noting_gaps(dossier):
+                entry.evidence = _read_evidence(folder if folder.is_file() else folder / "evidence.json")
+            if folder.is_dir():
+                with _noting_gaps(dossier):
+                    entry.output = (folder / "output.log").read_bytes().decode(errors="replace")
+        elif incident.causes or incident.culprit:
+            dossier.gaps.append(f"the evidence and output of incident {number} were not saved, or are no longer kept")
+    if dossier.run and dossier.run.report:
+        dossier.run.report.incidents = []
+
+
+def _read_incident(place: Path) -> Incident:
+    if place.is_file():
+        evidence = _read_evidence(place)
+        detected_at = evidence.job.look.time if evidence.job else place.stat().st_mtime
+        if evidence.stress:
+            detected_at = evidence.stress.started_at + evidence.stress.seconds
+        return Incident(**structs.asdict(diagnose(evidence)), detected_at=detected_at)
+    file = place / "diagnosis.json"
+    try:
+        incident = msgspec.json.decode(file.read_bytes(), type=Incident)
+    except (msgspec.MsgspecError, UnicodeDecodeError) as error:
+        raise UserError(f"{file} is damaged, or of a newer version: {error}") from None
+    if incident.schema != 1:
+        raise UserError(f"{file} is a diagnosis of format {incident.schema}; this version reads 1")
+    return incident
+
+
+def _read_evidence(file: Path) -> Evidence:
+    with file.open("rb") as stream:
+        head = stream.read(200)
+        data = head + stream.read() if documents.begins_as_saved_evidence(head) else b""
+    evidence = documents.read_saved_evidence(str(file), data, documents.parse_json(data) or {})
+    if evidence is None:
+        raise UserError(f"{file} is damaged, or is no saved evidence; `stallwart explain` reads logs")
+    return evidence
+
+
+def _remedies(dossier: Dossier, records: list[RunRecord]) -> list[RunRecord]:
+    run = dossier.run
+    if run is None:
+        return []
+    hosts = {run.host, *(entry.incident.culprit.host for entry in dossier.entries if entry.incident.culprit)}
+
+    def bears_on_it(record: RunRecord) -> bool:
+        if record.id == run.id or record.began_at < run.began_at - _REMEDY_SECONDS:
+            return False
+        if record.kind == "bisect":
+            return record.command == run.command or (bool(run.program) and record.program == run.program)
+        return record.kind in ("stress", "note") and record.host in hosts
+
+    nearest = sorted(filter(bears_on_it, records), key=lambda record: abs(record.began_at - run.began_at))
+    chosen = sorted(nearest[:_MOST_REMEDIES], key=lambda record: record.began_at)
+    return [structs.replace(find_run(record.id), machine=None, report=None) for record in chosen]

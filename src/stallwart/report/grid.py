@@ -1,0 +1,125 @@
+"""Brings the timelines of all supervisors onto one row of columns, keeping each column's extremes."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stallwart.report.timeline import METRICS, Slot, Stretch, Timeline
+
+Values = NDArray[np.float64]
+"""NaN stands for no reading."""
+MOST_COLUMNS = 320
+WHOLE_JOB = -1
+"""The lane of a job that makes no optimizer steps."""
+_SHORTEST_STALL = 3
+_READING_LASTS = 15.0
+_NO_BAND = (np.nan, np.nan, 0, 0)
+
+
+@dataclass
+class Lane:
+    rate: Values
+    """Steps a second."""
+    stall: Values
+    """The longest pause in seconds, where one was unusual; else 0."""
+
+
+@dataclass
+class Readings:
+    low: Values
+    mean: Values
+    high: Values
+
+
+@dataclass
+class Grid:
+    start: float
+    end: float
+    columns: int
+    lanes: dict[int, Lane] = field(default_factory=dict)
+    gpus: dict[tuple[str, int], list[Readings]] = field(default_factory=dict)
+    """By host and index, in the order of `METRICS`."""
+
+    @property
+    def column_seconds(self) -> float:
+        return (self.end - self.start) / self.columns
+
+
+def make_grid(parts: list[tuple[Timeline, Stretch]]) -> Grid | None:
+    """Raises UserError if a timeline is damaged."""
+    parts = [(timeline, stretch) for timeline, stretch in parts if stretch.end > stretch.start]
+    if not parts:
+        return None
+    start = min(timeline.began_at + stretch.start for timeline, stretch in parts)
+    end = max(timeline.began_at + stretch.end for timeline, stretch in parts)
+    grid = Grid(start, end, min(MOST_COLUMNS, max(2, round(2 * (end - start)))))
+    edges = np.linspace(start, end, grid.columns + 1)
+    for timeline, stretch in parts:
+        if slots := stretch.unpack():
+            times = timeline.began_at + np.array([stretch.start, *(slot.end for slot in slots)])
+            _add(grid, timeline, slots, _Columns(np.maximum.accumulate(times), edges))
+    if len(grid.lanes) > 1:
+        grid.lanes.pop(WHOLE_JOB, None)
+    return grid
+
+
+class _Columns:
+    """Maps one timeline's slots to the columns that they overlap."""
+
+    def __init__(self, times: Values, edges: Values) -> None:
+        self.times, self.edges = times, edges
+        last_slot = len(times) - 2
+        self._first = np.clip(np.searchsorted(times[1:], edges[:-1], "right"), 0, last_slot)
+        self._last = np.clip(np.searchsorted(times[1:], edges[1:], "left"), 0, last_slot)
+        self.covered = np.clip(edges[1:], times[0], times[-1]) - np.clip(edges[:-1], times[0], times[-1])
+
+    def reduce(self, operation: np.ufunc, values: Values) -> Values:
+        reduced = operation(operation.reduceat(values, self._first), values[self._last])
+        return np.where(self.covered > 0, reduced, np.nan)
+
+
+def _add(grid: Grid, timeline: Timeline, slots: list[Slot], columns: _Columns) -> None:
+    counts = {rank: np.array([slot.ranks.get(rank, (0, 0)) for slot in slots], float).T for rank in timeline.ranks}
+    if not any(steps.any() for steps, _ in counts.values()):
+        pauses = np.array([slot.pause for slot in slots], float)
+        lengths = np.diff(columns.times)
+        grid.lanes[WHOLE_JOB] = _lane(np.where(pauses < np.maximum(lengths, 1), lengths, 0), pauses, columns)
+    for rank, (steps, pauses) in counts.items():
+        if steps.any() or pauses.any():
+            lane = _lane(steps, pauses, columns)
+            known = grid.lanes.get(rank, lane)  # after a requeue, another supervisor has the same rank
+            grid.lanes[rank] = Lane(np.fmax(known.rate, lane.rate), np.fmax(known.stall, lane.stall))
+    used = [card for card in timeline.gpus if card.ranks is not None]
+    for card in used or timeline.gpus:
+        bands = [[band or _NO_BAND for band in slot.gpus.get(card.index, ())[: len(METRICS)]] for slot in slots]
+        table = np.array([each + [_NO_BAND] * (len(METRICS) - len(each)) for each in bands], float)
+        grid.gpus[timeline.host, card.index] = [_readings(metric.T, columns) for metric in table.swapaxes(0, 1)]
+
+
+def _lane(steps: Values, pauses: Values, columns: _Columns) -> Lane:
+    stepped = steps > 0
+    gaps = pauses[:-1][stepped[1:]]
+    unusual = max(_SHORTEST_STALL, 3 * float(np.median(gaps)) + 2 if gaps.size else 0)
+    # The slots without a step that follow each other are one pause, and are judged together.
+    spell = np.cumsum(stepped)
+    longest = np.zeros(spell[-1] + 1)
+    np.maximum.at(longest, spell[~stepped], pauses[~stepped])
+    length = np.where(stepped, pauses, longest[spell])
+    stall = np.where(length >= unusual, length, 0)
+    # A step that takes several slots is spread over them.
+    is_knot = np.concatenate([[True], stepped | (stall > 0) | (spell == 0) | (spell == spell[-1])])
+    total = np.concatenate([[0], np.cumsum(steps)])
+    done = np.diff(np.interp(columns.edges, columns.times[is_knot], total[is_knot]))
+    rate = np.where(columns.covered > 0, done / np.maximum(columns.covered, 1e-9), np.nan)
+    return Lane(rate, np.nan_to_num(columns.reduce(np.fmax, stall)))
+
+
+def _readings(bands: Values, columns: _Columns) -> Readings:
+    """GPUs are read less often than steps, so a reading stands for some seconds."""
+    ends = columns.times[1:]
+    latest = np.maximum.accumulate(np.where(bands[3] > 0, np.arange(len(ends)), 0))
+    low, high, total, count = np.where(ends - ends[latest] <= _READING_LASTS, bands[:, latest], bands)
+    counted = columns.reduce(np.add, count)
+    mean = columns.reduce(np.add, total) / np.where(counted > 0, counted, np.nan)
+    return Readings(columns.reduce(np.fmin, low), mean, columns.reduce(np.fmax, high))

@@ -1,0 +1,115 @@
+"""The stored timeline of one supervisor. Its size does not grow with the length of the run."""
+
+import contextlib
+import os
+import time
+from collections.abc import Iterable
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from stallwart.errors import UserError
+from stallwart.storage import state_home
+
+SCHEMA = 1
+KIND = "stallwart.timeline"
+SHARED_FOLDER = "timelines"
+METRICS = ("utilisation", "power", "memory", "temperature")
+"""In percent, watts, MiB and degrees Celsius."""
+KEPT_TIMELINES = 200
+_LIVE_SECONDS = 600
+
+Band = tuple[int, int, int, int]
+"""The lowest and the highest reading, their sum and their number."""
+
+
+class Slot(Struct, array_like=True):
+    """A stretch of time that begins where the one before it ends."""
+
+    end: float
+    """In seconds since the run began."""
+    pause: int = 0
+    """The longest that the job had been without progress, in seconds."""
+    ranks: dict[int, tuple[int, int]] = {}
+    """The steps made, and the longest that the rank had been without one."""
+    gpus: dict[int, list[Band | None]] = {}
+    """By NVML's index, in the order of `METRICS`."""
+
+    def absorb(self, later: "Slot") -> "Slot":
+        self.end, self.pause = later.end, max(self.pause, later.pause)
+        for rank, (steps, pause) in later.ranks.items():
+            before = self.ranks.get(rank, (0, 0))
+            self.ranks[rank] = (before[0] + steps, max(before[1], pause))
+        for index, bands in later.gpus.items():
+            self.gpus[index] = list(map(_joined, self.gpus[index], bands)) if index in self.gpus else bands
+        return self
+
+
+def _joined(first: Band | None, second: Band | None) -> Band | None:
+    if first is None or second is None:
+        return first or second
+    return min(first[0], second[0]), max(first[1], second[1]), first[2] + second[2], first[3] + second[3]
+
+
+class Stretch(Struct, kw_only=True):
+    start: float
+    end: float
+    slots: msgspec.Raw
+    """Left as JSON, since those of a large job would take hundreds of megabytes at once."""
+
+    def unpack(self) -> list[Slot]:
+        try:
+            return msgspec.json.decode(self.slots, type=list[Slot])
+        except msgspec.MsgspecError as error:
+            raise UserError(f"a timeline is damaged: {error}") from None
+
+
+class Card(Struct, kw_only=True):
+    index: int
+    name: str | None = None
+    ranks: list[int] | None = None
+    """None if the job was not seen to use it."""
+
+
+class Timeline(Struct, kw_only=True):
+    schema: int = SCHEMA
+    kind: str = KIND
+    run_id: str
+    host: str
+    began_at: float
+    ranks: list[int] = []
+    gpus: list[Card] = []
+    whole: Stretch
+    close_ups: list[Stretch] = []
+    """The minutes before the latest incidents."""
+
+
+def file_of(run_id: str) -> Path:
+    return state_home() / SHARED_FOLDER / f"{run_id}.json"
+
+
+def read_timeline(file: Path) -> Timeline:
+    try:
+        data = file.read_bytes()
+        schema = msgspec.json.decode(data, type=_Header).schema
+        if schema != SCHEMA:
+            raise UserError(f"{file} is a timeline of format {schema}; this version reads {SCHEMA}")
+        return msgspec.json.decode(data, type=Timeline)
+    except OSError as error:
+        raise UserError(f"cannot read {file}: {error.strerror}") from None
+    except (msgspec.MsgspecError, UnicodeDecodeError) as error:
+        raise UserError(f"{file} is a damaged timeline: {error}") from None
+
+
+class _Header(Struct):
+    schema: int
+
+
+def prune(files: Iterable[Path]) -> None:
+    """A run that is still going keeps its file fresh, and so never loses it."""
+    if len(files := list(files)) > KEPT_TIMELINES:
+        with contextlib.suppress(OSError):  # another supervisor is at it too
+            for changed_at, file in sorted((os.path.getmtime(file), file) for file in files)[:-KEPT_TIMELINES]:
+                if time.time() - changed_at > _LIVE_SECONDS:
+                    file.unlink()
