@@ -4,6 +4,7 @@ import re
 import time
 
 from stallwart.recover.attempt import Attempt
+from stallwart.recover.holdings import Holding
 from stallwart.watch import signals
 from stallwart.watch.ranks import variables_of
 from stallwart.watch.watcher import Watcher
@@ -47,7 +48,17 @@ def account_of(watcher: Watcher, status: int) -> Attempt:
     attempt.ports = {int(port) for port in ports if port.isdecimal() and 0 < int(port) < 1 << 16}
     if attempt.symptom != "hang" and not any(report.fatal and report.progress.steps for report in reports):
         attempt.uncounted_steps = int(_REPORT_SECONDS / (job.pace.step_seconds or 1)) + bool(attempt.steps)
+    for holdings in job.listener.holdings.latest_runs()[-1:]:
+        _add_checkpoints(attempt, holdings)
     return attempt
+
+
+def _add_checkpoints(attempt: Attempt, holdings: list[Holding]) -> None:
+    saved = [(each.outcome.step, each.outcome.time) for each in holdings if each.outcome and each.outcome.step]
+    attempt.restored_step = attempt.saved_step = holdings[0].restored or 0
+    if len(saved) == len(holdings):
+        attempt.saved_step, attempt.saved_at = min(saved)
+    attempt.reached_step = max(attempt.saved_step, *(each.reached or 0 for each in holdings))
 
 
 def printed_position(output: bytes) -> tuple[int, int] | None:

@@ -24,7 +24,12 @@ class Attempt:
     uncounted_steps: int = 0
     """How many more there may have been, if it died between two reports."""
     saved_at: float | None = None
-    """Its last `torch.save` after a step."""
+    """Its last `torch.save` after a step, or its newest snapshot that is on disk."""
+    restored_step: int | None = None
+    """With the next two: as its Checkpointer counts, if it has one."""
+    saved_step: int = 0
+    reached_step: int = 0
+    """At least: a job that is killed tells no more than its last snapshot."""
     loads: int = 0
     printed_position: tuple[int, int] | None = None
     """The last epoch and step in its output."""
@@ -57,12 +62,18 @@ class Attempt:
 
 
 def got_further(attempts: list[Attempt]) -> bool:
-    """Say whether the last attempt got beyond the one before, though neither tells which step it resumed from."""
+    """Say whether the last attempt got beyond the one before. Only a Checkpointer tells where each resumed."""
     *_, before, last = attempts
     if last.printed_position and before.printed_position and last.printed_position > before.printed_position:
         return True
     slack = max(last.uncounted_steps, before.uncounted_steps)
-    if last.steps > before.steps + slack:
+    made_more_steps = last.steps > before.steps + slack
+    if last.restored_step is not None and before.restored_step is not None:
+        # Of one that ran for a while after its last snapshot, the next may save more and still get no further.
+        return last.reached_step > before.reached_step or (
+            made_more_steps and last.restored_step >= before.restored_step
+        )
+    if made_more_steps:
         return True
     # A job that resumes before a bug reaches it again before its next save. One that starts over repeats itself.
     starts_over = abs(last.steps - before.steps) <= slack and last.loads <= attempts[0].loads
@@ -75,5 +86,14 @@ def seconds_lost(attempts: list[Attempt]) -> float:
     for attempt, following in zip(attempts, [*attempts[1:], None], strict=True):
         if attempt.status:
             resumed_at = following.trained_from or following.began_at if following else attempt.ended_at
-            lost += resumed_at - (attempt.saved_at or attempt.trained_from or attempt.began_at)
+            lost += resumed_at - _kept_until(attempt, following)
     return lost
+
+
+def _kept_until(attempt: Attempt, following: Attempt | None) -> float:
+    began = attempt.trained_from or attempt.began_at
+    first, resumed = attempt.restored_step, following.restored_step if following else None
+    if attempt.saved_at and first is not None and resumed is not None and max(first, resumed) < attempt.saved_step:
+        # Its last snapshot was of no use, as when another node's part is missing.
+        return began + (attempt.saved_at - began) * max(0, resumed - first) / (attempt.saved_step - first)
+    return attempt.saved_at or began

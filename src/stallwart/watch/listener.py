@@ -10,7 +10,9 @@ import threading
 import time
 from dataclasses import dataclass, field
 
+from stallwart.checkpoint.store import wire
 from stallwart.probe.channel import MESSAGE_MARK
+from stallwart.recover.holdings import Holdings
 from stallwart.watch import reports
 from stallwart.watch.pace import Pace
 from stallwart.watch.tree import Member, Tree
@@ -20,17 +22,21 @@ _IDLE_SECONDS = 1.0
 _MARK = MESSAGE_MARK.encode()
 
 
-@dataclass
+@dataclass(eq=False)
 class _Connection:
     socket: socket.socket
     pid: int | None
     """As the kernel vouches for it, in our own pid namespace."""
+    is_own_user: bool
     member: Member | None = None
+    descriptors: list[int] = field(default_factory=list)
+    """Those that have arrived ahead of the end of their message."""
     buffer: bytearray = field(default_factory=bytearray)
 
 
 class Listener:
     def __init__(self, server: socket.socket | None, tree: Tree, pace: Pace) -> None:
+        self.holdings = Holdings()
         self._tree = tree
         self._pace = pace
         self._closed = False
@@ -73,6 +79,7 @@ class Listener:
             if self._closed:
                 return
             self._closed = True
+            self.holdings.release()
             for key in list(self._selector.get_map().values()):
                 if isinstance(key.fileobj, socket.socket):
                     self._selector.unregister(key.fileobj)
@@ -122,32 +129,42 @@ class Listener:
             client.close()
             return
         client.setblocking(False)
-        connection = _Connection(client, pid if vouched else None)
+        connection = _Connection(client, pid if vouched else None, user == os.geteuid())
         self._selector.register(client, selectors.EVENT_READ, lambda: self._receive(connection))
 
     def _receive(self, connection: _Connection) -> None:
         try:
-            data = connection.socket.recv(1 << 16)
+            data, descriptors = wire.receive(connection.socket)
         except BlockingIOError:
             return
         except OSError:
-            data = b""
+            data, descriptors = b"", []
+        connection.descriptors += descriptors
         connection.buffer += data
         if b"\n" in data:
             *lines, connection.buffer = connection.buffer.split(b"\n")
             for line in filter(None, lines):
-                self._take_line(connection, bytes(line))
+                take = self._take_checkpoint_line if line.startswith(wire.MARK) else self._take_line
+                take(connection, bytes(line))
+        while connection.descriptors and not (data and connection.buffer):  # no message has claimed them
+            os.close(connection.descriptors.pop())
         if not data or len(connection.buffer) > _LONGEST_MESSAGE:
             self._selector.unregister(connection.socket)
             connection.socket.close()
             self._on_hang_up(connection)
 
     def _on_hang_up(self, connection: _Connection) -> None:
+        self.holdings.hang_up(connection)
         member = connection.member
         if member and self._connections.get(member.pid) is connection:
             del self._connections[member.pid]
             if member.report:
                 member.report.reporter_tid = None
+
+    def _take_checkpoint_line(self, connection: _Connection, line: bytes) -> None:
+        # A rescue writes where it is told to, which we do only for our own user.
+        if connection.is_own_user and self.holdings.take(connection, line, connection.descriptors):
+            self._pace.forgive_pause()
 
     def _take_line(self, connection: _Connection, line: bytes) -> None:
         report = connection.member.report if connection.member else None

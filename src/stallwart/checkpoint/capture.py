@@ -1,0 +1,209 @@
+"""Takes the job's state apart into tensors and pickles, and copies them to a buffer."""
+
+import io
+import json
+import pickle
+import sys
+import time
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from stallwart.checkpoint import inspection
+from stallwart.checkpoint.holders import Holder, Path, leaves
+from stallwart.checkpoint.memory import Buffer
+from stallwart.checkpoint.notices import CheckpointError
+from stallwart.checkpoint.store import snapshot
+from stallwart.checkpoint.store.snapshot import OUTLINE, Item
+from stallwart.checkpoint.team import Team
+
+_ALIGNMENT = 64
+_PROTOCOL = 2  # as torch.save
+_ORDINARY = (torch.Tensor, torch.nn.Parameter)
+
+
+class Outline(NamedTuple):
+    """What flattening loses of one object's state: the types of its containers and keys, and the empty ones."""
+
+    kind: str
+    tensors: list[tuple[Path, str, int, str, Any]]
+    """Each one's path in the object, name, owner, device and placements."""
+    pickled: bytes
+    """The state, with a call of `tensor_number` for each of those."""
+
+
+def tensor_number(number: int) -> Any:
+    """A name in stored outlines. Their reader answers for it."""
+    raise NotImplementedError
+
+
+@dataclass(slots=True)
+class Piece:
+    """A tensor of the state, or this rank's shard of it."""
+
+    name: str
+    path: Path
+    whole: Any
+    local: Any
+    trained: bool
+    owner: int
+    corner: list[int]
+    ours: bool = True
+    """Whether this rank is the one to save it."""
+
+
+class Capture:
+    def __init__(self, holders: Mapping[str, Holder], team: Team) -> None:
+        self._holders, self._team = holders, team
+        self._states = {name: holder.state() for name, holder in holders.items()}
+        self.pieces: list[Piece] = []
+        self._values: list[tuple[str, Path, Any]] = []
+        self._copies: list[tuple[int, Any]] = []
+        self._pickles: list[tuple[int, bytes]] = []
+        self.length = snapshot.DATA_OFFSET
+        names = set()
+        for path, value in leaves(self._states):
+            name = ".".join(map(str, path))
+            while name in names:
+                name += "'"
+            names.add(name)
+            if piece := self._piece(name, path, value):
+                self.pieces.append(piece)
+            else:
+                self._values.append((name, path, value))
+        self.gpus = {piece.local.device for piece in self.pieces if piece.local.is_cuda}
+
+    def _piece(self, name: str, path: Path, value: Any) -> Piece | None:
+        if not isinstance(value, torch.Tensor):
+            return None
+        trained = self._holders[str(path[0])].is_trained(path[1:])
+        if is_sharded(value):
+            return _shard(name, path, value, trained, self._team.rank)
+        if is_ordinary(value):
+            return Piece(name, path, value, value, trained, self._team.rank, [0] * value.ndim)
+        return None
+
+    def share_copies(self) -> None:
+        """Have one rank save each weight that all have alike. Equality is tested, never assumed."""
+        buffers = set().union(*(holder.buffers() for holder in self._holders.values()))
+        alike: dict[tuple[Any, ...], list[Piece]] = {}
+        for piece in self.pieces:
+            if piece.trained and piece.whole is piece.local and piece.local.data_ptr() not in buffers:
+                alike.setdefault(_identity(piece), []).append(piece)
+        groups = sorted(alike.values(), key=lambda tied: (-tied[0].local.nbytes, tied[0].name))
+        listed = repr([(piece.name, piece.local.dtype, piece.local.shape) for tied in groups for piece in tied])
+        if not all(self._team.same([len(groups), zlib.crc32(listed.encode())])):
+            return
+        loads = [0] * self._team.size
+        sameness = self._team.same(inspection.fingerprints([tied[0].local for tied in groups]))
+        for tied in (tied for tied, same in zip(groups, sameness, strict=True) if same):
+            rank = loads.index(min(loads))
+            loads[rank] += tied[0].local.nbytes
+            for piece in tied:
+                piece.owner, piece.ours = 0, rank == self._team.rank
+
+    def lay_out(self) -> None:
+        """Give everything its place. Afterwards `length` is the room that it needs."""
+        items, starts = [], dict[tuple[Any, ...], int]()
+        for piece in (piece for piece in self.pieces if piece.ours):
+            local = piece.local
+            if (start := starts.get(identity := _identity(piece))) is None:
+                start = starts[identity] = self._reserve(local.nbytes)
+                self._copies.append((start, local))
+            form = str(local.dtype).removeprefix("torch."), list(local.shape), list(piece.whole.shape), piece.corner
+            items.append(Item(piece.name, list(piece.path), piece.owner, start, local.nbytes, *form))
+        for name, path, value in self._values:
+            items.append(self._add_pickle(name, path, _pickled(name, value)))
+        outlines = {name: tuple(self._outline(name)) for name in self._states}
+        items.append(self._add_pickle(OUTLINE, (), _pickled(OUTLINE, outlines, pickle.DEFAULT_PROTOCOL)))
+        self._listed = json.dumps(items).encode()
+        self._pickles.append((self._reserve(len(self._listed)), self._listed))
+
+    def _reserve(self, length: int) -> int:
+        start = self.length
+        self.length += (length // _ALIGNMENT + 1) * _ALIGNMENT
+        return start
+
+    def _add_pickle(self, name: str, path: Path, data: bytes) -> Item:
+        start = self._reserve(len(data))
+        self._pickles.append((start, data))
+        return Item(name, list(path), self._team.rank, start, len(data))
+
+    def _outline(self, name: str) -> Outline:
+        pieces = [piece for piece in self.pieces if piece.path[0] == name]
+        pickler = _OutlinePickler(stream := io.BytesIO(), pickle.DEFAULT_PROTOCOL)
+        pickler.numbers = {id(piece.whole): number for number, piece in enumerate(pieces)}
+        try:
+            pickler.dump(self._states[name])
+        except (pickle.PicklingError, TypeError, AttributeError) as error:
+            raise CheckpointError(f"{name} cannot be saved: {error}") from error
+        tensors = [(p.path[1:], p.name, p.owner, str(p.local.device), _placements(p.whole)) for p in pieces]
+        return Outline(type(self._holders[name].subject).__name__, tensors, stream.getvalue())
+
+    def copy_to(self, buffer: Buffer, step: int) -> None:
+        snapshot.set_mark(buffer.descriptor, snapshot.Mark.VOID)
+        for start, tensor in sorted(self._copies, key=lambda copy: not copy[1].is_cuda):
+            buffer.tensor_at(start, tensor).copy_(tensor, non_blocking=True)
+        for start, data in self._pickles:
+            buffer.view[start : start + len(data)] = data
+        self.synchronize()
+        snapshot.seal(buffer.descriptor, step, time.time(), self._pickles[-1][0], self._listed)
+
+    def synchronize(self) -> None:
+        for gpu in self.gpus:
+            torch.cuda.synchronize(gpu)
+
+
+class _OutlinePickler(pickle.Pickler):
+    numbers: dict[int, int]
+
+    def reducer_override(self, value: Any) -> Any:
+        number = self.numbers.get(id(value))
+        return NotImplemented if number is None else (tensor_number, (number,))
+
+
+def _pickled(name: str, value: Any, protocol: int = _PROTOCOL) -> bytes:
+    try:
+        return pickle.dumps(value, protocol)
+    except (pickle.PicklingError, TypeError, AttributeError) as error:
+        raise CheckpointError(f"{name} cannot be saved: {error}") from error
+
+
+def is_ordinary(tensor: Any) -> bool:
+    """The others, such as sparse and quantised tensors, are pickled."""
+    dense = type(tensor) in _ORDINARY and tensor.layout == torch.strided
+    return dense and not (tensor.is_quantized or tensor.is_nested or tensor.is_meta)
+
+
+def is_sharded(tensor: Any) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def _identity(piece: Piece) -> tuple[Any, ...]:
+    """It is the same for tied weights."""
+    local = piece.local
+    return local.data_ptr(), local.dtype, local.shape, local.stride(), local.is_conj()
+
+
+def _placements(tensor: Any) -> Any:
+    """What was a partial sum has been added up."""
+    if not is_sharded(tensor):
+        return None
+    return [torch.distributed.tensor.Replicate() if each.is_partial() else each for each in tensor.placements]
+
+
+def _shard(name: str, path: Path, whole: Any, trained: bool, rank: int) -> Piece:
+    mesh, placements = whole.device_mesh, _placements(whole)
+    settled = whole if placements == list(whole.placements) else whole.redistribute(placements=placements)
+    local, position = settled.to_local(), mesh.get_coordinate()
+    first_copy = position is not None and not any(
+        index and placement.is_replicate() for index, placement in zip(position, placements, strict=True)
+    )
+    owner = int(mesh.mesh.min())
+    ours = first_copy and (local.numel() > 0 or rank == owner)
+    corner = list(map(int, settled.__create_chunk_list__()[0].offsets)) if ours else []
+    return Piece(name, path, whole, local, trained, owner, corner, ours)

@@ -1,0 +1,133 @@
+"""The class that a job uses."""
+
+import numbers
+import os
+import sys
+import weakref
+from collections.abc import Mapping
+from pathlib import Path
+from types import TracebackType
+from typing import Any
+
+import torch
+
+from stallwart.checkpoint.holders import holders_of
+from stallwart.checkpoint.notices import CheckpointError
+from stallwart.checkpoint.updates import Updates
+
+if sys.platform != "linux":
+    raise ImportError("stallwart.checkpoint needs Linux or WSL 2")
+if torch.__version__ < (2, 6):
+    raise ImportError(f"stallwart.checkpoint needs PyTorch 2.6 or later, and this is {torch.__version__}")
+
+from stallwart.checkpoint.session import Options, Session
+
+
+class Checkpointer:
+    """Keeps a recent copy of the training state outside the GPU and the process, and writes it to `folder`.
+
+        with Checkpointer("ckpt", {"model": model, "optimizer": optimizer}) as checkpoints:
+            for step in range(checkpoints.restore(), steps):
+                ...
+                checkpoints.step()
+
+    In a distributed job every rank makes the same calls.
+
+    Args:
+        folder: Where the checkpoints go. All ranks must see the same one.
+        state: The objects to save, by name: anything with `state_dict` and `load_state_dict`, or a tensor, a random
+            generator, a dict or a list. The global generators of Python, NumPy, PyTorch and CUDA are always saved.
+        every: Steps between snapshots. By default, as few as cost under 1% of the time.
+        keep: How many checkpoints stay on disk.
+        write_every: The least seconds between writes to disk. By default none with `every`, else a minute or more.
+        check_finite: Whether a state with NaN or infinity is refused.
+        distributed: With False, this process saves by itself even if it is a rank of a job.
+    """
+
+    def __init__(
+        self,
+        folder: str | os.PathLike[str],
+        state: Mapping[str, Any],
+        *,
+        every: int | None = None,
+        keep: int = 3,
+        write_every: float | None = None,
+        check_finite: bool = True,
+        distributed: bool = True,
+    ) -> None:
+        if not os.fspath(folder) or "://" in os.fspath(folder):
+            raise ValueError(f"folder must be a path in the file system, not {folder!r}")
+        if write_every is not None and not (isinstance(write_every, numbers.Real) and write_every >= 0):
+            raise ValueError(f"write_every must be a number of seconds, not {write_every!r}")
+        every = None if every is None else _count("every", every)
+        self.folder = Path(folder).expanduser().absolute()
+        self._options = Options(every, _count("keep", keep), write_every, check_finite, distributed)
+        self._holders = holders_of(state)
+        self._session: Session | None = None
+        self._closed = False
+
+    def __enter__(self) -> "Checkpointer":
+        self._closed = False
+        self._open()
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self.close(failed=kind is not None)
+
+    def restore(self) -> int:
+        """Load the newest sound checkpoint, if there is one, and return the number of steps that it had done.
+
+        Called again later, it goes back to the newest snapshot.
+        """
+        if (session := self._open()).step > session.first_step:
+            self._end(orderly=True, between_steps=False)
+        step = self._open().restore()
+        self._updates.note_boundary()
+        return step
+
+    def step(self) -> None:
+        """Count a step, and take a snapshot if it is time. Call it last in the step, when all state is up to date."""
+        session = self._open()
+        self._updates.note_boundary()
+        session.advance()
+
+    def save(self) -> bool:
+        """Save the step that was just counted, wait until all ranks have written it, and say whether they have."""
+        return self._open().save()
+
+    def close(self, *, failed: bool = False) -> None:
+        """Save the last step and wait for the disk. With `failed`, a step may be half done, so the last snapshot is."""
+        self._closed = True
+        if self._session:
+            self._end(orderly=not failed, between_steps=not failed and not self._updates.since_boundary())
+
+    def _open(self) -> Session:
+        if self._closed or (self._session and not self._session.is_open):
+            raise CheckpointError(
+                "this Checkpointer is closed, or belongs to the process that this one was forked from"
+            )
+        if self._session is None:
+            self._session = Session(self.folder, self._holders, self._options)
+            self._updates = Updates(self._holders)
+            self._finalizer = weakref.finalize(self, _close_forgotten, self._session)
+        return self._session
+
+    def _end(self, *, orderly: bool, between_steps: bool) -> None:
+        session, self._session = self._session, None
+        self._finalizer.detach()
+        self._updates.close()
+        if session and session.is_open:
+            session.close(orderly=orderly, between_steps=between_steps)
+
+
+def _close_forgotten(session: Session) -> None:
+    if session.is_open:
+        session.close(orderly=False, between_steps=False)
+
+
+def _count(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1:
+        raise ValueError(f"{name} must be a whole number from 1, not {value!r}")
+    return int(value)

@@ -1,0 +1,166 @@
+"""A Checkpointer's time on its folder: from the claim to the last write."""
+
+import contextlib
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from stallwart.checkpoint import choice
+from stallwart.checkpoint.claim import claim
+from stallwart.checkpoint.holders import Holder, gpu_of, with_generators
+from stallwart.checkpoint.link import Keeper, Supervisor
+from stallwart.checkpoint.notices import CheckpointError, say
+from stallwart.checkpoint.schedule import Schedule
+from stallwart.checkpoint.sigterm import Sigterm
+from stallwart.checkpoint.snapshots import Snapshots
+from stallwart.checkpoint.store import folder
+from stallwart.checkpoint.store.writer import Seat
+from stallwart.checkpoint.team import Team
+
+
+class Options(NamedTuple):
+    every: int | None
+    keep: int
+    write_every: float | None
+    check_finite: bool
+    distributed: bool
+
+
+class Session:
+    def __init__(self, path: Path, holders: Mapping[str, Holder], options: Options) -> None:
+        self.step = self.first_step = 0
+        self._path, self._options = path, options
+        self._gpu = gpu_of(holders)
+        self._holders = with_generators(holders, self._gpu)
+        self._team = team = Team(self._gpu, distributed=options.distributed)
+        with contextlib.ExitStack() as held:
+            self._supervisor = held.enter_context(contextlib.closing(Supervisor()))
+            run, lock = claim(path, team, self._supervisor, held)
+            seat = Seat(str(path), run, team.rank, team.size, options.keep)
+            self._supervisor.tell("opened", seat=seat, pid=os.getpid())
+            self._keeper = team.each(
+                lambda: held.enter_context(contextlib.closing(Keeper(seat, self._supervisor, lock)))
+            )
+            self._snapshots = Snapshots(self._holders, team, self._keeper, path, check_finite=options.check_finite)
+            self._unread = team.led_by_first(lambda: folder.steps_in(path))
+            self._schedule = self._new_schedule()
+            self._sigterm = Sigterm(lambda: self._schedule.grace_seconds())
+            self._held = held.pop_all()
+        _open_sessions.add(self)
+
+    def _new_schedule(self) -> Schedule:
+        return Schedule(self._options.every, self._options.write_every, self._team.size, self.step)
+
+    @property
+    def is_open(self) -> bool:
+        return self in _open_sessions
+
+    def restore(self) -> int:
+        team = self._team
+        if found := choice.newest_sound(self._path, team):
+            from stallwart.checkpoint.loading import Loading  # it takes a second to import
+
+            checkpoint, manifest, damaged = found
+            team.each(team.each(lambda: Loading(checkpoint, manifest, self._holders, team, self._gpu)).load)
+            self.step = self.first_step = manifest["step"]
+            team.led_by_first(lambda: choice.set_aside(damaged, self.step))
+        self._unread = []
+        self._schedule = self._new_schedule()
+        self._supervisor.tell("restored", step=self.step)
+        return self.step
+
+    def advance(self) -> None:
+        if self._unread:
+            raise CheckpointError(
+                f"{self._path} holds step {self._unread[0]}. Call restore() first, or use another folder to start over."
+            )
+        if self.step == self.first_step:  # by now the job and its framework have set their own handlers
+            self._sigterm.install()
+        self.step += 1
+        if self._schedule.meets(self.step):
+            self._meet()
+
+    def _meet(self) -> None:
+        """The ranks decide together, and so all act at the same step."""
+        step, schedule, keeper = self.step, self._schedule, self._keeper
+        keeper.catch_up()
+        ready = keeper.writing is None and schedule.write_due(
+            keeper.idle_since, keeper.write_seconds, failed=keeper.failed
+        )
+        wishes = [self._sigterm.wants_save, schedule.snapshot_due(step), self._snapshots.unwritten, not ready]
+        *agreed, stride = self._team.most([*map(int, wishes), -schedule.propose_stride(step)])
+        ending, due, unwritten, not_ready = agreed
+        schedule.agree_on_stride(step, -stride)
+        if ending:
+            self._save_before_ending()
+            return
+        if due:
+            unwritten |= self._snapshots.take(step)
+            schedule.note_snapshot(self._snapshots.seconds)
+        if unwritten and not not_ready:
+            self._snapshots.write()
+
+    def _save_before_ending(self) -> None:
+        self._sigterm.saving = True
+        try:
+            if self.save(vouch=False) and self._team.rank == 0 and not self._supervisor.connection:
+                say(f"saved step {self.step} in {self._path}")
+        finally:
+            self._sigterm.release()
+
+    def save(self, *, vouch: bool = True) -> bool:
+        """Say whether this step is on disk."""
+        snapshots, keeper = self._snapshots, self._keeper
+        if self.step > self.first_step and snapshots.newest_step != self.step:
+            snapshots.take(self.step)
+        keeper.wait(vouch=vouch)
+        if self._team.most([int(snapshots.unwritten)])[0]:
+            snapshots.write()
+            keeper.wait(vouch=vouch)
+        failed = self._team.most([int(keeper.failed)])[0]
+        return not failed and (snapshots.newest_step or self.first_step) == self.step > 0
+
+    def close(self, *, orderly: bool, between_steps: bool) -> None:
+        """After a failure there is no collective, since the other ranks may be dead."""
+        try:
+            self._supervisor.tell("reached", step=self.step)
+            if orderly:
+                self._save_last_step(between_steps)
+            self._sigterm.saving = True
+            self._keeper.dismiss(orderly=orderly)
+        finally:
+            self.abandon()
+            self._sigterm.release()
+
+    def _save_last_step(self, between_steps: bool) -> None:
+        if self._team.is_disbanded:
+            if between_steps and self.step > (self._snapshots.newest_step or self.first_step):
+                self._sigterm.saving = True
+                self._keeper.wait(vouch=True)
+                self._snapshots.take(self.step, confer=False)
+            return
+        mid_step, last, first = self._team.most([int(not between_steps), self.step, -self.step])
+        self._sigterm.saving = True
+        if not mid_step and last == -first:
+            self.save()
+
+    def abandon(self, *, forked: bool = False) -> None:
+        """Let go of everything. A keeper that has not been dismissed takes that for a death."""
+        if self.is_open:
+            _open_sessions.remove(self)
+            self._held.close()
+            self._snapshots.close(forked=forked)
+            self._sigterm.close(forked=forked)
+
+
+_open_sessions: set[Session] = set()
+
+
+def _after_fork() -> None:
+    """A loader's worker must not hold the locks or the memory, keep the keeper waiting, or answer SIGTERM."""
+    for session in list(_open_sessions):
+        session.abandon(forked=True)
+
+
+os.register_at_fork(after_in_child=_after_fork)

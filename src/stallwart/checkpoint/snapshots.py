@@ -1,0 +1,130 @@
+"""Takes one rank's snapshots into two buffers in turn, and has its keeper write them."""
+
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from stallwart.checkpoint import inspection
+from stallwart.checkpoint.capture import Capture, Piece, is_ordinary
+from stallwart.checkpoint.holders import Holder
+from stallwart.checkpoint.link import Keeper
+from stallwart.checkpoint.memory import Buffer
+from stallwart.checkpoint.notices import Warnings, size
+from stallwart.checkpoint.store.snapshot import Mark, set_mark
+from stallwart.checkpoint.team import Team
+
+_SPARE_SHARE = 1 / 64
+_SPARE_BYTES = 64 << 10
+_GROWTH_SHARE = 1 / 4
+
+
+class Snapshots:
+    """A snapshot ends with a collective, so no rank overwrites one that another rank still depends on."""
+
+    def __init__(
+        self, holders: Mapping[str, Holder], team: Team, keeper: Keeper, folder: Path, *, check_finite: bool
+    ) -> None:
+        self.newest_step: int | None = None
+        self.seconds = 0.0
+        """What the last one cost, without the making of buffers, which does not recur."""
+        self._holders, self._team, self._keeper, self._folder = holders, team, keeper, folder
+        self._buffers: dict[int, Buffer] = {}
+        self._newest = 1
+        self._ordered = True
+        self._warnings = Warnings()
+        self._excused = _non_finite_by_design(holders) if check_finite else None
+
+    def take(self, step: int, *, confer: bool = True) -> bool:
+        """Say whether it was taken. Without `confer` there is no collective, and there must be no later snapshot."""
+        began = time.monotonic()
+        with torch.inference_mode(False), torch.no_grad():
+            capture = Capture(self._holders, self._team)
+            queued_at = time.monotonic()
+            capture.synchronize()
+            began += time.monotonic() - queued_at  # the job's own kernels
+            fit = self._is_finite(capture.pieces, step)
+            if confer and self._team.size > 1:
+                capture.share_copies()
+            capture.lay_out()
+            slot = 1 - (self._newest if self._keeper.writing is None else self._keeper.writing)
+            making_at = time.monotonic()
+            larger = self._larger_buffers(slot, capture) if fit else None
+            began += time.monotonic() - making_at
+            fit = self._all(larger is not None) if confer else larger is not None
+            self._adopt(larger or {}, keep=fit)
+            if fit:
+                capture.copy_to(self._buffers[slot], step)
+                if confer and self._all(True):
+                    set_mark(self._buffers[slot].descriptor, Mark.AGREED)
+                self._newest, self.newest_step, self._ordered = slot, step, False
+        self.seconds = time.monotonic() - began
+        return fit
+
+    def _all(self, true: bool) -> bool:
+        return not self._team.most([int(not true)])[0]
+
+    def _is_finite(self, pieces: list[Piece], step: int) -> bool:
+        if self._excused is None:
+            return True
+        pieces = [piece for piece in pieces if piece.path not in self._excused]
+        for at, kind in inspection.non_finite([piece.local for piece in pieces]).items():
+            if kind == "NaN" or pieces[at].trained:
+                self._warnings.give(
+                    "finite",
+                    f"{pieces[at].name} holds {kind} at step {step}. Nothing is saved while that lasts, so the last "
+                    "good checkpoint stays. If such values are intended, pass check_finite=False",
+                )
+                return False
+        self._warnings.withdraw("finite", f"the state is finite again at step {step}")
+        return True
+
+    def _larger_buffers(self, slot: int, capture: Capture) -> dict[int, Buffer] | None:
+        """Make the buffers that are missing or too small. The first snapshot makes both, so that only it is slow."""
+        made: dict[int, Buffer] = {}
+        old = self._buffers.get(slot)
+        if old and old.length >= capture.length:
+            return made
+        length = int(capture.length * (1 + (_GROWTH_SHARE if old else _SPARE_SHARE))) + _SPARE_BYTES
+        try:
+            for each in [slot] if old else [0, 1]:
+                made[each] = Buffer(length, self._folder, next(iter(capture.gpus), None), self._warnings)
+        except OSError as error:
+            self._adopt(made, keep=False)
+            self._warnings.give("room", f"no room for a snapshot of {size(length)} ({error.strerror}); none is taken")
+            return None
+        self._warnings.withdraw("room", "there is room for snapshots again")
+        return made
+
+    def _adopt(self, buffers: dict[int, Buffer], *, keep: bool) -> None:
+        for slot, buffer in buffers.items():
+            unwanted: Buffer | None = buffer
+            if keep:
+                unwanted, self._buffers[slot] = self._buffers.get(slot), buffer
+                self._keeper.hold(slot, buffer.descriptor)
+            if unwanted:
+                unwanted.close()
+
+    @property
+    def unwritten(self) -> bool:
+        return self.newest_step is not None and (not self._ordered or self._keeper.failed)
+
+    def write(self) -> None:
+        """The keeper must be idle."""
+        set_mark(self._buffers[self._newest].descriptor, Mark.ORDERED)
+        self._ordered = True
+        self._keeper.write(self._newest)
+
+    def close(self, *, forked: bool = False) -> None:
+        while self._buffers:
+            self._buffers.popitem()[1].close(forked=forked)
+
+
+def _non_finite_by_design(holders: Mapping[str, Holder]) -> set[Any]:
+    """Return the paths of what is not finite before any training, such as an attention mask."""
+    live = {(name, *path): tensor for name, holder in holders.items() for path, tensor in holder.live_tensors().items()}
+    paths = [path for path, tensor in live.items() if is_ordinary(tensor)]
+    with torch.no_grad():
+        return {paths[at] for at in inspection.non_finite([live[path] for path in paths])}

@@ -1,0 +1,120 @@
+"""Writes one rank's part of a checkpoint: files of `torch.save` archives, end to end, and a record of them."""
+
+import os
+import sys
+import zipfile
+import zlib
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import BinaryIO
+
+from stallwart.checkpoint.store import files, pickles
+from stallwart.checkpoint.store.snapshot import Item, Snapshot
+
+_MOST_FILES = 4
+_BYTES_A_FILE = 64 << 20
+_SYNC_BYTES = 128 << 20
+"""Syncing on the way keeps the writing visible to the supervisor, and dirty pages out of the job's memory limit."""
+
+
+def record_name(rank: int) -> str:
+    return f"part-{rank}.json"
+
+
+def write(snapshot: Snapshot, folder: Path, rank: int) -> None:
+    """Write all of the part or, after an error, nothing."""
+    items = snapshot.items()
+    shares = _share_out(list({(item.start, item.length): item for item in items}.values()))
+    paths = [folder / f"__{rank}_{number}.distcp" for number in range(len(shares))]
+    try:
+        with ThreadPoolExecutor(len(shares)) as pool:
+            outputs = list(pool.map(_write_file, [snapshot] * len(shares), shares, paths))
+        places = {source: place for output in outputs for source, place in output.places.items()}
+        stored = [(item, *places[item.start, item.length]) for item in items]
+        files.write_record(
+            folder / record_name(rank),
+            files={output.name: {"bytes": output.tell(), "crc32": output.checksum} for output in outputs},
+            items=[(item._replace(start=start, length=length), file) for item, file, start, length in stored],
+        )
+    except OSError:
+        for path in paths:
+            path.unlink(missing_ok=True)
+        raise
+
+
+def _share_out(items: list[Item]) -> list[list[Item]]:
+    count = min(_MOST_FILES, len(items), 1 + sum(item.length for item in items) // _BYTES_A_FILE)
+    shares: list[list[Item]] = [[] for _ in range(count)]
+    loads = [0] * count
+    for item in sorted(items, key=lambda item: -item.length):
+        lightest = loads.index(min(loads))
+        shares[lightest].append(item)
+        loads[lightest] += item.length
+    return shares
+
+
+class _Output:
+    """A file that cannot seek, so that `zipfile` writes each byte once. Each archive counts from its own start."""
+
+    def __init__(self, file: BinaryIO, name: str) -> None:
+        self.name = name
+        self.checksum = self.origin = 0
+        self.places: dict[tuple[int, int], tuple[str, int, int]] = {}
+        self._file = file
+        self._length = self._synced = 0
+
+    def write(self, data: bytes) -> int:
+        self._file.write(data)
+        self.checksum = zlib.crc32(data, self.checksum)
+        self._length += len(data)
+        if self._length - self._synced >= _SYNC_BYTES:
+            self.sync()
+        return len(data)
+
+    def tell(self) -> int:
+        return self._length - self.origin
+
+    def flush(self) -> None:
+        pass
+
+    def sync(self) -> None:
+        self._file.flush()
+        os.fsync(self._file.fileno())
+        self._synced = self._length
+
+
+def _write_file(snapshot: Snapshot, items: list[Item], path: Path) -> _Output:
+    with path.open("wb") as file:
+        output = _Output(file, path.name)
+        for item in items:
+            start = output.origin = output.tell()
+            _write_archive(output, item, _pieces(snapshot, item))
+            output.places[item.start, item.length] = (path.name, start, output.tell())
+            output.origin = 0
+        output.sync()
+    return output
+
+
+def _write_archive(output: _Output, item: Item, pieces: Iterator[bytes]) -> None:
+    with zipfile.ZipFile(output, "w") as archive:  # type: ignore[call-overload]
+        if item.dtype:
+            archive.writestr(zipfile.ZipInfo("archive/data.pkl"), pickles.tensor(item))
+        entry = zipfile.ZipInfo("archive/data/0" if item.dtype else "archive/data.pkl")
+        entry.file_size = item.length  # decides on ZIP64
+        with archive.open(entry, "w") as content:
+            for piece in pieces:
+                content.write(piece)
+        archive.writestr(zipfile.ZipInfo("archive/byteorder"), sys.byteorder)
+        archive.writestr(zipfile.ZipInfo("archive/version"), "3\n")
+
+
+def _pieces(snapshot: Snapshot, item: Item) -> Iterator[bytes]:
+    """Reading, unlike mapping, adds nothing to this process's size, so the OOM killer has no reason to choose it."""
+    position, end = item.start, item.start + item.length
+    while position < end:
+        piece = os.pread(snapshot.descriptor, min(files.PIECE_BYTES, end - position), position)
+        if not piece:
+            raise OSError("the snapshot in memory is cut short")
+        position += len(piece)
+        yield piece
