@@ -11,7 +11,7 @@ from stallwart.bisect.switches import BLOCKING, Switch
 from stallwart.bisect.verdict import verdict_on
 from stallwart.diagnose.knowledge import Knowledge
 from stallwart.probe.switches import OVERRIDDEN
-from stallwart.terminal.text import duration
+from stallwart.terminal.text import duration, printable
 
 REASONS: dict[Status, str] = {
     "confirmed": "helps",
@@ -41,7 +41,7 @@ def conclude(session: Session, ending: Ending, knowledge: Knowledge) -> Report:
         notes=list(_notes(session, ending, verdict, knowledge)),
         switches=switches,
         trials=session.trials,
-        folder=str(session.journal.folder).encode(errors="replace").decode(),
+        folder=printable(str(session.journal.folder)),
     )
 
 

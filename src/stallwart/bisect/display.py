@@ -70,8 +70,8 @@ class Progress:
 
     def after_trial(self, trial: Trial) -> None:
         word, style = _OUTCOMES[trial.outcome]
-        line = Text.assemble(self._label(trial.number, trial.switch), " ", (word, style), f" {_details(trial)}")
-        line.truncate(self._console.width, overflow="crop")
+        line = Text.assemble(self._label(trial.number, trial.switch), " ", (word, style), " ")
+        line.append(_details(trial, room=self._console.width - len(line)))
         self.clear()
         _show(self._console, line)
         if location := true_location(self._session):
@@ -105,17 +105,15 @@ class Progress:
             _show(self._console, Text(printable(text), style="bold"))
 
 
-def _details(trial: Trial) -> str:
+def _details(trial: Trial, room: int) -> str:
     steps = trial.reach.steps or trial.reach.printed_steps
-    length = f"after {duration(trial.seconds)}" + (f" and {steps} steps" if steps > 1 else "")
+    text = f"after {duration(trial.seconds)}" + (f" and {steps} steps" if steps > 1 else "")
     if trial.failure:
-        place = f" at {trial.failure.location}" if trial.failure.location else ""
-        return printable(f"{length}: {shorten(trial.failure.headline, 50)}{place}")
-    return (
-        f"{length}, well beyond the failure point"
-        if trial.outcome == "passed" and trial.exit_status is None
-        else length
-    )
+        text += f" at {trial.failure.location}" if trial.failure.location else ""
+        text += f": {trial.failure.headline}"
+    elif trial.outcome == "passed" and trial.exit_status is None:
+        text += ", well beyond the failure point"
+    return shorten(printable(text), max(room, 12))
 
 
 def show_report(console: Console, report: Report) -> None:
@@ -153,10 +151,11 @@ def _report_parts(report: Report) -> Iterator[RenderableType]:
 
 
 def _table(rows: list[list[str]]) -> RenderableType:
+    columns = [column for column in zip(*rows, strict=True) if any(column)]
     table = Table.grid(padding=(0, 3))
-    for _ in range(3):
+    for _ in columns:
         table.add_column(overflow="fold")
-    for row in rows:
+    for row in zip(*columns, strict=True):
         table.add_row(*map(printable, row))
     return Padding(table, (0, 0, 0, 2), expand=False)
 

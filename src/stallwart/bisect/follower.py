@@ -28,18 +28,17 @@ class _TrialFollower(Follower):
         self._steps = 0
 
     def keep_up(self, watcher: "Watcher") -> None:
-        from stallwart.recover.teardown import end_processes
-
-        job = watcher.job
         orphaned = os.getppid() != self._parent
         if orphaned:
             os.kill(os.getpid(), signal.SIGTERM)  # so that what follows is a cancellation, and no incident
-        if orphaned or job.child.cancellation:
-            end_processes(job.tree, job.tree.alive)  # a job may ignore SIGTERM, or be too stuck to act on it
+        if orphaned or watcher.job.child.cancellation:
+            _end_job(watcher)  # it may ignore SIGTERM, or be too stuck to act on it
         else:
             self._write_pulse(watcher)
 
     def attempt_ended(self, watcher: "Watcher", status: int) -> None:
+        if os.getppid() != self._parent:
+            _end_job(watcher)
         self._write_pulse(watcher)
 
     def _write_pulse(self, watcher: "Watcher") -> None:
@@ -51,3 +50,9 @@ class _TrialFollower(Follower):
         pace, members = watcher.job.pace, watcher.job.tree.everyone()
         self._steps = max([self._steps, *(member.report.progress.steps for member in members if member.report)])
         write_whole(self._file, msgspec.json.encode(Pulse(self._steps, pace.last_progress, pace.step_seconds)))
+
+
+def _end_job(watcher: "Watcher") -> None:
+    from stallwart.recover.teardown import end_processes
+
+    end_processes(watcher.job.tree, watcher.job.tree.alive)

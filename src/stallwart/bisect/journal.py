@@ -21,6 +21,7 @@ from stallwart.errors import UserError
 from stallwart.privacy.secrets import scrub_command, scrub_text
 from stallwart.storage import state_home, write_whole
 from stallwart.terminal.console import to_json
+from stallwart.terminal.text import printable
 
 SCHEMA = 1
 KEPT_SEARCHES = 20
@@ -89,7 +90,7 @@ class Journal:
         self.folder = home / f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime(now))}-{int(now % 1 * 1e6):06}-{key}"
         self.folder.mkdir(mode=0o700)
         _lock(self.folder)
-        shown = [word.encode(errors="replace").decode() for word in scrub_command(command)]
+        shown = [printable(word, keep_lines=True) for word in scrub_command(command)]
         self.contents = Contents(command=shown, began_at=now, seed=secrets.randbits(48))
         self.save()
         _prune(home)

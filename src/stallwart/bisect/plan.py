@@ -14,7 +14,7 @@ from stallwart.probe.switches import LOADED, NO_CUDNN, NO_PINNING, NO_WORKERS
 
 _WEIGHTS = {"confirmed": 8.0, "likely": 4.0, "possible": 2.0}
 _UNREACHED = {
-    NO_CUDNN: "the job does not import PyTorch",
+    NO_CUDNN: "the probe saw no import of PyTorch",
     NO_PINNING: "the job pins no memory",
     NO_WORKERS: "the job has no DataLoader with workers",
 }

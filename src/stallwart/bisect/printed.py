@@ -14,18 +14,19 @@ _NO_PROGRESS = re.compile(
     re.IGNORECASE,
 )
 _REPORT_BEGINS = (b"Traceback (most recent", b"--- stallwart")
-_NUMBER, _NOT_LETTERS = re.compile(rb"\d+"), re.compile(rb"[^A-Za-z]+")
+_WORD, _NOT_LETTERS = re.compile(rb"\w"), re.compile(rb"[^A-Za-z]+")
 
 
 @dataclass
 class _Kind:
-    """Lines that differ only in their numbers. Ranks that print the same numbers count once."""
+    """Lines that differ only in their numbers."""
 
     count: int = 0
     bar_at: int = 0
     recent: collections.deque[list[bytes]] = field(default_factory=lambda: collections.deque(maxlen=_REMEMBERED))
 
     def see(self, numbers: list[bytes]) -> int:
+        """Ranks that print the same step count once."""
         if numbers not in self.recent:
             self.recent.append(numbers)
             self.count += 1
@@ -42,7 +43,7 @@ class Printed:
         self.steps = 0
         """Lines with a new step or epoch, or the units of a progress bar."""
         self.repeated_lines = 0
-        """The same for any other line that recurs with new numbers."""
+        """How often the commonest other line has come, whatever its numbers."""
         self.first_position: list[int] = []
         self._kinds: dict[bytes, _Kind] = {}
         self._unfinished = b""
@@ -56,16 +57,19 @@ class Printed:
 
     def _take(self, line: bytes) -> None:
         self._reporting = self._reporting or any(mark in line for mark in _REPORT_BEGINS)
-        if _NO_PROGRESS.search(line):
+        bar, step = _BAR.search(line), _STEP.search(line)
+        if _NO_PROGRESS.search(line[: step.start()] if step else line):  # after the step, "error" may be a metric
             return
-        if bar := _BAR.search(line):
+        if bar:
             self.steps = max(self.steps, self._kind(b"bar", line[: bar.start()]).move_bar(int(bar[1])))
-        elif step := _STEP.search(line):
+        elif step:
             numbers = _STEP.findall(line)
             self.first_position = self.first_position or [int(number) for number in numbers]
             self.steps = max(self.steps, self._kind(b"step", line[: step.end()]).see(numbers))
-        elif not self._reporting and (numbers := _NUMBER.findall(line)):
-            self.repeated_lines = max(self.repeated_lines, self._kind(b"line", line).see(numbers))
+        elif not self._reporting and line[:1].strip() and _WORD.search(line):
+            kind = self._kind(b"line", line)
+            kind.count += 1
+            self.repeated_lines = max(self.repeated_lines, kind.count)
 
     def _kind(self, sort: bytes, text: bytes) -> _Kind:
         key = sort + _NOT_LETTERS.sub(b"", text)

@@ -1,38 +1,36 @@
-"""Runs one trial as a `stallwart run` of its own, and leaves no process behind."""
+"""Runs one trial as a `stallwart run` of its own, and reads what came of it."""
 
 import contextlib
 import os
 import shutil
-import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import BinaryIO, Literal
+from typing import Literal
 
 import msgspec
 
-from stallwart.bisect.follower import PARENT_VARIABLE, PULSE_FILE
-from stallwart.bisect.printed import Printed
-from stallwart.bisect.records import Failure, Pulse, Reach
+from stallwart.bisect.follower import PARENT_VARIABLE
+from stallwart.bisect.gauge import Gauge
+from stallwart.bisect.processes import has_ended, started
+from stallwart.bisect.records import Failure, Reach
 from stallwart.bisect.settings import Settings
 from stallwart.bisect.switches import Switch
 from stallwart.diagnosis import RunReport
 from stallwart.errors import UserError
 from stallwart.privacy.secrets import Scrubber
 from stallwart.probe import switches as probe
-from stallwart.recover.teardown import KILL_SECONDS, LONGEST_GRACE_SECONDS, end_processes
+from stallwart.recover.teardown import KILL_SECONDS, LONGEST_GRACE_SECONDS
 from stallwart.storage import write_whole
 from stallwart.terminal.text import shorten
 from stallwart.watch import launch
 from stallwart.watch.relay import KEPT_HEAD, KEPT_TAIL
 from stallwart.watch.supervisor import OWN_ERROR
-from stallwart.watch.tree import Tree
 
 OUTPUT_FILE, _REPORT_FILE = "output.log", "report.json"
-_POLL_SECONDS, _READ_BYTES = 0.1, 1 << 20
-_LEAST_TIMED_SECONDS = 1.0
+_POLL_SECONDS = 0.1
 
 Cut = Literal["outlasted", "too_slow", "abandoned"]
 
@@ -60,14 +58,14 @@ def run_trial(
     output = folder / OUTPUT_FILE
     result = Result(began_at=time.time())
     call, environment = _call(settings, switch, folder), _environment(switch, folder)
-    with _started(call, environment, output, result.survivors) as supervisor, output.open("rb") as reader:
-        gauge = _Gauge(folder, reader)
-        while not _has_ended(supervisor, _POLL_SECONDS):
+    with started(call, environment, output, result.survivors) as supervisor, output.open("rb") as reader:
+        gauge = Gauge(folder, reader)
+        while not has_ended(supervisor, _POLL_SECONDS):
             gauge.read()
             if cut := should_cut(gauge.reach, gauge.elapsed):
                 result.cut = cut
                 supervisor.terminate()
-                _has_ended(supervisor, LONGEST_GRACE_SECONDS + KILL_SECONDS)
+                has_ended(supervisor, LONGEST_GRACE_SECONDS + KILL_SECONDS)
                 break
         gauge.read_rest()
     result.seconds, result.reach, result.step_seconds = gauge.elapsed, gauge.reach, gauge.step_seconds
@@ -83,8 +81,8 @@ def run_trial(
 def reset(command: str, output: Path, should_stop: Callable[[], bool]) -> None:
     """Run the user's command that puts the job back to its start."""
     output.unlink(missing_ok=True)
-    with _started(["/bin/sh", "-c", command], launch.inherited_environment(), output, []) as shell:
-        while not _has_ended(shell, _POLL_SECONDS) and not should_stop():
+    with started(["/bin/sh", "-c", command], launch.inherited_environment(), output, []) as shell:
+        while not has_ended(shell, _POLL_SECONDS) and not should_stop():
             pass
     if shell.returncode and not should_stop():
         raise UserError(f"--reset ended with status {shell.returncode}: {_last_line(output) or 'it printed nothing'}")
@@ -113,83 +111,6 @@ def _environment(switch: Switch | None, folder: Path) -> dict[str, str]:
         probe.EXPECTED_VARIABLE: probe.SEPARATOR.join(expected),
     }
     return {name: value for name, value in environment.items() if value is not None}
-
-
-@contextlib.contextmanager
-def _started(
-    call: list[str], environment: dict[str, str], output: Path, survivors: list[int]
-) -> Iterator["subprocess.Popen[bytes]"]:
-    """In a session of its own, so that Ctrl-C reaches only us. All that it starts is ended with it."""
-    launch.adopt_orphans()
-    elders = {member.pid for member in _descendants().alive()}
-    with output.open("ab") as file:
-        process = subprocess.Popen(
-            call, env=environment, stdin=subprocess.DEVNULL, stdout=file, stderr=file, start_new_session=True
-        )
-    try:
-        yield process
-    finally:
-        tree = _descendants(but=elders)
-        survivors += [member.pid for member in end_processes(tree, tree.alive)]
-        process.poll()
-        for pid in tree.dead_children():
-            with contextlib.suppress(ChildProcessError):
-                os.waitpid(pid, os.WNOHANG)
-
-
-def _descendants(but: set[int] | None = None) -> Tree:
-    tree = Tree(0, adopts=lambda pid: pid not in (but or ()))
-    tree.refresh()
-    return tree
-
-
-def _has_ended(process: "subprocess.Popen[bytes]", patience: float) -> bool:
-    with contextlib.suppress(subprocess.TimeoutExpired):
-        process.wait(patience)
-    return process.returncode is not None
-
-
-class _Gauge:
-    """How far a running trial is, from its supervisor's pulse and its output."""
-
-    def __init__(self, folder: Path, output: BinaryIO) -> None:
-        self.printed = Printed()
-        self.elapsed = 0.0
-        self._pulse_file, self._output = folder / PULSE_FILE, output
-        self._began = time.monotonic()
-        self._pulse = Pulse()
-        self._first_step = self._last_step = (0, 0.0)
-
-    def read(self) -> bool:
-        self.elapsed = time.monotonic() - self._began
-        with contextlib.suppress(OSError, msgspec.DecodeError):
-            self._pulse = msgspec.json.decode(self._pulse_file.read_bytes(), type=Pulse)
-        self.printed.feed(data := self._output.read(_READ_BYTES))
-        if self.printed.steps > self._last_step[0]:
-            self._last_step = (self.printed.steps, self.elapsed)
-            self._first_step = self._first_step if self._first_step[0] > 1 else self._last_step
-        return len(data) == _READ_BYTES
-
-    def read_rest(self) -> None:
-        while self.read():
-            pass
-        self.printed.feed(b"\n")
-
-    @property
-    def reach(self) -> Reach:
-        return Reach(
-            steps=self._pulse.steps,
-            printed_steps=self.printed.steps,
-            repeated_lines=self.printed.repeated_lines,
-            seconds=round(max(0.0, self._pulse.last_progress - self._began), 3),
-        )
-
-    @property
-    def step_seconds(self) -> float | None:
-        if self._pulse.steps:
-            return self._pulse.step_seconds
-        steps, seconds = (last - first for first, last in zip(self._first_step, self._last_step, strict=True))
-        return seconds / steps if seconds >= _LEAST_TIMED_SECONDS else None
 
 
 def _read_ending(result: Result, folder: Path, status: int | None, command: list[str]) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from stallwart.bisect import runner
 from stallwart.bisect.journal import Journal
 from stallwart.bisect.plan import Plan
+from stallwart.bisect.processes import end_leftovers
 from stallwart.bisect.records import Ending, Outcome, Reach, Trial
 from stallwart.bisect.search import Move, Search
 from stallwart.bisect.settings import Settings
@@ -34,6 +35,7 @@ class Session:
         return [trial for trial in self.trials if trial.switch is None]
 
     def run(self, before_trial: Callable[[Move], None], after_trial: Callable[[Trial], None]) -> Ending:
+        self.survivors = end_leftovers(self.journal.folder)
         while isinstance(move := self._next(), Move):
             before_trial(move)
             if trial := self._try(move):
@@ -57,6 +59,8 @@ class Session:
         if [trial.outcome for trial in self.baselines[-_IDLE_BASELINES:]] == ["ended_early"] * _IDLE_BASELINES:
             return "no_work_left"
         move = self.search.next()
+        if move != "cured" and self.trials and self.trials[-1].outcome == "ended_early":
+            move = Move("baseline")  # was that the switch, or has a checkpoint left no work to do?
         return (self._reason_to_stop() or move) if isinstance(move, Move) else move
 
     def _reason_to_stop(self) -> Ending | None:

@@ -12,6 +12,7 @@ from stallwart.doctor.retries import changes_for
 from stallwart.evidence.machine import Machine, is_wsl
 from stallwart.privacy.secrets import scrub_command, scrub_environment
 from stallwart.probe.switches import NO_CUDNN, NO_PINNING, NO_WORKERS
+from stallwart.terminal.text import printable
 
 BLOCKING = "blocking"
 _MOST_INTERFACES, _MOST_SETTINGS = 3, 6
@@ -47,7 +48,7 @@ class Switch(Struct, frozen=True, kw_only=True):
         """As it may be shown and stored: without secrets."""
         shown = scrub_environment({name: value for name, value in self.variables.items() if value is not None})
         words = [f"{name}={_quoted(shown[name])}" if name in shown else f"unset {name}" for name in self.variables]
-        return self.in_pytorch or " ".join([*words, *map(_quoted, scrub_command(list(self.arguments)))])
+        return self.in_pytorch or printable(" ".join([*words, *map(_quoted, scrub_command(list(self.arguments)))]))
 
 
 def _quoted(word: str) -> str:

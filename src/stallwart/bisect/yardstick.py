@@ -26,7 +26,8 @@ class Yardstick:
         if not self._failed or elapsed < _LEAST_SECONDS:
             return False
         unit = _unit(reach, self._failed)
-        if unit is None:  # only the supervisor's silence says that it does not hang
+        if unit is None or (unit == "repeated_lines" and elapsed - reach.seconds > self._hang_shows_after):
+            # Only the supervisor's silence says that it does not hang.
             return elapsed >= self._time_goal() + self._hang_shows_after
         points = _counts(self._failed, unit)
         times = [trial.reach.seconds for trial in self._failed]
