@@ -34,6 +34,15 @@ def diagnose(evidence: Evidence, knowledge: Knowledge | None = None) -> Diagnosi
             situation = _add(situation, assess_machine_alone(evidence, evidence.machine, knowledge))
         else:
             situation = _add(situation, assess_machine(evidence.machine, situation, knowledge))
+    if evidence.history:
+        from stallwart.diagnose.history.assess import assess_history
+
+        recalled = assess_history(evidence.history, situation, _conclude(situation, knowledge))
+        situation = _add(situation, recalled)
+    return _conclude(situation, knowledge)
+
+
+def _conclude(situation: Assessment, knowledge: Knowledge) -> Diagnosis:
     symptom = situation.symptom or "none"
     return Diagnosis(
         symptom=symptom,

@@ -2,9 +2,9 @@
 
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
-from stallwart.diagnosis import Confidence, Symptom
+from stallwart.diagnosis import Confidence, Culprit, Diagnosis, Symptom
 
 Outcome = Literal["worked", "failed", "cancelled", "running", "lost", "unknown"]
 """`lost`: its supervisor was killed, or its machine went down."""
@@ -39,8 +39,20 @@ class Failure(Struct, kw_only=True, omit_defaults=True):
     """How many more there may have been."""
     printed: tuple[int, int] | None = None
     """The last epoch and step in the output."""
-    resumed: bool = False
-    """It had called `torch.load`, so its steps may not be counted from the beginning."""
+
+    def diagnosed_as(self, diagnosis: Diagnosis) -> "Failure":
+        culprit, cause = diagnosis.culprit or Culprit(), next(iter(diagnosis.causes), None)
+        return structs.replace(
+            self,
+            symptom=diagnosis.symptom,
+            cause=cause.id if cause else None,
+            confidence=cause.confidence if cause else None,
+            host=culprit.host or self.host,
+            # Without a UUID the culprit's GPU has only its index, which may be another card's tomorrow.
+            gpu=culprit.gpu if culprit.gpu and " " not in culprit.gpu else None,
+            rank=culprit.rank,
+            location=culprit.location,
+        )
 
 
 class PastRun(Struct, kw_only=True, omit_defaults=True):
@@ -58,7 +70,6 @@ class PastRun(Struct, kw_only=True, omit_defaults=True):
     outcome: Outcome
     seconds: float = 0
     """At work: without the time for which it hung."""
-    attempts: int = 1
     steps: int = 0
     uses_gpu: bool = False
     gpus: list[str] = []
@@ -87,6 +98,7 @@ class LastWorked(Struct, kw_only=True, omit_defaults=True):
 class HistoryEvidence(Struct, kw_only=True, omit_defaults=True):
     present: PastRun
     """The run that is being diagnosed. Its last failure, if any, is the incident as far as it is known."""
+    fingerprint: Fingerprint = {}
     earlier: list[PastRun] = []
     """On this host, of this program or with these GPUs; the oldest first."""
     changes: list[Change] = []

@@ -1,7 +1,9 @@
 """The SQLite file: its tables, its version and its limits. It has a rollback journal, since WAL fails on NFS."""
 
+import collections
 import contextlib
 import os
+import re
 import sqlite3
 import time
 from collections.abc import Iterable, Iterator
@@ -20,6 +22,7 @@ KEPT_RECORDS, KEPT_TRIALS, KEPT_LANDMARKS = 3000, 200, 500
 KEPT_SECONDS = 2 * 366 * 86400
 KEPT_DETAIL_BYTES = 32 << 20
 _PRUNE_EVERY = 20
+_OUTLINE = rb'\{"schema":1,"id":[^\x00-\x1f]{0,4000}?"writer":(?:null|"[^"]*")\}'
 _TABLES = (
     """CREATE TABLE runs (
         number INTEGER PRIMARY KEY AUTOINCREMENT, id TEXT NOT NULL UNIQUE, kind TEXT NOT NULL, outcome TEXT NOT NULL,
@@ -76,6 +79,33 @@ def _version(connection: sqlite3.Connection, path: Path) -> int:
     return version
 
 
+def damage_in(path: Path) -> bool:
+    """Being locked or unreadable is no damage."""
+    try:
+        with opened_to_read(path, 0) as database:
+            return not database.is_sound()
+    except sqlite3.Error as error:
+        return is_damage(error)
+
+
+def is_damage(error: Exception) -> bool:
+    return type(error) is sqlite3.DatabaseError or "no such" in str(error)
+
+
+def salvage(path: Path) -> list[RunRecord]:
+    """Look for the records in the file's bytes too, since SQLite gives up at the first damaged page."""
+    found = {}
+    for match in re.finditer(_OUTLINE, path.read_bytes()):
+        with contextlib.suppress(msgspec.MsgspecError, ValueError):
+            record = msgspec.json.decode(match[0], type=RunRecord)
+            found[record.id] = structs.replace(record, number=None)
+    for in_full in (False, True):
+        with contextlib.suppress(sqlite3.Error), opened_to_read(path, 0) as database:
+            for record in database.records(in_full=in_full):
+                found[record.id] = record
+    return sorted(found.values(), key=lambda record: (record.number is None, record.number, record.began_at))
+
+
 class Database:
     def __init__(self, connection: sqlite3.Connection) -> None:
         self._connection = connection
@@ -110,6 +140,10 @@ class Database:
                 continue
             record.number = number
             yield record
+
+    def is_sound(self) -> bool:
+        collections.deque(self.records(in_full=True), maxlen=0)
+        return not self.unreadable and self._execute("PRAGMA integrity_check").fetchall() == [(b"ok",)]
 
     def delete(self, record: RunRecord) -> None:
         self._execute("DELETE FROM runs WHERE id = ?", (record.id,))

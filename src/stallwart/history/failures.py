@@ -1,38 +1,41 @@
 """Reduces an incident to the facts by which it is compared with others."""
 
-from stallwart.diagnosis import Culprit, Diagnosis
+import re
+
+from stallwart.evidence.bundle import Evidence
 from stallwart.evidence.gpu import GpuIdentity
 from stallwart.evidence.history import Failure
 from stallwart.evidence.job import JobEvidence, Process
 
 _REPORT_SECONDS = 0.6
 """The probe reports its steps this often at the least, and when an exception ends the process."""
+_EPOCH = r"(?i)epoch\W{0,4}(\d{1,9})"
+_STEP = r"(?i)(?:step|iter|iteration|batch|update)s?\W{1,12}(\d{1,12})|\| *(\d{1,12})/\d"
 
 
-def failure_of(diagnosis: Diagnosis, time: float, job: JobEvidence | None) -> Failure:
-    culprit = diagnosis.culprit or Culprit()
-    failure = Failure(time=time, symptom=diagnosis.symptom, host=culprit.host, rank=culprit.rank)
-    failure.location = culprit.location
-    # Without a UUID the culprit's GPU has only its index, which may be another card tomorrow.
-    failure.gpu = culprit.gpu if culprit.gpu and " " not in culprit.gpu else None
-    if diagnosis.causes:
-        failure.cause, failure.confidence = diagnosis.causes[0].id, diagnosis.causes[0].confidence
-    if job:
-        _add_progress(failure, job, culprit)
+def how_far(evidence: Evidence, time: float) -> Failure:
+    """Return what is known before the diagnosis, which `Failure.diagnosed_as` adds."""
+    failure = Failure(time=time, symptom="none", printed=_printed_position(evidence))
+    if evidence.job:
+        _add_job(failure, evidence.job)
     return failure
 
 
-def _add_progress(failure: Failure, job: JobEvidence, culprit: Culprit) -> None:
+def _printed_position(evidence: Evidence) -> tuple[int, int] | None:
+    marks = [mark.text for log in evidence.logs for mark in log.progress if not mark.finished]
+    epochs, steps = ([found for text in marks if (found := re.search(pattern, text))] for pattern in (_EPOCH, _STEP))
+    epoch, step = int(epochs[-1][1]) if epochs else 0, int(steps[-1][1] or steps[-1][2]) if steps else 0
+    return (epoch, step) if epoch or step else None
+
+
+def _add_job(failure: Failure, job: JobEvidence) -> None:
     processes = job.look.processes
     ranks = [process for process in processes if process.rank is not None]
-    if failure.host is None and all((process.world_size or 0) <= len(ranks) for process in ranks):
+    if all((process.world_size or 0) <= len(ranks) for process in ranks):
         failure.host = job.host
-    probed = [process for process in processes if process.probed]
-    witnesses = [process for process in probed if process.pid == culprit.pid and process.steps] or probed
-    if witnesses:
-        failure.steps = max(process.steps for process in witnesses)
-    told_of_its_end = any(error.fate != "thread" for process in witnesses for error in process.errors)
-    if failure.steps and failure.symptom != "hang" and not told_of_its_end:
+    failure.steps = max((process.steps for process in processes if process.probed), default=None)
+    told_of_its_end = any(error.fate != "thread" for process in processes if process.steps for error in process.errors)
+    if failure.steps and job.occasion == "failure" and not told_of_its_end:
         failure.uncounted_steps = int(_REPORT_SECONDS / (job.step_seconds or 1)) + 1
 
 

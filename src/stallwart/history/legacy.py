@@ -10,7 +10,7 @@ import msgspec
 
 from stallwart.diagnosis import Incident, RunReport
 from stallwart.evidence.bundle import Evidence
-from stallwart.history.failures import failure_of, gpus_of
+from stallwart.history.failures import gpus_of, how_far
 from stallwart.history.fingerprint import fingerprint_of
 from stallwart.history.records import RunRecord
 from stallwart.history.scrubbing import scrubbed
@@ -56,7 +56,7 @@ def _run(folder: Path) -> RunRecord:
         evidence = Evidence()
         with contextlib.suppress(*_UNREADABLE):
             evidence = msgspec.json.decode((each / "evidence.json").read_bytes(), type=Evidence)
-        record.failures.append(failure_of(incident, incident.detected_at, evidence.job))
+        record.failures.append(how_far(evidence, incident.detected_at).diagnosed_as(incident))
         record.incident_folders.append(str(each))
         record.machine = evidence.machine or record.machine
         if job := evidence.job:
@@ -73,11 +73,12 @@ def _run(folder: Path) -> RunRecord:
 def _stress(file: Path) -> RunRecord:
     from stallwart.diagnose.engine import diagnose
     from stallwart.diagnose.knowledge import built_in_knowledge
-    from stallwart.history.others import stress_record
+    from stallwart.history.stress import stress_record
 
     evidence = msgspec.json.decode(file.read_bytes(), type=Evidence)
     if evidence.stress is None:
         raise ValueError("no stress result")
-    record = stress_record(evidence.stress, evidence.machine, diagnose(evidence, built_in_knowledge()), exit_status=1)
+    record = stress_record(evidence.stress, evidence.machine, exit_status=1)
+    record.add_diagnosis(diagnose(evidence, built_in_knowledge()))
     record.id, record.incident_folders = file.stem, [str(file)]
     return record

@@ -4,9 +4,9 @@ import os
 import time
 from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
-from stallwart.diagnosis import RunReport
+from stallwart.diagnosis import Diagnosis, Incident, RunReport
 from stallwart.evidence.history import Failure, Fingerprint, Outcome
 from stallwart.evidence.machine import Machine
 from stallwart.findings import Finding
@@ -67,6 +67,17 @@ class RunRecord(Struct, kw_only=True):
     @property
     def name(self) -> str:
         return self.id if self.number is None else str(self.number)
+
+    @property
+    def job(self) -> str:
+        return self.shared_folder or self.id
+
+    def add_diagnosis(self, diagnosis: Diagnosis) -> None:
+        """Complete a record that has one diagnosis, and a failure for it unless all was well."""
+        self.summary = diagnosis.headline
+        self.failures = [each.diagnosed_as(diagnosis) for each in self.failures if diagnosis.symptom != "none"]
+        incidents = [Incident(**structs.asdict(diagnosis), detected_at=failure.time) for failure in self.failures]
+        self.report = RunReport(exit_status=self.exit_status or 0, incidents=incidents)
 
 
 def new_id(kind: Kind, began_at: float) -> str:

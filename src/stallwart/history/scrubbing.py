@@ -3,26 +3,31 @@
 import functools
 from typing import TypeVar
 
-import msgspec
-from msgspec import Struct
+from stallwart.privacy.secrets import REMOVED, Scrubber
+from stallwart.privacy.structures import map_text
 
-from stallwart.privacy.secrets import Scrubber
-
-Stored = TypeVar("Stored", bound=Struct)
+Stored = TypeVar("Stored")
+_ALL_DIGITS_ALIKE = bytes.maketrans(b"123456789", b"000000000")
 
 
 def scrubbed(value: Stored, scrubber: Scrubber) -> Stored:
-    """Also replaces the bytes of paths and arguments that are not UTF-8, which JSON cannot hold."""
+    """Return a copy. This also replaces the bytes of paths and arguments that are not UTF-8, which JSON cannot hold."""
+    return map_text(value, functools.cache(lambda text: scrubber.text(text.encode(errors="replace").decode())))
 
-    @functools.cache
-    def clean(text: str) -> str:
-        return scrubber.text(text.encode(errors="replace").decode())
 
-    def walk(part: object) -> object:
-        if isinstance(part, str):
-            return clean(part)
-        if isinstance(part, dict):
-            return {walk(name): walk(item) for name, item in part.items()}
-        return [walk(item) for item in part] if isinstance(part, list | tuple) else part
+def scrubbed_output(output: bytes, scrubber: Scrubber) -> bytes:
+    """A restart waits for this, so of the many lines that differ only in their digits, one is searched for all."""
 
-    return msgspec.convert(walk(msgspec.to_builtins(value)), type(value))
+    def clean(data: bytes) -> bytes:
+        cleaned = scrubber.text(data.decode(errors="surrogateescape")).encode(errors="surrogateescape")
+        return cleaned if cleaned.count(REMOVED.encode()) > data.count(REMOVED.encode()) else data
+
+    if b"PRIVATE KEY" in output:  # which spans lines
+        return clean(output)
+    lines = output.splitlines(keepends=True)
+    harmless: set[bytes] = set()
+    for number, line in enumerate(lines):
+        if (shape := line.translate(_ALL_DIGITS_ALIKE)) not in harmless:
+            lines[number] = clean(line)
+            harmless.update([shape] if lines[number] is line else [])
+    return b"".join(lines)

@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from stallwart.errors import UserError
-from stallwart.history.database import Database, NewerStore, opened, opened_to_read, saved_name
+from stallwart.history.database import Database, NewerStore, is_damage, opened, opened_to_read, saved_name
+from stallwart.history.deadline import Errand
 from stallwart.history.inbox import Inbox
 from stallwart.history.liveness import is_alive
 from stallwart.history.records import RunRecord, new_id
@@ -67,6 +68,11 @@ def save(record: RunRecord, patience: float = PATIENCE) -> None:
     take_in(patience, with_old_files=not database_path().exists())
 
 
+def save_if_possible(record: RunRecord) -> None:
+    with contextlib.suppress(OSError):
+        Errand(lambda: save(record, PATIENCE / 4)).result(PATIENCE)
+
+
 def _make_folder() -> None:
     folder = database_path().parent
     if sys.platform != "win32" and os.geteuid() == 0:
@@ -86,7 +92,9 @@ def _old_files(known: set[str], recorded: list[RunRecord]) -> list[RunRecord]:
     return unrecorded(home, known | names)
 
 
-def read(*, in_full: bool = False, only: str | None = None, patience: float = PATIENCE) -> Reading:
+def read(
+    *, in_full: bool = False, only: str | None = None, patience: float = PATIENCE, with_old_files: bool = True
+) -> Reading:
     """Return whatever can be read: of all records, or of the one with this id. Raises only NewerStore."""
     # In this order, nothing is missed that moves from the one to the other meanwhile.
     deposited = [record for record in _inbox().waiting().values() if only in (None, record.id)]
@@ -96,7 +104,7 @@ def read(*, in_full: bool = False, only: str | None = None, patience: float = PA
         stored = records.setdefault(record.id, record)
         if record.written_at > stored.written_at:
             record.number, records[record.id] = stored.number, record
-    if only not in records:
+    if with_old_files and only not in records:
         records |= {each.id: each for each in _old_files(known, list(records.values())) if only in (None, each.id)}
     reading.records = sorted(records.values(), key=lambda record: record.began_at)
     for record in reading.records:
@@ -133,7 +141,7 @@ def _fill(reading: Reading, database: Database, in_full: bool, only: str | None)
 
 
 def _describe(error: Exception) -> str:
-    if type(error) is sqlite3.DatabaseError or "no such" in str(error):
+    if is_damage(error):
         return f"{database_path()} is damaged ({error}); `stallwart history --repair` saves what it can"
     return f"{database_path()} cannot be read: {getattr(error, 'strerror', None) or error}"
 
@@ -178,12 +186,9 @@ def find_run(name: str | None) -> RunRecord:
 
 def record_bisection(command: list[str], began_at: float, summary: str, report: dict[str, Any]) -> None:
     """Add the verdict of `bisect`, which has just ended in this folder. Trouble with the store is passed over."""
-    from stallwart.history.drafts import new_record, working_directory
-    from stallwart.history.scrubbing import scrubbed
-    from stallwart.privacy.secrets import Scrubber
+    from stallwart.history.drafts import Draft, working_directory
 
-    scrubber = Scrubber()
-    record = new_record(new_id("bisect", began_at), "bisect", began_at, command, working_directory(), scrubber)
+    draft = Draft(command, working_directory(), os.environ)
+    record = draft.begin(new_id("bisect", began_at), "bisect", began_at)
     record.ended_at, record.summary, record.bisection = time.time(), summary, report
-    with contextlib.suppress(OSError):
-        save(scrubbed(record, scrubber))
+    save_if_possible(draft.finish(record, None))

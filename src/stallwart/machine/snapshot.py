@@ -13,9 +13,10 @@ from stallwart.diagnose.knowledge import Knowledge, load_knowledge
 from stallwart.errors import UserError
 from stallwart.evidence.machine import Machine, blank_machine
 from stallwart.machine import gpus, host, kernel_messages, limits, nccl_files, pci, software
+from stallwart.machine import root as machine_root
 from stallwart.machine.files import Files
 
-ROOT_VARIABLE = "STALLWART_MACHINE_ROOT"
+ROOT_VARIABLE = machine_root.ROOT_VARIABLE
 NVML_DEADLINE = 6.0
 DEADLINE = 12.0
 
@@ -37,7 +38,7 @@ def take_snapshot(
     What has not been read after `deadline` seconds is left out.
     """
     environment = ({} if root else os.environ) if environment is None else environment
-    root = root or (Path(os.environ[ROOT_VARIABLE]) if os.environ.get(ROOT_VARIABLE) else None)
+    root = root or machine_root.named_root()
     if root and not os.path.isdir(root):
         raise UserError(f"{root} is not a folder")
     files, knowledge = Files(root or Path("/")), knowledge or load_knowledge()

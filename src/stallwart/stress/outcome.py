@@ -14,6 +14,7 @@ from stallwart.diagnosis import Diagnosis
 from stallwart.evidence.bundle import Evidence
 from stallwart.evidence.stress import StressEvidence
 from stallwart.findings import Finding, exit_status
+from stallwart.history.stress import StressEntry
 from stallwart.machine.snapshot import take_snapshot
 from stallwart.storage import state_home, write_whole
 from stallwart.terminal.console import show, to_json
@@ -30,27 +31,37 @@ class Outcome(Struct, kw_only=True):
 
     @property
     def exit_status(self) -> int:
-        """Sensor readings can fail a run, but only a test can pass it."""
-        return exit_status(f for f in self.findings if f.check in CHECKS or f.status == "fail")
+        return _exit_status(self.findings)
+
+
+def _exit_status(findings: list[Finding]) -> int:
+    """Sensor readings can fail a run, but only a test can pass it."""
+    return exit_status(f for f in findings if f.check in CHECKS or f.status == "fail")
 
 
 def conclude(stress: StressEvidence, python: str, knowledge: Knowledge) -> Outcome:
     findings = stress_findings(stress, knowledge)
-    evidence = Evidence(stress=stress)
-    if all(finding.status != "fail" for finding in findings):
-        return Outcome(findings=findings, diagnosis=diagnose(evidence, knowledge))
+    failed = any(finding.status == "fail" for finding in findings)
     # An old BIOS or a clock offset may explain the failure.
-    evidence.machine = take_snapshot(python=python, knowledge=knowledge)
+    evidence = Evidence(stress=stress, machine=take_snapshot(python=python, knowledge=knowledge) if failed else None)
+    entry = StressEntry(stress, evidence.machine, python, _exit_status(findings))
+    evidence.history = entry.recall()
     outcome = Outcome(findings=findings, diagnosis=diagnose(evidence, knowledge))
+    if failed:
+        _save(evidence, stress, outcome)
+    entry.record(outcome.diagnosis, findings, outcome.evidence_file)
+    return outcome
+
+
+def _save(evidence: Evidence, stress: StressEvidence, outcome: Outcome) -> None:
     stamp = time.strftime("%Y%m%d-%H%M%S", time.localtime(stress.started_at))
     path = state_home() / "stress" / f"{stamp}-{stress.host.name if stress.host else 'host'}.json"
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         write_whole(path, to_json(evidence))
         outcome.evidence_file = str(path)
     except OSError as error:
         outcome.diagnosis.notes.append(f"The evidence could not be saved in {path.parent}: {error.strerror}.")
-    return outcome
 
 
 def show_outcome(console: Console, outcome: Outcome) -> None:

@@ -1,17 +1,22 @@
-"""Saves incidents, so that they can be read and diagnosed again later."""
+"""Saves incidents, without secrets, so that they can be read and diagnosed again later."""
 
 import re
 import shutil
+import sys
 from pathlib import Path
 
 import msgspec
 
 from stallwart.diagnosis import Incident
 from stallwart.evidence.bundle import Evidence
+from stallwart.history.deadline import Errand
+from stallwart.history.scrubbing import scrubbed, scrubbed_output
+from stallwart.privacy.secrets import Scrubber
 from stallwart.storage import state_home, write_whole
 from stallwart.terminal.console import to_json
 
 KEPT_RUNS = 100
+_DEADLINE = 10.0
 _RUN_NAME = re.compile(r"\d{8}-\d{6}-\d+(-[0-9a-f]{4})?")
 
 
@@ -23,19 +28,22 @@ class Archive:
         self._folder = folder or state_home() / "runs" / run_id
 
     def save(self, incident: Incident, evidence: Evidence, output: bytes) -> Path:
-        """Raises OSError when the folder is unwritable or the disk is full."""
+        """Raises OSError when the folder is unwritable or stalled, or the disk is full."""
+        files = _documents(incident, evidence) | {"output.log": scrubbed_output(output, _scrubber())}
+        return Errand(lambda: self._add(files)).result(_DEADLINE)
+
+    def _add(self, files: dict[str, bytes]) -> Path:
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         folder = self._new_folder()
-        self.update(folder, incident, evidence)
-        write_whole(folder / "output.log", output)
+        _write(folder, files)
         if self._is_default:
             self._prune()
         return folder
 
     @staticmethod
     def update(folder: Path, incident: Incident, evidence: Evidence) -> None:
-        write_whole(folder / "diagnosis.json", to_json(incident))
-        write_whole(folder / "evidence.json", msgspec.json.encode(evidence))
+        files = _documents(incident, evidence)
+        Errand(lambda: _write(folder, files)).result(_DEADLINE)
 
     def _new_folder(self) -> Path:
         number = 1
@@ -50,3 +58,22 @@ class Archive:
         runs = sorted(path for path in self._folder.parent.iterdir() if _RUN_NAME.fullmatch(path.name))
         for old in runs[:-KEPT_RUNS]:
             shutil.rmtree(old, ignore_errors=True)
+
+
+def _scrubber() -> Scrubber:
+    scrubber = Scrubber()
+    scrubber.learn_command(sys.argv)  # which ends with the job's command
+    return scrubber
+
+
+def _documents(incident: Incident, evidence: Evidence) -> dict[str, bytes]:
+    scrubber = _scrubber()
+    return {
+        "diagnosis.json": to_json(scrubbed(incident, scrubber)),
+        "evidence.json": msgspec.json.encode(scrubbed(evidence, scrubber)),
+    }
+
+
+def _write(folder: Path, files: dict[str, bytes]) -> None:
+    for name, data in files.items():
+        write_whole(folder / name, data)

@@ -13,6 +13,7 @@ from stallwart.diagnosis import Diagnosis
 from stallwart.errors import UserError
 from stallwart.evidence.job import Frame, Look
 from stallwart.evidence.machine import Machine
+from stallwart.history.visit import Visit
 from stallwart.watch import procfs
 from stallwart.watch.gpus import Telemetry
 from stallwart.watch.incidents import complete, job_evidence
@@ -44,7 +45,11 @@ def attach(pid: int, seconds: float) -> Diagnosis:
         raise UserError(f"process {pid} ended while it was being looked at", 1)
     members = tree.alive()
     job = job_evidence(observer, look, "attach", look.window)
-    return complete(job, _recent_output(members), lambda _: _snapshot(observer, members[0]))[1]
+    visit = Visit(members, observer)
+    output = _recent_output(members)
+    _, diagnosis = complete(job, output, lambda _: _snapshot(observer, members[0]), visit.add_evidence)
+    visit.record(diagnosis)
+    return diagnosis
 
 
 def _watch(observer: Observer, seconds: float) -> Look:

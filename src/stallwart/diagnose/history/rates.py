@@ -1,0 +1,129 @@
+"""Compares how often a host's jobs failed before a change and since."""
+
+import bisect
+from collections.abc import Callable
+from typing import Literal
+
+from msgspec import Struct
+
+from stallwart.diagnose.history import chance
+from stallwart.diagnose.history.events import Event, Family, events_of, without_repeats
+from stallwart.evidence.history import Change, PastRun
+
+Unit = Literal["hours", "starts"]
+_SEPARATE_TROUBLE = 0.01
+"""A quiet stretch that is less likely than this at the later rate ends one spell of trouble, or precedes the first."""
+
+
+class Period(Struct):
+    failures: int = 0
+    exposure: float = 0
+    """In the trend's unit."""
+
+    def __add__(self, other: "Period") -> "Period":
+        return Period(self.failures + other.failures, self.exposure + other.exposure)
+
+
+class Trend(Struct, kw_only=True):
+    host: str | None
+    family: Family
+    programs: list[str]
+    """Those that have failed."""
+    unit: Unit
+    began_at: float
+    """The change with which this spell of trouble did, or 0."""
+    last_failed_at: float
+    before: Period
+    changes: list[Change] = []
+    since: Period | None = None
+    """None if nothing has changed since the trouble began."""
+    confidence: float = 0
+    """One minus the chance of so few failures since, had the change made no difference."""
+    needed: float | None = None
+    """How much more must pass without a failure for 95%. None if it has failed again."""
+
+
+def trend_of(host: str | None, family: Family, runs: list[PastRun], changes: list[Change]) -> Trend | None:
+    """Only supervised runs count, since of the others nobody knows how long they had worked."""
+    local = [run for run in runs if run.host == host and run.kind == "run" and run.program]
+    counted = [each for each in events_of(local) if each.family == family and each.has_a_rate]
+    events = [each for each in without_repeats(counted) if each.failure.host in (host, None)]
+    if not events:
+        return None
+    programs = sorted({event.run.program for event in events})
+    unit: Unit = "starts" if all(event.at_start for event in events) else "hours"
+    relevant = sorted((each for each in changes if each.program in (None, *programs)), key=lambda each: each.time)
+    periods = _periods(list(filter(_comparable(events, unit), local)), events, relevant, unit)
+    first, last = _present_spell(periods, unit), max(i for i, period in enumerate(periods) if period.failures)
+    trend = Trend(
+        host=host,
+        family=family,
+        programs=programs,
+        unit=unit,
+        began_at=relevant[first - 1].time if first else 0,
+        last_failed_at=events[-1].failure.time,
+        before=sum(periods[first:], Period()),
+    )
+    earlier = [index for index in range(first, last) if periods[index].failures]
+    if last < len(relevant) or earlier:
+        cut = last + 1 if last < len(relevant) else earlier[-1] + 1
+        trend.before, trend.since = sum(periods[first:cut], Period()), sum(periods[cut:], Period())
+        trend.changes = relevant[cut - 1 :]
+        trend.confidence = 1 - _chance(trend.before, trend.since, unit)
+    trend.needed = _needed(trend.before, trend.since or Period(), unit)
+    return trend
+
+
+def _comparable(events: list[Event], unit: Unit) -> Callable[[PastRun], bool]:
+    """Clean time counts only in a job that could have shown the fault."""
+    commands, programs = {each.run.command for each in events}, {each.run.program for each in events}
+    needs_gpu = all(event.run.uses_gpu for event in events)
+
+    def could_fail(run: PastRun) -> bool:
+        if needs_gpu and not run.uses_gpu:
+            return False
+        if unit == "starts":
+            return run.command in commands
+        return run.program in programs or (len(programs) > 1 and (run.uses_gpu or run.steps > 0))
+
+    return could_fail
+
+
+def _periods(runs: list[PastRun], events: list[Event], changes: list[Change], unit: Unit) -> list[Period]:
+    """Return one from before the first change, and one from each change on."""
+    times, periods = [change.time for change in changes], [Period() for _ in range(len(changes) + 1)]
+    for event in events:
+        period = periods[bisect.bisect_right(times, event.run.began_at)]
+        period.failures += 1
+        period.exposure += unit == "starts"
+    # Several supervisors of one job may share a host.
+    for run in {run.job: run for run in runs}.values():
+        got_going = run.outcome == "worked" or run.steps > 0
+        periods[bisect.bisect_right(times, run.began_at)].exposure += (
+            run.seconds / 3600 if unit == "hours" else got_going
+        )
+    return periods
+
+
+def _present_spell(periods: list[Period], unit: Unit) -> int:
+    """Return the period from which on the failures belong together."""
+    failing = [index for index, period in enumerate(periods) if period.failures]
+    for previous, index in reversed(list(zip([-1, *failing], failing, strict=False))):
+        quiet, later = sum(periods[previous + 1 : index], Period()), sum(periods[index : failing[-1] + 1], Period())
+        if _chance(later, quiet, unit) < _SEPARATE_TROUBLE / len(failing):
+            return index
+    return 0
+
+
+def _chance(before: Period, since: Period, unit: Unit) -> float:
+    if unit == "starts":
+        return chance.so_few_in_starts(before.failures, int(before.exposure), since.failures, int(since.exposure))
+    return chance.so_few_in_time(before.failures, before.exposure, since.failures, since.exposure)
+
+
+def _needed(before: Period, since: Period, unit: Unit) -> float | None:
+    if since.failures:
+        return None
+    if unit == "starts":
+        return max(0, chance.clean_starts_needed(before.failures, int(before.exposure)) - since.exposure)
+    return max(0.0, chance.clean_hours_needed(before.failures, before.exposure) - since.exposure)

@@ -1,0 +1,99 @@
+"""Picks from the store what bears on one run, as plain facts for its diagnosis."""
+
+import time
+from collections.abc import Callable
+
+from stallwart.errors import UserError
+from stallwart.evidence.history import HistoryEvidence, LastWorked, PastRun
+from stallwart.history import store
+from stallwart.history.changes import changes_on
+from stallwart.history.deadline import Errand
+from stallwart.history.differences import compare
+from stallwart.history.records import RunRecord
+
+RECENT_SECONDS = 90 * 86400
+MOST_RUNS = 500
+_DEADLINE, _LOCK_SECONDS = 2.0, 0.5
+_WELL_BEYOND_STEPS = 20
+
+
+def recall_in_time(unfinished: RunRecord, finish: Callable[[], RunRecord], stalled: bool = False) -> HistoryEvidence:
+    """`finish` adds the fingerprint and removes the secrets. Like the store, it may block."""
+
+    def work() -> HistoryEvidence:
+        present, reading = finish(), store.read(patience=_LOCK_SECONDS, with_old_files=False)
+        history = recall(present, reading.records)
+        history.unread = reading.trouble
+        return history
+
+    try:
+        return Errand(work).result(_DEADLINE / 10 if stalled else _DEADLINE)
+    except (OSError, UserError) as error:
+        present = PastRun(name="", job=unfinished.id, began_at=unfinished.began_at, outcome=unfinished.outcome)
+        return HistoryEvidence(present=present, unread=getattr(error, "strerror", None) or str(error))
+
+
+def recall(present: RunRecord, records: list[RunRecord]) -> HistoryEvidence:
+    """`records` are the oldest first."""
+    others = [record for record in records if record.job != present.job]
+    recent = [record for record in others if record.began_at > present.began_at - RECENT_SECONDS]
+    related = [record for record in recent if is_past_run(record) and _is_related(record, present)][-MOST_RUNS:]
+    since = min((record.began_at for record in related), default=present.began_at)
+    worked = last_worked(present, others)
+    return HistoryEvidence(
+        present=past_run(present),
+        fingerprint=present.fingerprint,
+        earlier=[past_run(record) for record in related],
+        changes=[each for each in changes_on(present.host, [*others, present]) if each.time > since],
+        last_worked=LastWorked(run=past_run(worked), differences=compare(worked, present)) if worked else None,
+        utc_offset=time.localtime().tm_gmtoff,
+    )
+
+
+def is_past_run(record: RunRecord) -> bool:
+    return record.kind in ("run", "attach", "stress") and record.outcome != "unknown"
+
+
+def _is_related(record: RunRecord, present: RunRecord) -> bool:
+    same_program = bool(record.program) and record.program == present.program
+    blames_us = any(failure.host == present.host for failure in record.failures)
+    return record.host == present.host or same_program or blames_us or bool(set(record.gpus) & set(present.gpus))
+
+
+def last_worked(present: RunRecord, records: list[RunRecord]) -> RunRecord | None:
+    """Return the latest good run of the same command: on the same host if there is one, to compare like with like."""
+    unfit = {record.job for record in records if record.failures or record.outcome == "failed"} | {present.job}
+    good = [
+        record
+        for record in records
+        if record.kind == "run"
+        and record.command_key == present.command_key != ""
+        and record.began_at < present.began_at
+        and record.job not in unfit
+        and (record.outcome == "worked" or _got_well_beyond(record, present))
+    ]
+    return max(good, key=lambda record: (record.host == present.host, record.began_at), default=None)
+
+
+def _got_well_beyond(record: RunRecord, present: RunRecord) -> bool:
+    """Many a job never finishes: it trains until someone or a time limit ends it."""
+    return present.kind == "run" and record.steps > 2 * present.steps + _WELL_BEYOND_STEPS
+
+
+def past_run(record: RunRecord) -> PastRun:
+    assert record.kind in ("run", "attach", "stress")
+    return PastRun(
+        name=record.name,
+        kind=record.kind,
+        host=record.host,
+        job=record.job,
+        command=record.command_key,
+        program=record.program,
+        began_at=record.began_at,
+        outcome=record.outcome,
+        seconds=record.seconds,
+        steps=record.steps,
+        uses_gpu=record.uses_gpu,
+        gpus=record.gpus,
+        failures=record.failures,
+    )

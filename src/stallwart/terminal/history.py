@@ -1,0 +1,172 @@
+"""Shows the list of runs with the trends of their failures, and one run in full."""
+
+import os
+import shlex
+import time
+from collections.abc import Iterator, Mapping
+
+from rich.console import Console, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from stallwart.diagnose.history.aspects import aspect_of, title_of
+from stallwart.diagnose.history.rates import Trend
+from stallwart.diagnose.history.wording import (
+    Calendar,
+    count,
+    describe_changes,
+    describe_period,
+    listed,
+    program_name,
+    verdict,
+)
+from stallwart.history.overview import Overview
+from stallwart.history.records import RunRecord
+from stallwart.terminal.console import labelled, show
+from stallwart.terminal.diagnosis import show_diagnosis
+from stallwart.terminal.findings import show_findings
+from stallwart.terminal.text import duration, printable, shorten
+
+_MOST_TRENDS = 4
+_NARROW = 70
+_STYLES = {"worked": "green", "failed": "red", "running": "bold", "lost": "yellow"}
+_OUTCOMES = {"lost": "lost (its supervisor was killed, or its machine went down)"}
+
+
+def timestamp(moment: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M", time.localtime(min(max(moment, 86400), 1 << 34)))
+
+
+def show_overview(console: Console, overview: Overview) -> None:
+    if not overview.runs:
+        show(console, "No runs are recorded. Start one with: stallwart run -- COMMAND")
+        return
+    show(console, _table(overview, console.width))
+    if overview.left_out:
+        show(console, Text(f"{count(overview.left_out, 'earlier record')}: stallwart history --all", style="dim"))
+    calendar = Calendar(time.time(), time.localtime().tm_gmtoff)
+    for trend in overview.trends[:_MOST_TRENDS]:
+        show(console, "", *_trend(trend, calendar))
+    if others := [trend.host or "" for trend in overview.trends[_MOST_TRENDS:]]:
+        show(console, "", printable(f"Jobs have also failed on {listed(others, 8)}: stallwart history --host NAME"))
+
+
+def _table(overview: Overview, width: int) -> RenderableType:
+    jobs: dict[str, list[RunRecord]] = {}
+    for record in overview.runs:
+        jobs.setdefault(record.job, []).append(record)
+    rows = [(min(each.began_at for each in records), 1, _row(records)) for records in jobs.values()]
+    for host, changes in overview.changes.items():
+        for change in (each for each in changes if not each.note):
+            text = Text(printable(describe_changes([change])), style="cyan")
+            rows.append((change.time, 0, {"Host": printable(host), "Result": Text("changed", style="cyan"), "": text}))
+    hidden = {"Began", "Took"} if width < _NARROW else set()
+    hidden |= {"Host"} if len({record.host for record in overview.runs}) < 2 else set()
+    columns = [name for name in ("Run", "Began", "Took", "Host", "Result", "") if name not in hidden]
+    table = Table(box=None, padding=(0, 2, 0, 0), header_style="dim")
+    for name in columns:
+        table.add_column(
+            name, justify="right" if name in ("Run", "Took") else "left", no_wrap=bool(name), overflow="fold"
+        )
+    for *_, row in sorted(rows, key=lambda each: each[:2]):
+        table.add_row(*(row.get(name, "") for name in columns))
+    return table
+
+
+def _row(records: list[RunRecord]) -> dict[str, Text | str]:
+    """Of a job on several hosts, show the record of the culprit's host."""
+    record = max(records, key=lambda each: (any(f.host == each.host for f in each.failures), bool(each.failures)))
+    others = len({each.host for each in records}) - 1
+    lines = [Text(printable(shorten(shlex.join(record.command), 100)))] if record.command else []
+    if record.kind in ("note", "bisect") or record.failures:
+        lines.append(Text(printable(_gist(record)), style="cyan" if record.kind == "note" else "dim"))
+    return {
+        "Run": printable(record.name),
+        "Began": timestamp(record.began_at),
+        "Took": "" if record.kind == "note" else duration(_length(record)),
+        "Host": printable(shorten(record.host or "", 24)) + (f" +{others}" if others else ""),
+        "Result": Text(_result(record), style=_STYLES.get(record.outcome, "")),
+        "": Text("\n").join(lines),
+    }
+
+
+def _length(record: RunRecord) -> float:
+    end = time.time() if record.outcome == "running" else record.ended_at or record.written_at
+    return max(0, end - record.began_at)
+
+
+def _result(record: RunRecord) -> str:
+    if record.kind == "stress" and record.outcome in ("worked", "unknown"):
+        return "passed" if record.outcome == "worked" else "no result"
+    if record.kind != "run" and record.kind != "stress":
+        return record.kind
+    return f"exit {record.exit_status}" if record.outcome == "failed" and not record.failures else record.outcome
+
+
+def _gist(record: RunRecord) -> str:
+    last = record.failures[-1] if record.failures else None
+    cause = f" [{last.confidence}: {last.cause}]" if last and last.cause else ""
+    several = f"{len(record.failures)} incidents, the last: " if len(record.failures) > 1 else ""
+    return several + shorten(record.summary or "", 100 if last else 300) + cause
+
+
+def _trend(trend: Trend, calendar: Calendar) -> Iterator[RenderableType]:
+    kind = "Crashes" if trend.family == "crash" else "Hangs"
+    yield Text(printable(f"{kind} of {listed(map(program_name, trend.programs))} on {trend.host}"), style="bold")
+    if trend.since is None:
+        yield labelled("So far:", describe_period(trend.before, trend), indent=2)
+        yield labelled("", f'{verdict(trend)} Tell of a fix that is not seen here: stallwart history --note "TEXT"', 1)
+        return
+    change = f"{describe_changes(trend.changes)} ({calendar.day(trend.changes[0].time)})"
+    yield labelled("Before:", describe_period(trend.before, trend), indent=2)
+    yield labelled("Change:", printable(change), indent=2)
+    yield labelled("Since: ", describe_period(trend.since, trend), indent=2)
+    yield labelled("", verdict(trend), indent=1)
+
+
+def show_record(console: Console, record: RunRecord) -> None:
+    title = f"{record.kind.capitalize()} {record.name}"
+    result = _result(record) if record.kind == "stress" else _OUTCOMES.get(record.outcome, record.outcome)
+    outcome = "" if result == "unknown" else f": {result}"
+    show(console, Text(printable(title + outcome), style="bold"), _grid(_facts(record)))
+    names = sorted(record.fingerprint, key=lambda name: -aspect_of(name).weight)
+    if fingerprint := {title_of(name): record.fingerprint[name] for name in names if aspect_of(name).weight}:
+        show(console, "", Text("Fingerprint", style="bold"), _grid(fingerprint))
+    if record.findings:
+        show(console, "")
+        show_findings(console, record.findings)
+    for incident in record.report.incidents if record.report else []:
+        show(console, "", Text(f"Incident of {timestamp(incident.detected_at)}", style="dim"))
+        show_diagnosis(console, incident)
+
+
+def _facts(record: RunRecord) -> dict[str, object]:
+    report = record.report
+    saved = [path if os.path.exists(path) else f"{path} (no longer there)" for path in record.incident_folders]
+    return {
+        "command": shlex.join(record.command),
+        "folder": record.directory,
+        "host": record.host,
+        "began": timestamp(record.began_at),
+        "took": record.kind != "note" and duration(_length(record)),
+        "exit status": None if record.exit_status is None else str(record.exit_status),
+        "cancelled by": report and report.cancelled_by,
+        "attempts": record.attempts > 1 and record.attempts,
+        "workarounds": report and "; ".join(each.text for each in report.workarounds),
+        "steps": record.steps,
+        "GPUs used": "\n".join(record.gpus),
+        "summary": not (report and report.incidents) and record.summary,
+        "job's folder": record.shared_folder,
+        "saved in": "\n".join(saved),
+        "id": record.id,
+    }
+
+
+def _grid(facts: Mapping[str, object]) -> RenderableType:
+    grid = Table.grid(padding=(0, 2))
+    grid.add_column(style="dim", overflow="fold")
+    grid.add_column(overflow="fold")
+    for name, value in facts.items():
+        if value:
+            grid.add_row(f"  {printable(name)}", printable(str(value), keep_lines=True))
+    return grid
