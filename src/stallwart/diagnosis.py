@@ -112,3 +112,6 @@ class RunReport(Struct, kw_only=True):
     seconds: float | None = None
     seconds_lost: float | None = None
     """With `seconds`: only for a run in which an attempt failed while restarts were allowed."""
+    stopped_by: str | None = None
+    """Why Slurm ended it: "time_limit", "preemption", "node_failure", "requeue" or "cancelled"."""
+    hosts_at_fault: list[str] = []

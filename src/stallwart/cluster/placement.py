@@ -32,7 +32,9 @@ class Placement:
     """A launcher such as srun has started all tasks, and gathers what they print."""
     distributed: bool = False
     """The tasks are likely to wait for each other. srun also starts tasks that have nothing in common."""
-    mpi: bool = False
+    waits_for_all: bool = False
+    """They are sure to, with or without a process group of PyTorch's."""
+    first_on_host: bool = True
     elastic: bool = False
     """The job may go on with another number of nodes."""
 
@@ -62,7 +64,8 @@ def placement_of(environment: Mapping[str, str], command: Sequence[str], job_dir
         step_hosts=environment.get("SLURM_STEP_NODELIST") if by_srun else None,
         merged_output=launcher is not None,
         distributed=most > 1 or mpi or (has_peers and nodes is None),
-        mpi=mpi,
+        waits_for_all=most > 1 or mpi,
+        first_on_host=not (launcher and (number("SLURM_LOCALID") or number("OMPI_COMM_WORLD_LOCAL_RANK"))),
         elastic=least is not None and most > least,
     )
 

@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from stallwart.diagnosis import Workaround
 from stallwart.evidence.gpu import GpuIdentity, GpuSample, XidEvent
+from stallwart.evidence.nodes import Nodes
 
 Occasion = Literal["failure", "stall", "hard_limit", "attach"]
 
@@ -185,5 +186,7 @@ class JobEvidence(Struct, kw_only=True, omit_defaults=True):
     """In the job's cgroup or else on the machine, since it last made progress."""
     workarounds: list[Workaround] = []
     """Those that were tried against this fault."""
+    nodes: Nodes | None = None
+    """The rest of a job that has several supervisors."""
     gaps: list[str] = []
     """What could not be looked at, and why."""

@@ -16,7 +16,7 @@ from stallwart.watch.settings import Settings
 from stallwart.watch.watcher import Watcher
 
 
-class _GiveUp(Exception):
+class GiveUp(Exception):
     """With the reason."""
 
 
@@ -38,7 +38,7 @@ class Recovery:
                 self._prepare(watcher, purpose)
                 say(f"restarting: attempt {len(self._attempts) + 1} of at most {self._settings.max_restarts + 1}")
                 return True
-        except _GiveUp as reason:
+        except GiveUp as reason:
             self._report.gave_up = str(reason)
             say(f"not restarting: {reason}")
         self._report.seconds = self._attempts[-1].ended_at - self._attempts[0].began_at
@@ -48,37 +48,53 @@ class Recovery:
         return False
 
     def _prepare(self, watcher: Watcher, purpose: str | None) -> None:
-        job, last = watcher.job, self._attempts[-1]
+        gpus = self._check(watcher, purpose)
+        if hopeless := self._choose_workaround(watcher):
+            raise GiveUp(hopeless)
+        self._get_ready(watcher, gpus, pause=True)
+        self._begin(watcher)
+
+    def _check(self, watcher: Watcher, purpose: str | None) -> list[int]:
+        """Return the GPUs of the next attempt."""
         if purpose:
-            raise _GiveUp(purpose)
+            raise GiveUp(purpose)
         if len(self._attempts) > self._settings.max_restarts:
-            raise _GiveUp(f"--max-restarts {self._settings.max_restarts} is used up")
-        job.tree.refresh()
-        if survivors := job.tree.alive():
-            raise _GiveUp(f"{survivors[0].name} (pid {survivors[0].pid}) of this attempt is still there")
-        gpus = self._prepare_gpus(watcher) if last.uses_gpu else []
+            raise GiveUp(f"--max-restarts {self._settings.max_restarts} is used up")
+        watcher.job.tree.refresh()
+        if survivors := watcher.job.tree.alive():
+            raise GiveUp(f"{survivors[0].name} (pid {survivors[0].pid}) of this attempt is still there")
+        return self._prepare_gpus(watcher) if self._attempts[-1].uses_gpu else []
+
+    def _choose_workaround(self, watcher: Watcher) -> str | None:
+        """Return the reason why, with none to try, a restart is of no use."""
+        last = self._attempts[-1]
         switch = self.trials.untried_switch(last, watcher)
         if switch and self._settings.workarounds:
             self.trials.propose(Trial(switch, last, watcher.scribe.last_case))
-        if not self.trials.proposed and (reason := policy.reason_to_give_up(self._attempts)):
-            raise _GiveUp(f"{reason}. With --workarounds, {switch.text} would be tried" if switch else reason)
+        reason = None if self.trials.proposed else policy.reason_to_give_up(self._attempts)
+        return f"{reason}. With --workarounds, {switch.text} would be tried" if reason and switch else reason
+
+    def _get_ready(self, watcher: Watcher, gpus: list[int], *, pause: bool) -> None:
+        last = self._attempts[-1]
         self._test_gpus(watcher, gpus)
-        if seconds := 0 if self.trials.proposed else policy.pause_before_next(self._attempts):
-            job.voice.say(f"the last attempt did not get to train; waiting {duration(seconds)}")
+        if seconds := policy.pause_before_next(self._attempts) if pause and not self.trials.proposed else 0:
+            watcher.job.voice.say(f"the last attempt did not get to train; waiting {duration(seconds)}")
             self._pause(seconds)
         if port := readiness.busy_port(last, self._pause):
-            raise _GiveUp(f"another program holds port {port}")
+            raise GiveUp(f"another program holds port {port}")
         readiness.remove_stale_stores(last)
         self._pause(0)
+
+    def _begin(self, watcher: Watcher) -> None:
         if self.trials.proposed:
-            job.voice.say(announce_workaround(self.trials.proposed.workaround, last))
+            watcher.job.voice.say(announce_workaround(self.trials.proposed.workaround, self._attempts[-1]))
         self.trials.begin()
 
     def _prepare_gpus(self, watcher: Watcher) -> list[int]:
         """Return the GPUs of the next attempt."""
         last, telemetry = self._attempts[-1], watcher.job.telemetry
         if problem := readiness.wait_for_gpu_memory(last, telemetry, self._pause):
-            raise _GiveUp(problem)
+            raise GiveUp(problem)
         faults = {index: fault for index, fault in readiness.reported_faults(telemetry).items() if index in last.gpus}
         bad = next(iter(faults), workarounds.gpu_that_keeps_failing(self._attempts, telemetry))
         return self._replace(watcher, last.gpus, bad, faults.get(bad)) if bad is not None else last.gpus
@@ -94,7 +110,7 @@ class Recovery:
             elif self.trials.propose(Trial(workaround, last, watcher.scribe.last_case, needed=fault is not None)):
                 return [spare if index == bad else index for index in gpus]
         if fault:
-            raise _GiveUp(f"GPU {bad} is unfit: {fault}{hint}")
+            raise GiveUp(f"GPU {bad} is unfit: {fault}{hint}")
         return gpus
 
     def _test_gpus(self, watcher: Watcher, indices: list[int]) -> None:
@@ -113,7 +129,7 @@ class Recovery:
 
     def _pause(self, seconds: float) -> None:
         end = time.monotonic() + seconds
-        while received := signal.sigtimedwait(signals.CANCELLING | signals.WARNING, max(0, end - time.monotonic())):
+        while received := signals.wait_for(signals.CANCELLING | signals.WARNING, max(0, end - time.monotonic())):
             if signal.getsignal(received.si_signo) != signal.SIG_IGN:
                 self._report.cancelled_by = signal.Signals(received.si_signo).name
-                raise _GiveUp(f"{self._report.cancelled_by} has arrived")
+                raise GiveUp(f"{self._report.cancelled_by} has arrived")

@@ -39,15 +39,19 @@ class Trials:
         return next(filter(self._is_new, unset), None)
 
     def propose(self, trial: Trial) -> bool:
-        """One change at a time, and each only once."""
-        accepted = self.proposed is None and (trial.needed or self._is_new(trial.workaround))
+        """One change at a time, and each only once. One that is still on trial gets its attempt first."""
+        accepted = self.proposed is None and (trial.needed or (self._is_new(trial.workaround) and not self._on_trial))
         self.proposed = trial if accepted else self.proposed
         return accepted
 
+    @property
+    def _on_trial(self) -> bool:
+        return self.running is not None and not self.running.needed
+
     def begin(self) -> None:
         if self.proposed:
-            self.running, self.proposed = self.proposed, None
-            self._workarounds.append(self.running.workaround)
+            self._workarounds.append(self.proposed.workaround)
+            self.running, self.proposed = self.running if self._on_trial else self.proposed, None
 
     def judge(self, attempt: Attempt, watcher: Watcher, *, was_cancelled: bool) -> None:
         """An attempt that was cut short from outside shows nothing, and the trial goes on."""

@@ -79,3 +79,11 @@ class Aftermath:
         anew = any(each.process.started_at > self.failure.time for each in standstill.activities.values())
         pauses = any(standstill.focus(subject).wait.kind == "sleep" for subject in standstill.subjects)
         return idle_for >= STUCK_SECONDS - 1 and not (anew or pauses or standstill.excuse or standstill.out_of_sight)
+
+
+def is_worth_telling(failure: Failure) -> bool:
+    """Of a job that carried on: programs end their own workers, and scripts try things that may fail."""
+    process = failure.process
+    return process.rank is not None and (
+        failure.kind in ("error", "crash") or (process.restartable and not failure.secondary)
+    )

@@ -45,7 +45,7 @@ class Child:
     def wait(self, abandoned: threading.Event) -> None:
         """Pass signals on until the command ends, or until it is `abandoned` as one that will not die."""
         while not self._collect() and not abandoned.is_set():
-            received = signal.sigtimedwait(signals.HANDLED, 0.5)
+            received = signals.wait_for(signals.HANDLED, 0.5)
             if received and received.si_signo != signal.SIGCHLD:
                 self._pass_on(received)
         self._forwarder.close()
@@ -80,7 +80,7 @@ class Child:
     def note_pending_signals(self) -> bool:
         """Ctrl-C can end the job before we have seen our own copy of it. Say whether a signal to end has come."""
         before = self.cancellation
-        while received := signal.sigtimedwait(signals.CANCELLING | signals.WARNING, 0):
+        while received := signals.wait_for(signals.CANCELLING | signals.WARNING, 0):
             self._note(signal.Signals(received.si_signo))
         return self.cancellation != before
 

@@ -15,7 +15,7 @@ from stallwart.watch.listener import Listener
 from stallwart.watch.notices import Voice
 from stallwart.watch.observer import Observer
 from stallwart.watch.pace import Pace
-from stallwart.watch.settings import Settings
+from stallwart.watch.settings import DEFAULT_HANG_TIMEOUT, Settings
 from stallwart.watch.stage import HELPER_VARIABLE
 from stallwart.watch.tree import Tree
 
@@ -38,6 +38,10 @@ class Job:
         self._zombies: dict[int, float] = {}
         self.listener = Listener(child.server, self.tree, self.pace)
         self.observer = Observer(self.tree, self.telemetry, self.listener, procfs.descriptor_target(os.getpid(), 0))
+
+    @property
+    def hang_timeout(self) -> float:
+        return self.settings.hang_timeout or max(DEFAULT_HANG_TIMEOUT, 2 * self.pace.longest_pause)
 
     def start_listening(self) -> None:
         threading.Thread(target=self.listener.serve, name="listener", daemon=True).start()

@@ -2,6 +2,7 @@
 
 import socket
 import struct
+from typing import NamedTuple
 
 _NETLINK_SOCK_DIAG = 4
 _SOCK_DIAG_BY_FAMILY = 20
@@ -25,6 +26,31 @@ def tcp_traffic(ignored_ports: set[int]) -> dict[int, int]:
         except (OSError, struct.error):
             continue
     return traffic
+
+
+class Connection(NamedTuple):
+    inode: int
+    local: str
+    peer: str
+    unanswered: bool
+    """Data is waiting, and two tries to send it got no reply. A peer that merely does not read still replies."""
+
+
+def tcp_connections() -> list[Connection]:
+    found = []
+    for family in (socket.AF_INET, socket.AF_INET6):
+        try:
+            for record in _dump(family):
+                waiting, _, inode = struct.unpack_from("=III", record, 60)
+                local, peer = (_address(family, record[start : start + 16]) for start in (8, 24))
+                found.append(Connection(inode, local, peer, unanswered=waiting > 0 and record[3] >= 2))
+        except (OSError, struct.error):
+            continue
+    return found
+
+
+def _address(family: int, raw: bytes) -> str:
+    return socket.inet_ntop(family, raw[: 4 if family == socket.AF_INET else 16]).removeprefix("::ffff:")
 
 
 def _dump(family: int) -> list[bytes]:

@@ -7,18 +7,24 @@ from collections.abc import Iterator
 from stallwart.diagnose.job.collectives import group_calls
 from stallwart.diagnose.job.frames import location
 from stallwart.diagnose.job.holdups import describe
+from stallwart.diagnose.job.nodes import describe_missing
 from stallwart.diagnose.job.parties import who
+from stallwart.diagnose.job.remote import RemoteProcess
 from stallwart.diagnose.job.standstill import Standstill
 from stallwart.diagnosis import Diagnosis
 from stallwart.findings import Finding
 from stallwart.terminal.console import make_console
-from stallwart.terminal.text import duration, name_ranks, printable
+from stallwart.terminal.text import duration, name_ranks, printable, shorten
 from stallwart.watch.relay import Relay
 
 
 class Voice:
     def __init__(self, relay: Relay) -> None:
         self._relay = relay
+        self.muted = False
+        """Another supervisor of the job says the same to the same reader."""
+        self.machine: str | None = "this machine"
+        """What to call it when warning of its traps. None leaves that to another supervisor on it."""
 
     @contextlib.contextmanager
     def _on_a_fresh_line(self) -> Iterator[None]:
@@ -34,6 +40,8 @@ class Voice:
             sys.stderr.flush()
 
     def say(self, text: str) -> None:
+        if self.muted:
+            return
         with self._on_a_fresh_line():
             sys.stderr.write(f"stallwart: {printable(text)}\n")
 
@@ -48,7 +56,9 @@ class Voice:
     def show_findings(self, findings: list[Finding]) -> None:
         from stallwart.terminal.findings import show_findings
 
-        self.say("this machine has a known trap for this job; `stallwart doctor` shows all checks")
+        if self.machine is None:
+            return
+        self.say(f"{self.machine} has a known trap for this job; `stallwart doctor` shows all checks")
         with self._on_a_fresh_line():
             show_findings(make_console(sys.stderr), findings)
 
@@ -60,6 +70,9 @@ def describe_standstill(standstill: Standstill) -> str:
         f"{who(*waiting)} {'waits' if len(waiting) == 1 else 'wait'} in {text}"
         for text, waiting in group_calls(calls, with_place=not standstill.awaited).items()
     )
+    waiters = shorten(waiters, 600)
+    if standstill.nodes and (missing := describe_missing(standstill, standstill.nodes)):
+        return f"{missing}; {waiters}" if waiters else missing
     if not standstill.awaited:
         unseen = f"; {name_ranks(standstill.unseen_ranks)} cannot be seen from here" if standstill.unseen_ranks else ""
         return waiters + unseen
@@ -72,7 +85,10 @@ def describe_standstill(standstill: Standstill) -> str:
     others = [(worker, work) for worker, work in standstill.workers if worker not in (awaited, focus)]
     if others and len(others) == len(standstill.workers):
         state += f", while {who(others[0][0].process)} is {others[0][1]}"
-    return f"{waiters} for {who(awaited.process)}, which is {state}" if calls else f"{who(awaited.process)} is {state}"
+    name = who(awaited.process)
+    if isinstance(awaited.process, RemoteProcess) and awaited.process.rank is not None:
+        name += f" on {awaited.process.node.host}"
+    return f"{waiters} for {name}, which is {state}" if calls else f"{name} is {state}"
 
 
 def time_left_in_group(standstill: Standstill, stalled_for: float) -> tuple[float, float] | None:

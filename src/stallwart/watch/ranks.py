@@ -97,7 +97,10 @@ def _self_launching_parents(by_pid: dict[int, Member], roles: dict[int, Role]) -
     for pid, role in roles.items():
         parent = by_pid.get(by_pid[pid].parent)
         has_rank_zero = any(other.rank == 0 and other.world == role.world for other in roles.values())
-        if parent and parent.pid not in roles and not has_rank_zero and _script(parent) == _script(by_pid[pid]) != "":
+        on_first_node = _number(variables_of(by_pid[pid]), "LOCAL_RANK") == role.rank
+        if parent is None or parent.pid in roles or has_rank_zero or is_launcher(parent) or not on_first_node:
+            continue
+        if _script(parent) == _script(by_pid[pid]) != "":
             found[parent.pid] = role._replace(rank=0)
     return found
 

@@ -22,6 +22,7 @@ from stallwart.watch.survey import Request, Survey, survey
 from stallwart.watch.tree import Member
 
 if TYPE_CHECKING:
+    from stallwart.cluster.membership import Membership
     from stallwart.evidence.bundle import Evidence
     from stallwart.evidence.machine import Machine
     from stallwart.watch.archive import Archive
@@ -47,6 +48,7 @@ class Memory:
     """What lasts from one attempt to the next."""
 
     followers: Followers
+    membership: "Membership | None" = None
     workarounds: list[Workaround] = field(default_factory=list)
     archive: "Archive | None" = None
     survey: Survey | None = None
@@ -120,22 +122,22 @@ class Scribe:
         detected_at = time.time()
         age = detected_at - look.time
         idle_for = stall.idle_for - age
-        evidence = self._evidence(look, verdict, stall.length - age)
+        evidence = self.evidence(look, verdict, stall.length - age)
         evidence.last_work, evidence.idle_for = stall.last_work, idle_for
-        return self._case(evidence, detected_at)
+        return self.case(evidence, detected_at)
 
     def failure(self, aftermath: Aftermath | None, look: Look) -> Case:
         """Each failure is diagnosed once, while its ranks can still be read."""
         if self._last_failure and self._last_failure[0] is aftermath:
             return self._last_failure[1]
         detected_at = aftermath.detected_at if aftermath else time.time()
-        evidence = self._evidence(look, "failure", aftermath.stalled_for + aftermath.age if aftermath else 0)
+        evidence = self.evidence(look, "failure", aftermath.stalled_for + aftermath.age if aftermath else 0)
         evidence.earlier_look = aftermath.earlier_look if aftermath else None
-        case = self._case(evidence, detected_at)
+        case = self.case(evidence, detected_at)
         self._last_failure = (aftermath, case) if aftermath else None
         return case
 
-    def _evidence(self, look: Look, occasion: Occasion, stalled_for: float) -> JobEvidence:
+    def evidence(self, look: Look, occasion: Occasion, stalled_for: float) -> JobEvidence:
         # Diagnosis is imported only now, so that a healthy job's supervisor stays small.
         from stallwart.watch.incidents import job_evidence
 
@@ -151,7 +153,7 @@ class Scribe:
             evidence, exit_status=job.child.status, step_seconds=job.pace.step_seconds, oom_kills=oom_kills
         )
 
-    def _case(self, job_evidence: JobEvidence, detected_at: float) -> Case:
+    def case(self, job_evidence: JobEvidence, detected_at: float) -> Case:
         from stallwart.watch.incidents import complete
 
         self._job.child.relay.drain()
@@ -162,6 +164,12 @@ class Scribe:
         self.last_case = Case(incident, evidence, output)
         return self.last_case
 
+    def adopt(self, case: Case) -> None:
+        """Take the verdict of another node of the job."""
+        self.incidents.append(case.incident)
+        self.last_case = case
+        self._memory.followers.tell(lambda follower: follower.incident_told(self._watcher, case))
+
     def _add_evidence(self, evidence: "Evidence") -> None:
         self._memory.followers.tell(lambda follower: follower.add_evidence(self._watcher, evidence))
 
@@ -170,7 +178,8 @@ class Scribe:
         from stallwart.diagnose.engine import diagnose
         from stallwart.watch.incidents import knowledge_for_a_job
 
-        assert case.evidence.job
+        if case.evidence.job is None:
+            return  # another node has the evidence
         case.evidence.job.workarounds = [*case.evidence.job.workarounds, workaround]
         case.incident.causes = diagnose(case.evidence, knowledge_for_a_job()[0]).causes
         if case.folder and self._memory.archive:
@@ -218,11 +227,13 @@ class Scribe:
     def _save(self, case: Case) -> None:
         from stallwart.watch.archive import Archive
 
-        self._memory.archive = self._memory.archive or Archive(
-            self._job.settings.job_dir, self._memory.followers.run.id
+        memory = self._memory
+        link = memory.membership.link if memory.membership else None
+        archive = memory.archive = memory.archive or Archive(
+            (None if link.problem else link.folder) if link else self._job.settings.job_dir, memory.followers.run.id
         )
         try:
-            case.folder = self._memory.archive.save(case.incident, case.evidence, case.output)
+            case.folder = archive.save(case.incident, case.evidence, case.output)
             self._job.voice.say(f"saved in {case.folder}")
         except OSError as error:
             self._job.voice.say(f"the incident could not be saved: {error}")

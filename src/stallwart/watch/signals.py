@@ -6,8 +6,10 @@ and in which one that went to everybody therefore stays pending.
 """
 
 import contextlib
+import ctypes
 import os
 import signal
+import struct
 import subprocess
 import time
 
@@ -20,7 +22,22 @@ WARNING = frozenset({signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM, signal.SIGX
 HANDLED = CANCELLING | JOB_CONTROL | WARNING | {signal.SIGCONT, signal.SIGWINCH, signal.SIGCHLD}
 _FROM_TERMINAL = 0x80  # SI_KERNEL
 _WITNESS_SECONDS = 0.05
+_LIBC = ctypes.CDLL(None)
 _SHELLS = ("bash", "zsh", "ksh")
+
+
+def wait_for(numbers: frozenset[signal.Signals], seconds: float) -> signal.struct_siginfo | None:
+    """Take one of these blocked signals, if it comes in time.
+
+    Python's own `sigtimedwait` returns uninitialised memory if the process was stopped beyond the time-out, as by
+    `scontrol suspend`.
+    """
+    mask = struct.pack("=Q120x", sum(1 << (number - 1) for number in numbers))
+    details, timeout = ctypes.create_string_buffer(128), struct.pack("@ll", int(seconds), int(seconds % 1 * 1e9))
+    if _LIBC.sigtimedwait(mask, details, timeout) < 0:
+        return None
+    number, error, code = struct.unpack_from("@iii", details)
+    return signal.struct_siginfo((number, code, error, 0, 0, 0, 0))
 
 
 class Forwarder:

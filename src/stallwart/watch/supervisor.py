@@ -21,10 +21,13 @@ from stallwart.watch.stage import Stage
 if TYPE_CHECKING:
     from stallwart.diagnosis import RunReport
     from stallwart.recover.recovery import Recovery
+    from stallwart.watch.job import Job
+    from stallwart.watch.scribe import Memory
     from stallwart.watch.watcher import Watcher
 
 STOPPED_A_HANG = 124
 OWN_ERROR = 125
+_SIGNS_OF_A_CLUSTER = ("SLURM_JOB_ID", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
 
 
 def supervise(command: list[str], settings: Settings) -> int:
@@ -95,16 +98,14 @@ class _Run:
 
     def _try_again(self, watching: "_Watching", status: int) -> bool:
         watcher = watching.watcher
-        if status == 0 and self._recovery is None:
+        if status == 0 and self._recovery is None and not (watcher and watcher.job_failed):
             return False
         if watcher is None or not watching.saw_the_end:
             if status:
                 _complain("not restarting: the end of this attempt was not watched")
             return False
         try:
-            from stallwart.recover.recovery import Recovery
-
-            self._recovery = self._recovery or Recovery(self._settings, self._report)
+            self._recovery = self._recovery or _make_recovery(watcher, self._report)
             watcher.memory.workarounds = self._report.workarounds
             return self._recovery.try_again(watcher, status)
         except Exception as error:  # noqa: BLE001 - the job's status and the report must still get out
@@ -113,8 +114,16 @@ class _Run:
 
     def conclude(self, status: int) -> None:
         self._report.exit_status, self._report.attempts = status, self._attempts
+        self._leave_the_cluster()
         self._write_report()
         self._followers.tell(lambda follower: follower.run_ended(self._report))
+
+    def _leave_the_cluster(self) -> None:
+        if (watcher := self._watcher) and (membership := watcher.memory.membership):
+            try:
+                membership.close(self._report, _complain, warned=watcher.warned_by is not None)
+            except Exception as error:  # noqa: BLE001 - the job's status and the report must still get out
+                _complain(_internal_error(error))
 
     def _write_report(self) -> None:
         path = self._settings.report
@@ -149,13 +158,11 @@ class _Watching:
         if self._memory is None and self._child.ended.wait(0.05) and self._child.status == 0:
             return
         from stallwart.watch.job import Job
-        from stallwart.watch.scribe import Memory
-        from stallwart.watch.watcher import Watcher
 
         job = Job(self._child, self._settings, self.given_up)
         job.pace.longest_pause = self._longest_pause
-        self.watcher = Watcher(job, self._memory or Memory(self._followers))
         job.start_listening()
+        self.watcher = _make_watcher(job, self._memory or _make_memory(self._followers))
         if self._settings.max_restarts:
             _prepare_for_a_restart()
         self.watcher.watch()
@@ -178,6 +185,38 @@ class _Watching:
             self._thread.join(0.1)
             if not self._thread.is_alive() or self._child.note_pending_signals():
                 return
+
+
+def _make_memory(followers: Followers) -> "Memory":
+    from stallwart.watch.scribe import Memory
+
+    settings = followers.run.settings
+    is_scheduled = not followers.run.environment.keys().isdisjoint(_SIGNS_OF_A_CLUSTER)
+    if not (settings.job_dir or settings.exclude_file or settings.requeue or is_scheduled):
+        return Memory(followers)
+    from stallwart.cluster.membership import Membership
+
+    return Memory(followers, Membership(followers.run))
+
+
+def _make_watcher(job: "Job", memory: "Memory") -> "Watcher":
+    from stallwart.watch.watcher import Watcher
+
+    if not (memory.membership and memory.membership.link):
+        return Watcher(job, memory)
+    from stallwart.cluster.node_watcher import NodeWatcher
+
+    return NodeWatcher(job, memory, memory.membership, memory.membership.link)
+
+
+def _make_recovery(watcher: "Watcher", report: "RunReport") -> "Recovery":
+    from stallwart.recover.recovery import Recovery
+
+    if watcher.memory.membership is None:
+        return Recovery(watcher.job.settings, report)
+    from stallwart.cluster.restart import JointRecovery
+
+    return JointRecovery(watcher.job.settings, report)
 
 
 def _prepare_for_a_restart() -> None:

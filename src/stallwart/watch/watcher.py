@@ -7,7 +7,7 @@ import time
 from stallwart.diagnose.job.failures import Failure, principal_failures
 from stallwart.evidence.job import Look, Process
 from stallwart.recover.teardown import GRACE_SECONDS, end_processes, wait_while_saving
-from stallwart.watch.aftermath import VERDICT_SECONDS, Aftermath
+from stallwart.watch.aftermath import VERDICT_SECONDS, Aftermath, is_worth_telling
 from stallwart.watch.job import Job
 from stallwart.watch.scribe import Memory, Scribe
 from stallwart.watch.stall import Habits, Stall, Verdict
@@ -57,6 +57,11 @@ class Watcher:
         """A script that goes on to other work after we ended its ranks keeps its own exit status."""
         moment = self._ended_by_us_at
         return moment is not None and (self.job.given_up.is_set() or self.job.pace.last_progress < moment + 3)
+
+    @property
+    def job_failed(self) -> bool:
+        """On another node, whatever became of the command here."""
+        return False
 
     @property
     def cancelled_by(self) -> signal.Signals | None:
@@ -116,7 +121,7 @@ class Watcher:
 
     def _leave_behind(self, aftermath: Aftermath, look: Look) -> None:
         look.processes = [process for process in look.processes if process.started_at < aftermath.failure.time]
-        if _worth_telling(aftermath.failure):
+        if is_worth_telling(aftermath.failure):
             self.scribe.tell(self.scribe.failure(aftermath, look), again=False)
         self.job.observer.settle(aftermath.failure.time)
         self._aftermath = None
@@ -144,14 +149,18 @@ class Watcher:
         stall.look(closely=True)
         if stall.verdict() != verdict or self.job.pace.last_progress != stall.began or self.job.child.ended.is_set():
             return False
+        self._read_the_stubborn(stall, keep_idle=verdict == "stall")
+        return True
+
+    def _read_the_stubborn(self, stall: Stall, *, keep_idle: bool) -> None:
+        """A rank that holds the GIL gives its stack only to a signal, whose handler then looks like work."""
         assert stall.standstill
         if not self.job.settings.warn_only and any(
             a.process.probed and not a.main.stack for a in stall.standstill.subjects
         ):
             held = stall.standstill
             stall.look(closely=True, last=True)
-            stall.standstill = held if stall.standstill.working and verdict == "stall" else stall.standstill
-        return True
+            stall.standstill = held if stall.standstill.working and keep_idle else stall.standstill
 
     def _stop_hang(self, stall: Stall, verdict: Verdict) -> None:
         assert stall.standstill
@@ -190,7 +199,7 @@ class Watcher:
             self.job.voice.say(f"the job is left running for now ({reason})")
         return False
 
-    def _end_ranks(self, aftermath: Aftermath, doomed: list[Process]) -> None:
+    def _end_ranks(self, aftermath: Aftermath | None, doomed: list[Process]) -> None:
         """End only the attempt: a launcher or a script above it may want to start another."""
         pids = {process.pid for process in doomed}
         if self.job.tree.root in pids:
@@ -198,7 +207,9 @@ class Watcher:
             return
         self._ended_by_us_at = time.monotonic()
         self.scribe.name_survivors(end_processes(self.job.tree, lambda: self.job.tree.alive_under(pids)))
-        self._ended_by_us_at = aftermath.ranks_ended_at = time.monotonic()
+        self._ended_by_us_at = time.monotonic()
+        if aftermath:
+            aftermath.ranks_ended_at = self._ended_by_us_at
         self.job.pace.forgive_pause()
 
     def _end_everything(self) -> None:
@@ -207,6 +218,10 @@ class Watcher:
         self.job.given_up.set()
 
     def _conclude(self) -> None:
+        self._take_last_news()
+        self._say_last_words()
+
+    def _take_last_news(self) -> None:
         job = self.job
         job.listener.catch_up()
         assert job.child.raw_status is not None
@@ -214,6 +229,9 @@ class Watcher:
         job.tree.refresh()
         job.child.relay.drain()
         self._follow_failures()
+
+    def _say_last_words(self) -> None:
+        job = self.job
         if self.cancelled_by:
             self._conclude_cancelled()
         elif job.child.status != 0 or self.stopped_the_job:
@@ -221,7 +239,7 @@ class Watcher:
             case = self.scribe.failure(self._aftermath, look)
             self._end_leftovers(grace=0.3)
             self.scribe.tell(case)
-        elif self._aftermath and _worth_telling(self._aftermath.failure):
+        elif self._aftermath and is_worth_telling(self._aftermath.failure):
             self.scribe.tell(self.scribe.failure(self._aftermath, job.observer.glance()), again=False)
 
     def _conclude_cancelled(self) -> None:
@@ -230,7 +248,7 @@ class Watcher:
         assert job.child.cancellation
         cancelled_at = time.time() - (time.monotonic() - job.child.cancellation[1])
         case = None
-        if aftermath and aftermath.failure.time < cancelled_at - 0.5 and _worth_telling(aftermath.failure):
+        if aftermath and aftermath.failure.time < cancelled_at - 0.5 and is_worth_telling(aftermath.failure):
             case = self.scribe.failure(aftermath, job.observer.glance())
         elif stall and (stood := stall.stuck_before(cancelled_at)) and self._settled_stall != stall.began:
             case = self.scribe.hang(stood, "stall", stall)
@@ -243,11 +261,3 @@ class Watcher:
         if tree.alive() and not self.job.settings.warn_only:
             wait_while_saving(tree, tree.alive, grace)
             self.scribe.name_survivors(end_processes(tree, tree.alive))
-
-
-def _worth_telling(failure: Failure) -> bool:
-    """Of a job that carried on: programs end their own workers, and scripts try things that may fail."""
-    process = failure.process
-    return process.rank is not None and (
-        failure.kind in ("error", "crash") or (process.restartable and not failure.secondary)
-    )

@@ -1,7 +1,8 @@
 """One assessment of a watched job, whether it failed or stands still."""
 
-import re
 import signal
+
+from msgspec import structs
 
 from stallwart.diagnose.assessment import DECISIVE, HINT, STRONG, Assessment, Clue
 from stallwart.diagnose.job.activity import Activity
@@ -10,13 +11,15 @@ from stallwart.diagnose.job.collectives import Call
 from stallwart.diagnose.job.failures import Failure, failure_of, peers_of
 from stallwart.diagnose.job.frames import location
 from stallwart.diagnose.job.holdups import describe
+from stallwart.diagnose.job.nodes import blame_a_node
 from stallwart.diagnose.job.order import first_failure, read, unfinished_errors
-from stallwart.diagnose.job.parties import Parties, blame, who, who_first
+from stallwart.diagnose.job.parties import Parties, blame, host_of, who, who_first
+from stallwart.diagnose.job.remote import RemoteProcess
 from stallwart.diagnose.job.stalls import assess_stall, blame_departure, list_subjects
 from stallwart.diagnose.job.standstill import Standstill, analyse, other_python_threads
 from stallwart.diagnose.knowledge import Knowledge
 from stallwart.diagnose.logs.story import TITLES
-from stallwart.diagnosis import Citation, Symptom
+from stallwart.diagnosis import Citation, Culprit, Symptom
 from stallwart.evidence.job import JobEvidence, Process
 from stallwart.terminal.text import duration, name_ranks, shorten
 
@@ -24,13 +27,17 @@ _CRASH_SUSPECTS = {
     signal.SIGBUS: {"resource.shared_memory": 2 * HINT, "resource.storage": HINT},
     signal.SIGILL: {"install.arch_unsupported": 2 * HINT, "hardware.host": HINT},
 }
-_BUILD_PATH = re.compile(r"\[[^\]]*\.cc?:\d+\] |^[\w.]*(Runtime|Dist\w+)Error: ")
 _USUAL_CRASH_SUSPECTS = {"code.exception": 1.5 * HINT, "install.library_conflict": HINT, "hardware.host": 0.6 * HINT}
 
 
 def assess(job: JobEvidence, knowledge: Knowledge) -> Assessment:
-    standstill = analyse(job.look)
-    if failure := first_failure(job.look, knowledge):
+    standstill = analyse(job.look, job.nodes)
+    job = structs.replace(job, look=standstill.look)
+    failure = first_failure(job.look, knowledge)
+    if job.nodes and job.nodes.timed_out:
+        result = assess_stall(standstill, job)
+        result.symptom, result.headline = "comm_timeout", f"{TITLES['comm_timeout']}: {job.nodes.timed_out}"
+    elif failure:
         result = _assess_failure(failure, standstill, job, knowledge)
     elif job.occasion == "failure":
         result = Assessment(headline=f"The command exited with status {job.exit_status}")
@@ -38,6 +45,10 @@ def assess(job: JobEvidence, knowledge: Knowledge) -> Assessment:
         result = _assess_healthy(standstill, job)
     else:
         result = _assess_hang(standstill, job, knowledge)
+    if job.nodes and (failure is None or failure.secondary or failure.status == -signal.SIGABRT):
+        result = blame_a_node(result, standstill, job)
+    elif job.nodes and not result.culprit and failure:
+        result.culprit = Culprit(host=host_of(failure.process, job))  # a wrapper or a launcher failed there
     describe_job(job, result)
     add_gpu_evidence(job, result)
     result.clues = result.clues + clues_from_workarounds(job)
@@ -64,7 +75,7 @@ def _assess_hang(standstill: Standstill, job: JobEvidence, knowledge: Knowledge)
     unheard = [each.process for each in standstill.subjects if not each.process.probed]
     # Without a probe, only the output tells whether a rank that is gone or on its way out has failed.
     result.tentative = bool(unheard) and (any(each.finished for each in unheard) or bool(standstill.unseen_ranks))
-    if standstill.out_of_sight:
+    if standstill.out_of_sight and not job.nodes:
         unseen = f" ({name_ranks(standstill.unseen_ranks)})" if standstill.unseen_ranks else ""
         result.notes.append(f"It may only be slow: {standstill.out_of_sight}{unseen}.")
     if job.last_work and job.idle_for and not standstill.working and job.stalled_for - job.idle_for > 4:
@@ -77,10 +88,11 @@ def _add_unnoticed_failure(standstill: Standstill, job: JobEvidence, knowledge: 
     """A thread or a worker that died as the job stalled is the likely reason that it waits in vain."""
     odd = [call.process for call in standstill.mismatch.odd] if standstill.mismatch else []
     suspects = odd or standstill.departed or [activity.process for activity in standstill.awaited]
+    pids = {each.pid for each in suspects}
     found = [each for process in suspects for each in unfinished_errors(process, "handling", knowledge)]
     if not standstill.workers:
         found += [each for process in suspects for each in unfinished_errors(process, "thread", knowledge)]
-        children = [process for process in job.look.processes if process.parent in {each.pid for each in suspects}]
+        children = [process for process in job.look.processes if process.parent in pids]
         ended = (failure_of(child) for child in children if child.python)
         found += [read(each, knowledge) for each in ended if each and not each.secondary]
     recent = [each for each in found if each.time > job.look.time - job.stalled_for - 10]
@@ -122,12 +134,16 @@ def _assess_failure(failure: Failure, standstill: Standstill, job: JobEvidence, 
     if not is_victim and (process.rank is not None or failure.kind != "exit"):
         result.culprit = blame(process, failure.stack, job)
         parties.add("culprit", process, failure.text, failure.stack)
-    for other in (read(each, knowledge) for peer in (process, *peers) if peers and (each := failure_of(peer))):
+    ranks = (process, *peers) if peers or (job.nodes and is_victim) else ()
+    for other in (read(each, knowledge) for rank in ranks if (each := failure_of(rank))):
         if not is_victim and _signature(other) == _signature(failure):
             parties.add("culprit", other.process, failure.text, other.stack)
         else:
-            parties.add("consequence", other.process, f"then {_BUILD_PATH.sub('', other.text)}", other.stack, most=60)
-    if peers:
+            parties.add_consequence(other.process, other.text, other.stack)
+    for peer in (each for each in peers if isinstance(each, RemoteProcess) and not is_victim):
+        if ((peer.subject.failure or "")[:40], location(peer.threads[0].stack)) == _signature(failure):
+            parties.add("culprit", peer, failure.text, peer.threads[0].stack)
+    if peers or job.nodes:
         list_subjects(standstill, parties)
     result.parties = parties.finish()
     if process.pid in standstill.activities and process.finished:

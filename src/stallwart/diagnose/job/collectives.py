@@ -15,9 +15,10 @@ _FAMILIES = {
     "all_to_all": ("alltoall",),
 }
 _SAME_SIZE_EVERYWHERE = ("all_reduce", "broadcast", "all_gather")  # NCCL records an uneven gather as broadcasts
+GroupKey = tuple[str, int, int | None]
 
 
-@dataclass
+@dataclass(eq=False)
 class Call:
     """An operation that one rank is in."""
 
@@ -30,7 +31,8 @@ class Call:
     blocked: bool = True
     """Its main thread is seen to wait. Otherwise the operation is merely pending."""
     late: list[Process] = field(default_factory=list)
-    """The members in sight that have not issued it, alive or not."""
+    """The members in sight that have not issued it, alive or not. Calls that are alike share the list, so for a send
+    or a receive it can include the caller."""
 
     @property
     def point_to_point(self) -> bool:
@@ -65,9 +67,14 @@ class World:
         self.unseen = [rank for rank in range(self.size) if rank not in self.members]
         self.alive = [process for process in processes if process.pid in activities and process.ending is None]
         self.ambiguous = len({process.rank for process in self.alive}) < len(self.alive)
+        self._lowest: dict[GroupKey, int | None] = {}
         self.calls = {process.pid: calls for process in self.alive if (calls := self._calls(activities[process.pid]))}
+        late: dict[object, list[Process]] = {}
         for call in self._all_calls():
-            call.late = self._late(call)
+            if (likeness := _likeness(call)) not in late:
+                late[likeness] = self._late(call)
+            call.late = late[likeness]
+            call.late = call.late if self._count_late(call) else []
 
     def _all_calls(self) -> list[Call]:
         return [call for calls in self.calls.values() for call in calls]
@@ -95,13 +102,20 @@ class World:
         return []
 
     def _is_ahead(self, process: Process, group: Group) -> bool:
-        others = (_sequence_in(self.members[rank], group) for rank in group.ranks if rank in self.members)
-        return group.sequence is not None and any(other is not None and other < group.sequence for other in others)
+        if (key := _key(group)) not in self._lowest:
+            numbers = (_sequence_in(self.members[rank], group) for rank in group.ranks if rank in self.members)
+            self._lowest[key] = min((number for number in numbers if number is not None), default=None)
+        lowest = self._lowest[key]
+        return group.sequence is not None and lowest is not None and lowest < group.sequence
 
     def _late(self, call: Call) -> list[Process]:
         ranks = call.group.ranks if call.group else self.members
-        peers = [self.members[rank] for rank in ranks if rank in self.members and rank != call.process.rank]
+        peers = (self.members[rank] for rank in ranks if rank in self.members)
         return [peer for peer in peers if not self._has_issued(peer, call)]
+
+    def _count_late(self, call: Call) -> int:
+        """Without the caller."""
+        return max(0, len(call.late) - (call.point_to_point and not self._has_issued(call.process, call)))
 
     def _has_issued(self, peer: Process, call: Call) -> bool:
         theirs = self.calls.get(peer.pid, [])
@@ -109,7 +123,7 @@ class World:
             wanted = "recv" if (call.operation or "").startswith("send") else "send"
             return any((other.operation or "").startswith((wanted, "coalesced")) for other in theirs)
         if call.entry and peer.collectives is not None:
-            return any(entry.sequence >= call.entry.sequence for entry in _entries(peer, call.entry))
+            return any(entry.sequence >= call.entry.sequence for entry in _entries(peer, call.entry)[::-1])
         if call.group and call.sequence is not None and not theirs:
             has_left = peer.ending is not None or peer.left_group_at is not None
             return has_left and (_sequence_in(peer, call.group) or 0) >= call.sequence
@@ -143,7 +157,7 @@ class World:
             return None
         for call in calls:
             peers = len(call.group.ranks if call.group else self.members) - 1
-            if call.operation == "coalesced" or not call.late or (call.point_to_point and len(call.late) < peers):
+            if call.operation == "coalesced" or self._count_late(call) < (max(peers, 1) if call.point_to_point else 1):
                 return None
         firsts = [own[0] for own in self.calls.values()]
         proven = all(call.entry or call.point_to_point for call in calls)
@@ -170,13 +184,17 @@ class World:
     def departed(self) -> list[Process]:
         """Return the ranks that have ended, or are ending, although a blocked one still needs them."""
         gone: dict[int, Process] = {}
+        leaving: dict[tuple[int, bool], list[Process]] = {}
         for call in self._all_calls():
             if not call.blocked or self.ambiguous or (call.operation is None and not self._is_first_in(call)):
                 continue
-            leavers = [peer for peer in call.late if peer.ending or (not call.joins and self._is_leaving(peer))]
+            if (key := (id(call.late), call.joins)) not in leaving:
+                leaving[key] = [p for p in call.late if p.ending or (not call.joins and self._is_leaving(p))]
+            leavers = leaving[key]
             needs_all = not call.point_to_point and (call.group is not None or len(call.process.groups) <= 1)
-            if needs_all or (len(leavers) == len(call.late) and not self.unseen):
+            if needs_all or (len(leavers) == self._count_late(call) and not self.unseen):
                 gone |= {peer.pid: peer for peer in leavers}
+                leaving[key] = []
         return list(gone.values())
 
     def _is_first_in(self, call: Call) -> bool:
@@ -185,6 +203,16 @@ class World:
     def _is_leaving(self, peer: Process) -> bool:
         carries_on = any(thread.stack and not thread.daemon for thread in peer.threads[1:])
         return peer.pid not in self.calls and (peer.left_group_at is not None or (peer.finished and not carries_on))
+
+
+def _key(group: Group) -> GroupKey:
+    return group.name, len(group.ranks), group.ranks[0] if group.ranks else None
+
+
+def _likeness(call: Call) -> object:
+    """All that decides who is late for a call."""
+    what = call.operation if call.point_to_point else (call.sequence, call.entry and call.entry.backend, call.joins)
+    return call.group and _key(call.group), what
 
 
 def group_calls(calls: list[Call], *, with_place: bool = True, with_size: bool = False) -> dict[str, list[Process]]:
@@ -205,7 +233,9 @@ def first_difference(ranks: list[Process]) -> Mismatch | None:
 
 def _difference_in_group(members: list[Process], like: Collective, group: Group | None) -> Mismatch | None:
     histories = [(member, _comparable(member, like)) for member in members]
-    for sequence in sorted({sequence for _, history in histories for sequence in history}):
+    kinds = {(e.sequence, e.operation, e.elements, e.dtype) for _, history in histories for e in history.values()}
+    variety = collections.Counter(kind[0] for kind in kinds)
+    for sequence in sorted(sequence for sequence, count in variety.items() if count > 1):
         calls = [
             _recorded_call(member, history[sequence], group, member.threads[0].stack if member.threads else [], True)
             for member, history in histories

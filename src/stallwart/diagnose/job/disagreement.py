@@ -1,11 +1,14 @@
 """Finds the odd rank when a mismatch of collectives has ended the job with an error instead of a hang."""
 
+from msgspec import structs
+
 from stallwart.diagnose.assessment import Assessment
 from stallwart.diagnose.job.collectives import first_difference
 from stallwart.diagnose.job.failures import Failure, failure_of, peers_of
 from stallwart.diagnose.job.frames import location, python_frames
 from stallwart.diagnose.job.order import first_failure, read
 from stallwart.diagnose.job.parties import Parties, blame, who_first
+from stallwart.diagnose.job.standstill import analyse
 from stallwart.diagnose.knowledge import Knowledge
 from stallwart.diagnose.weigh import weigh
 from stallwart.diagnosis import Culprit
@@ -20,6 +23,8 @@ def blame_the_odd_rank(situation: Assessment, job: JobEvidence, knowledge: Knowl
     causes = [] if situation.symptom == "hang" else weigh(situation.clues, knowledge)
     if not causes or causes[0].id != "code.collective_mismatch":
         return
+    if job.nodes:
+        job = structs.replace(job, look=analyse(job.look, job.nodes).look)
     first = first_failure(job.look, knowledge)
     if first is None or first.secondary or not (peers := peers_of(first.process, job.look)):
         return
@@ -39,7 +44,9 @@ def blame_the_odd_rank(situation: Assessment, job: JobEvidence, knowledge: Knowl
     if odd:
         situation.culprit = blame(*odd[0], job)
     else:
-        situation.culprit = Culprit(host=job.host, location=next(iter(sides)) if len(sides) == 1 else None)
+        situation.culprit = Culprit(
+            host=None if job.nodes else job.host, location=next(iter(sides)) if len(sides) == 1 else None
+        )
         situation.notes.append(f"{who_first(first.process)} noticed the mismatch, but any rank may be the odd one.")
 
 

@@ -93,7 +93,8 @@ def latest_episode(look: Look) -> list[Failure]:
     """Return the failures of the last attempt: a program that was started after a failure begins a new one."""
     episode: list[Failure] = []
     for failure in principal_failures(look):
-        episode = [failure] if episode and failure.process.started_at > episode[0].time else [*episode, failure]
+        episode = [] if episode and failure.process.started_at > episode[0].time else episode
+        episode.append(failure)
     return episode
 
 

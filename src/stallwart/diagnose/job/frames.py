@@ -1,5 +1,6 @@
 """Finds the user's own line in a stack."""
 
+import functools
 import os
 import re
 
@@ -23,9 +24,14 @@ def native_frames(stack: list[Frame]) -> list[Frame]:
     return [frame for frame in stack if frame.native]
 
 
+@functools.lru_cache(maxsize=512)
+def _is_machinery(file: str) -> bool:
+    return bool(_PYTHONS_OWN.search(file) or _FRAMEWORK.search(file))
+
+
 def users_frame(stack: list[Frame]) -> Frame | None:
     """Return the innermost frame of the user's code: not installed if there is one, else at least no framework's."""
-    frames = [f for f in python_frames(stack) if not _PYTHONS_OWN.search(f.file) and not _FRAMEWORK.search(f.file)]
+    frames = [f for f in python_frames(stack) if not _is_machinery(f.file)]
     in_files = [frame for frame in frames if not frame.file.startswith("<")]
     own = [frame for frame in in_files if not _INSTALLED.search(frame.file)]
     is_bootstrap = any(frame.function == "spawn_main" for frame in stack)  # multiprocessing starts with -c

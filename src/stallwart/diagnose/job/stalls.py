@@ -7,7 +7,8 @@ from stallwart.diagnose.job.collectives import Call, Mismatch, group_calls
 from stallwart.diagnose.job.frames import location, python_frames
 from stallwart.diagnose.job.holdups import clues_for_holdup, describe
 from stallwart.diagnose.job.parties import Parties, blame, who
-from stallwart.diagnose.job.standstill import Standstill, is_loader_worker
+from stallwart.diagnose.job.remote import RemoteProcess
+from stallwart.diagnose.job.standstill import RENDEZVOUS, Standstill, is_loader_worker
 from stallwart.diagnosis import Citation
 from stallwart.evidence.job import JobEvidence, Process
 
@@ -36,6 +37,9 @@ def assess_stall(standstill: Standstill, job: JobEvidence) -> Assessment:
 
 
 def list_subjects(standstill: Standstill, parties: Parties) -> None:
+    for process in standstill.look.processes:
+        if isinstance(process, RemoteProcess) and process.subject.failure:
+            parties.add_consequence(process, process.subject.failure, process.threads[0].stack)
     for subject in standstill.subjects:
         if calls := standstill.calls.get(subject.process.pid):
             parties.add("waiting", subject.process, str(calls[0]), calls[0].stack)
@@ -57,9 +61,11 @@ def _cite(calls: list[Call], *, with_size: bool = False) -> list[Citation]:
 
 
 def _mismatch(mismatch: Mismatch, job: JobEvidence, result: Assessment, parties: Parties) -> None:
-    for call in (*mismatch.odd, *mismatch.calls):
+    odd_ones = set(mismatch.odd)
+    in_order = [*mismatch.odd, *(call for call in mismatch.calls if call not in odd_ones)]
+    for call in in_order:
         size = f" of {call.entry.elements} elements" if mismatch.sizes_differ and call.entry else ""
-        parties.add("culprit" if call in mismatch.odd else "waiting", call.process, f"{call}{size}", call.stack)
+        parties.add("culprit" if call in odd_ones else "waiting", call.process, f"{call}{size}", call.stack)
     summary = "The ranks wait in different collectives, each for the others."
     remedy = (
         "Make every rank call the same collectives in the same order: look for a branch on the rank or on its data."
@@ -85,9 +91,7 @@ def _mismatch(mismatch: Mismatch, job: JobEvidence, result: Assessment, parties:
             cause="code.collective_mismatch",
             weight=DECISIVE if mismatch.proven else STRONG + HINT,
             proof=mismatch.proven,
-            evidence=_cite(
-                [*mismatch.odd, *(c for c in mismatch.calls if c not in mismatch.odd)], with_size=mismatch.sizes_differ
-            ),
+            evidence=_cite(in_order, with_size=mismatch.sizes_differ),
             summary=summary,
             remedy=remedy,
         )
@@ -142,7 +146,7 @@ def _name_below(inner: Activity, subject: Activity) -> str | None:
 def _nobody_late(standstill: Standstill, result: Assessment) -> None:
     calls = [calls[0] for calls in standstill.calls.values()]
     evidence = _cite(calls)
-    if all(call.operation == "init_process_group" for call in calls):
+    if all(call.operation in ("init_process_group", RENDEZVOUS) for call in calls):
         suspects = {"config.rendezvous": 2 * HINT, "config.network_interface": 1.5 * HINT}
         result.clues += [Clue(cause=cause, weight=weight, evidence=evidence) for cause, weight in suspects.items()]
     if standstill.unseen_ranks or result.clues:

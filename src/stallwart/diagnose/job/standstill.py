@@ -1,14 +1,21 @@
 """Follows the waits from the ranks to whoever they end at, and says whether anyone there works."""
 
+import functools
 from dataclasses import dataclass, field
+
+from msgspec import structs
 
 from stallwart.diagnose.job.activity import Activity, activity_of
 from stallwart.diagnose.job.collectives import Call, Mismatch, World
-from stallwart.diagnose.job.waits import wait_of
+from stallwart.diagnose.job.remote import Remote, RemoteProcess
+from stallwart.diagnose.job.waits import FOR_OTHER_NODES, wait_of
 from stallwart.evidence.job import Look, Process, Thread
+from stallwart.evidence.nodes import Nodes, Sight
 
 # Threads that libraries leave about, and that never release anyone.
 _BYSTANDERS = ("tqdm/_monitor.py", "multiprocessing/queues.py", "_utils/pin_memory.py")
+RENDEZVOUS = "the launcher's rendezvous"
+UNSEEN_RANKS = "some ranks of the job are not among these processes"
 
 
 @dataclass
@@ -29,6 +36,13 @@ class Standstill:
     unseen_ranks: list[int] = field(default_factory=list)
     mismatch: Mismatch | None = None
     departed: list[Process] = field(default_factory=list)
+    waits_for_anyone: bool = False
+    """Someone is in a wait that any process could end."""
+    delegated: str | None = None
+    """The part of `out_of_sight` that other supervisors cannot see either."""
+    at_rendezvous: bool = False
+    nodes: Nodes | None = None
+    """With these, the look and everything else here is of the whole job."""
 
     @property
     def working(self) -> bool:
@@ -39,7 +53,14 @@ class Standstill:
         return bool(self.departed or (self.mismatch and self.mismatch.proven)) and not self.excuse
 
     def children(self, parent: Activity) -> list[Activity]:
-        return [child for child in self.activities.values() if child.process.parent == parent.process.pid]
+        return list(self._by_parent.get(parent.process.pid, ()))
+
+    @functools.cached_property
+    def _by_parent(self) -> dict[int, list[Activity]]:
+        found: dict[int, list[Activity]] = {}
+        for activity in self.activities.values():
+            found.setdefault(activity.process.parent, []).append(activity)
+        return found
 
     def descendants(self, parent: Activity) -> list[Activity]:
         found = self.children(parent)
@@ -59,11 +80,45 @@ class Standstill:
         return activity
 
 
-def analyse(look: Look) -> Standstill:
+def analyse(look: Look, nodes: Nodes | None = None) -> Standstill:
     alive = [process for process in look.processes if process.ending is None and process.threads]
     activities = {process.pid: activity_of(process, look) for process in alive}
     standstill = Standstill(look, activities, _subjects(list(activities.values()), look.root))
-    ranked = [process for process in look.processes if process.rank is not None]
+    _note_rendezvous(standstill)
+    sights = _add_other_nodes(standstill, nodes) if nodes else []
+    _compare_ranks(standstill)
+    _find_awaited(standstill)
+    _find_workers(standstill, sights)
+    _find_excuse(standstill, sights)
+    return standstill
+
+
+def _note_rendezvous(standstill: Standstill) -> None:
+    """A launcher asks its store for the other nodes again and again, which is no work."""
+    if any(subject.process.rank is not None for subject in standstill.subjects):
+        return
+    for launcher in (each for each in standstill.activities.values() if each.wait.text == FOR_OTHER_NODES):
+        launcher.work = launcher.light_work = launcher.side_work = None
+        standstill.at_rendezvous = True
+
+
+def _add_other_nodes(standstill: Standstill, nodes: Nodes) -> list[Sight]:
+    look = standstill.look
+    newest_first = sorted(look.processes, key=lambda process: -process.started_at)
+    remote = Remote(nodes.members, next((each.world for each in newest_first if each.rank is not None), ""))
+    standstill.nodes, standstill.look = nodes, structs.replace(look, processes=[*look.processes, *remote.processes])
+    standstill.activities |= remote.activities
+    joining = [each.process for each in standstill.subjects if standstill.at_rendezvous]
+    joining += [p for p in remote.processes if p.node.sight and p.node.sight.at_rendezvous and not p.ending]
+    standstill.calls |= {process.pid: [Call(process, RENDEZVOUS, [])] for process in joining}
+    standstill.subjects += remote.activities.values()
+    standstill.subjects.sort(key=lambda subject: subject.process.rank or 0)
+    return remote.sights
+
+
+def _compare_ranks(standstill: Standstill) -> None:
+    activities = standstill.activities
+    ranked = [process for process in standstill.look.processes if process.rank is not None]
     names = dict.fromkeys(process.world for process in ranked if process.pid in activities)
     for world in (World(_same_attempt([p for p in ranked if p.world == name]), activities) for name in names):
         standstill.calls |= world.calls
@@ -71,10 +126,6 @@ def analyse(look: Look) -> Standstill:
         if len(names) == 1 or world.calls.keys() == {process.pid for process in world.alive}:
             standstill.mismatch = standstill.mismatch or world.mismatch()
             standstill.departed += world.departed()
-    _find_awaited(standstill)
-    _find_workers(standstill)
-    _find_excuse(standstill)
-    return standstill
 
 
 def _same_attempt(ranks: list[Process]) -> list[Process]:
@@ -94,7 +145,8 @@ def _subjects(activities: list[Activity], root: int) -> list[Activity]:
 
 
 def _find_awaited(standstill: Standstill) -> None:
-    late = {peer.pid for calls in standstill.calls.values() for call in calls for peer in call.late}
+    lists = {id(call.late): call.late for calls in standstill.calls.values() for call in calls}
+    late = {peer.pid for peers in lists.values() for peer in peers}
     free = [subject for subject in standstill.subjects if subject.process.pid not in standstill.calls]
 
     def suspicion(subject: Activity) -> tuple[bool, ...]:
@@ -103,17 +155,18 @@ def _find_awaited(standstill: Standstill) -> None:
         return (subject.process.pid in late, kind == "stopped", not done, kind != "gpu", kind != "shared_lock")
 
     free.sort(key=suspicion, reverse=True)
-    standstill.awaited = [subject for subject in free if suspicion(subject) == suspicion(free[0])]
+    most = suspicion(free[0]) if free else None
+    standstill.awaited = [subject for subject in free if suspicion(subject) == most]
 
 
-def _find_workers(standstill: Standstill) -> None:
+def _find_workers(standstill: Standstill, sights: list[Sight]) -> None:
     found: dict[int, tuple[Activity, str]] = {}
 
     def note(activity: Activity, work: str | None) -> None:
         if work:
             found.setdefault(activity.process.pid, (activity, work))
 
-    waits_for_anyone = False
+    waits_for_anyone = any(sight.waits_for_anyone for sight in sights)
     reached = [subject for subject in standstill.subjects if subject.process.pid not in standstill.calls]
     for activity in reached:
         gpu = "computing on the GPU" if activity.gpu_work else None
@@ -130,22 +183,34 @@ def _find_workers(standstill: Standstill) -> None:
             note(activity, activity.side_work or ("computing on the GPU" if activity.gpu_work else None))
     if waits_for_anyone:
         for activity in standstill.activities.values():
-            note(activity, activity.work or activity.side_work)
-    standstill.workers = list(found.values())
-    _find_what_is_unseen(standstill, reached, waits_for_anyone=waits_for_anyone)
+            note(activity, activity.work or activity.side_work or _work_beside(activity.process))
+    standstill.workers, standstill.waits_for_anyone = list(found.values()), waits_for_anyone
+    _find_what_is_unseen(standstill, reached, sights)
 
 
-def _find_what_is_unseen(standstill: Standstill, reached: list[Activity], *, waits_for_anyone: bool) -> None:
-    elsewhere = next((each for each in standstill.activities.values() if each.wait.kind == "elsewhere"), None)
-    if elsewhere and (waits_for_anyone or elsewhere in reached):
-        standstill.out_of_sight = f"{elsewhere.process.name} is {elsewhere.wait.text}"
-    elif standstill.unseen_ranks and (waits_for_anyone or not reached):
-        standstill.out_of_sight = "some ranks of the job are not among these processes"
+def _work_beside(process: Process) -> str | None:
+    return process.node.sight.any_work if isinstance(process, RemoteProcess) and process.node.sight else None
+
+
+def _find_what_is_unseen(standstill: Standstill, reached: list[Activity], sights: list[Sight]) -> None:
+    anyone = standstill.waits_for_anyone
+    pids = {each.process.pid for each in reached}
+    away = [
+        a for a in standstill.activities.values() if a.wait.kind == "elsewhere" and (anyone or a.process.pid in pids)
+    ]
+    reasons = {each.wait.text == FOR_OTHER_NODES: f"{each.process.name} is {each.wait.text}" for each in away[::-1]}
+    standstill.delegated = reasons.get(False) or next((s.out_of_sight for s in sights if s.out_of_sight), None)
+    standstill.out_of_sight = standstill.delegated or (None if standstill.nodes else reasons.get(True))
+    # Without a flight recorder, a wait for the GPU may be one for a collective.
+    for_ranks = anyone or all(each.wait.kind == "gpu" and each.process.collectives is None for each in reached)
+    if standstill.unseen_ranks and for_ranks and not standstill.out_of_sight:
+        standstill.out_of_sight = UNSEEN_RANKS
     typing = next((each for each in reached if each.wait.kind == "input"), None)
     standstill.excuse = typing.wait.text if typing else None
 
 
-def _find_excuse(standstill: Standstill) -> None:
+def _find_excuse(standstill: Standstill, sights: list[Sight]) -> None:
+    standstill.excuse = standstill.excuse or next((sight.excuse for sight in sights if sight.excuse), None)
     prompt = next((each for each in standstill.activities.values() if _at_prompt(each)), None)
     if prompt:
         standstill.excuse = prompt.wait.text if prompt.wait.kind == "prompt" else "at a debugger's prompt"

@@ -26,6 +26,8 @@ _GPU_CALL = re.compile(r"\.(item|cpu|tolist|numpy|synchronize|cuda|to|backward|b
 _GPU_FILES = re.compile(r"/torch/(cuda/|accelerator/|nn/parallel/comm\.py)")
 _ISSUES_COLLECTIVES = re.compile(r"/torch/(autograd|nn/parallel|distributed(?!/checkpoint))/")
 _LOCK_CALL = re.compile(r"lock|mutex|semaphore|\.acquire\(", re.IGNORECASE)
+_AGENT_WAITS = ("_rendezvous", "_exit_barrier")
+FOR_OTHER_NODES = "waiting for the other nodes to join"
 
 
 class Wait(NamedTuple):
@@ -62,8 +64,11 @@ def _held_from_outside(process: Process, thread: Thread, frames: list[Frame]) ->
         return Wait("input", "waiting for standard input")
     if process.name in _DELEGATORS or any("/ray/_private/worker.py" in frame.file for frame in frames[:3]):
         return Wait("elsewhere", "waiting for work that runs elsewhere")
-    if any("/elastic/rendezvous/" in frame.file for frame in frames):
-        return Wait("elsewhere", "waiting for the other nodes to join")
+    if any(
+        "/elastic/rendezvous/" in frame.file or (frame.function in _AGENT_WAITS and "/elastic/agent/" in frame.file)
+        for frame in frames
+    ):
+        return Wait("elsewhere", FOR_OTHER_NODES)
     return None
 
 

@@ -1,0 +1,140 @@
+"""Judges a pause in the job's progress by the looks taken during it: what to say, and when it is a hang."""
+
+import abc
+import time
+from collections.abc import Callable
+from typing import Literal
+
+from stallwart.diagnose.job.frames import location
+from stallwart.diagnose.job.parties import who
+from stallwart.diagnose.job.standstill import Standstill
+from stallwart.evidence.job import Look
+from stallwart.terminal.text import duration
+from stallwart.watch import notices
+from stallwart.watch.settings import Settings
+
+NOTICE_SECONDS = 20.0
+PROOF_SECONDS = 1.8
+"""How long a proof of deadlock must hold, with nobody working, before it is believed."""
+_GROUP_TIMEOUT_SHARE = 0.3
+_TIME_OUT_TO_FAILURE_SECONDS = 120.0
+
+Verdict = Literal["stall", "hard_limit"]
+
+
+class Habits:
+    """What earlier pauses have taught."""
+
+    def __init__(self) -> None:
+        self.longest_idle = 0.0
+        self.announced: set[str | None] = set()
+        """The places at which a rank has kept the others waiting, and that need no second mention."""
+        self.time_out: tuple[Look, float] | None = None
+        """The last look before a process group's own time-out, and when that was due."""
+
+    def before_time_out(self) -> Look | None:
+        """NCCL aborts the operation first, so the job may move a little before it fails of the time-out."""
+        look, due = self.time_out or (None, 0.0)
+        return look if -1 < time.monotonic() - due < _TIME_OUT_TO_FAILURE_SECONDS else None
+
+
+class Pause(abc.ABC):
+    def __init__(self, settings: Settings, habits: Habits, say: Callable[[str], None]) -> None:
+        self.standstill: Standstill | None = None
+        self.last_work: str | None = None
+        self._settings, self._habits, self._say = settings, habits, say
+        self._idle_since = time.monotonic()
+        self._proven_since: float | None = None
+        self._noticed = self._warned_of_group = False
+
+    @property
+    @abc.abstractmethod
+    def length(self) -> float: ...
+
+    @property
+    @abc.abstractmethod
+    def hang_timeout(self) -> float: ...
+
+    @property
+    @abc.abstractmethod
+    def step_seconds(self) -> float | None: ...
+
+    @property
+    def idle_for(self) -> float:
+        return time.monotonic() - self._idle_since
+
+    @property
+    def _notice_after(self) -> float:
+        usual = max(NOTICE_SECONDS, 3 * (self.step_seconds or 0), 1.5 * self._habits.longest_idle)
+        return min(usual, self.hang_timeout * 2 / 3)
+
+    def end(self) -> None:
+        if self._habits.time_out and time.monotonic() < self._habits.time_out[1] - 1:
+            self._habits.time_out = None
+        if self.standstill and not self.standstill.excuse:
+            self._habits.longest_idle = max(self._habits.longest_idle, self.idle_for)
+        if self._noticed:
+            self._say(f"the job went on after {duration(self.length)}")
+
+    def _weigh_look(self) -> tuple[bool, bool]:
+        """Return whether the latest look shows anyone active, and whether it proves a deadlock."""
+        assert self.standstill
+        now, active = time.monotonic(), self.standstill.working or bool(self.standstill.excuse)
+        if active:
+            self._idle_since = now
+            self.last_work = next((f"{who(each.process)} was {work}" for each, work in self.standstill.workers), None)
+        proven = self.standstill.proven_dead and not self.standstill.working
+        self._proven_since = (self._proven_since or now) if proven else None
+        return active, proven
+
+    def verdict(self) -> Verdict | None:
+        standstill = self.standstill
+        if standstill is None or standstill.excuse or not standstill.subjects:
+            return None
+        if self._settings.hard_timeout and self.length >= self._settings.hard_timeout:
+            return "hard_limit"
+        if standstill.working:
+            return None
+        if self._proven_since and time.monotonic() - self._proven_since >= PROOF_SECONDS:
+            return "stall"
+        return "stall" if self.idle_for >= self.hang_timeout and not standstill.out_of_sight else None
+
+    def notice_due(self) -> bool:
+        standstill = self.standstill
+        if self._noticed or standstill is None or standstill.excuse or not standstill.subjects:
+            return False
+        if not standstill.working:
+            return self.idle_for >= self._notice_after
+        waited_for = standstill.calls and standstill.awaited
+        return bool(waited_for) and self.length >= self._notice_after and self._place() not in self._habits.announced
+
+    def _place(self) -> str | None:
+        """Where the others wait: unlike the worker's line, it is the same each time."""
+        assert self.standstill
+        return location(next(iter(self.standstill.calls.values()))[0].stack)
+
+    def give_notice(self) -> None:
+        standstill = self.standstill
+        assert standstill
+        self._noticed = True
+        if standstill.working:
+            self._habits.announced |= {self._place()} if standstill.calls else set()
+            outlook = "It is left to work."
+        elif standstill.out_of_sight:
+            outlook = f"It is left to wait, as {standstill.out_of_sight}."
+        elif self._settings.warn_only:
+            outlook = "It will not be stopped (--warn-only)."
+        else:
+            outlook = f"Unless it moves, it will be stopped in {duration(max(1, self.hang_timeout - self.idle_for))}."
+        self._say(f"no progress for {duration(self.length)}: {notices.describe_standstill(standstill)}. {outlook}")
+
+    def warn_if_group_times_out(self) -> None:
+        assert self.standstill
+        found = notices.time_left_in_group(self.standstill, self.length)
+        if found is None or found[0] > _GROUP_TIMEOUT_SHARE * found[1]:
+            return
+        if found[0] > 0:
+            self._habits.time_out = (self.standstill.look, time.monotonic() + found[0])
+        if not self._warned_of_group:
+            self._warned_of_group = True
+            self._say(notices.warn_of_group_timeout(self.standstill, *found))
