@@ -9,7 +9,9 @@ from stallwart.cli.shortcuts import take_shortcut
 
 OPTIONS = [
     ["--hang-timeout", "15"], ["--hard-timeout", "2h"], ["--max-restarts", "0"], ["--max-restarts", "3"],
-    ["--warn-only"], ["--workarounds"], ["--report", "a b.json"], ["--job-dir", "~/jobs"],
+    ["--warn-only"], ["--workarounds"], ["--report", "a b.json"], ["--job-dir", "~/jobs"], ["--requeue"],
+    ["--exclude-file", "x"], ["--notify", "a://1"], ["--notify", "b://2"], ["--on-incident", "cat > a"],
+    ["--prometheus", "a.prom"], ["--config", "/dev/null"], ["--hang-timeout", "0.5"],
 ]  # fmt: skip
 ODD = [
     ["--hang-timeout", "0"],

@@ -27,7 +27,7 @@ class Alerter(Follower):
         self._run = run
         self._watcher: Watcher | None = None
         self._told: list[Incident] = []
-        self._speaks_for_the_job = False
+        self._spoke_last = False
         self._dispatch = Dispatch(run, self._say)
         self._metrics = Metrics(run, self._say) if run.settings.prometheus else None
 
@@ -39,16 +39,21 @@ class Alerter(Follower):
     def incident_told(self, watcher: "Watcher", case: "Case") -> None:
         self._watcher = watcher
         self._told.append(case.incident)
-        self._speaks_for_the_job = case.spoken_here
+        self._spoke_last = case.spoken_here
         if case.spoken_here:
             self._send(case.incident, str(case.folder.absolute()) if case.folder else None)
 
     def attempt_ended(self, watcher: "Watcher", status: int) -> None:
         self.keep_up(watcher)
+        for incident in watcher.scribe.incidents:  # a bare exit status is an incident that is not printed
+            if self._speaks_for_the_job and not any(incident is told for told in self._told):
+                self._send(incident, None)
+        self._told.clear()
 
     def run_ended(self, report: RunReport) -> None:
-        if report.exit_status and not report.cancelled_by and (self._speaks_for_the_job or not self._run.shared_folder):
-            self._tell_of_the_end(report)
+        is_news = self._run.settings.max_restarts or not report.incidents
+        if report.exit_status and not report.cancelled_by and is_news and self._speaks_for_the_job:
+            self._dispatch.send(self._alert(None, None, report))
         if self._metrics:
             self._metrics.finish(report)
         self._dispatch.finish()
@@ -60,20 +65,17 @@ class Alerter(Follower):
             self._say("an alert is still on its way, and is left to arrive in the background")
 
     @property
+    def _speaks_for_the_job(self) -> bool:
+        return self._spoke_last or not self._run.shared_folder
+
+    @property
     def _is_done(self) -> bool:
         return self._dispatch.is_done and (self._metrics is None or self._metrics.is_done)
 
-    def _tell_of_the_end(self, report: RunReport) -> None:
-        last = report.incidents[-1] if report.incidents else None
-        if last and not any(last is told for told in self._told):  # a bare exit status is not printed
-            self._send(last, None, report)
-        elif last is None or self._run.settings.max_restarts:
-            self._dispatch.send(self._alert(None, None, report))
-
-    def _send(self, incident: Incident, folder: str | None, ending: RunReport | None = None) -> None:
+    def _send(self, incident: Incident, folder: str | None) -> None:
         if self._metrics:
             self._metrics.note_incident(incident)
-        self._dispatch.send(self._alert(incident, folder, ending))
+        self._dispatch.send(self._alert(incident, folder, None))
 
     def _alert(self, incident: Incident | None, folder: str | None, ending: RunReport | None) -> Alert:
         return Alert(

@@ -21,6 +21,7 @@ from stallwart.privacy.secrets import Scrubber
 from stallwart.privacy.structures import map_text
 from stallwart.terminal.console import to_json
 from stallwart.terminal.text import printable, shorten
+from stallwart.watch import signals
 
 URL_DEADLINE = 60.0
 COMMAND_DEADLINE = 600.0
@@ -58,7 +59,7 @@ class Courier:
             each.shutdown()
 
     def _is_tiresome(self, alert: Alert) -> bool:
-        if alert.incident is None or alert.exit_status is not None:
+        if alert.incident is None:
             return False
         incident, now = alert.incident, time.monotonic()
         kind = (incident.symptom, *(cause.id for cause in incident.causes[:1]))
@@ -104,7 +105,10 @@ def _without_parts_of(url: str, text: str) -> str:
 
 
 def main() -> None:
-    signal.pthread_sigmask(signal.SIG_SETMASK, ())  # the supervisor's mask would reach the user's command
+    # A scheduler signals every process of a job. Unlike the mask that we inherit, a handler does not reach children.
+    for number in (signal.SIGTERM, *signals.WARNING):
+        signal.signal(number, lambda *_: None)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
     os.nice(5)
     courier = Courier(msgspec.convert(json.loads(sys.stdin.buffer.readline()), Receivers))
     delivered = False
@@ -112,6 +116,7 @@ def main() -> None:
         if line.endswith(b"\n"):  # else the supervisor was killed in mid-sentence
             courier.deliver(msgspec.convert(json.loads(line), Alert))
             delivered = True
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
     if not delivered:
         courier.check()
     courier.finish()

@@ -32,9 +32,10 @@ class Dispatch:
 
     def send(self, alert: Alert) -> None:
         if self._receivers.urls or (self._receivers.command and alert.incident):
-            self._alerts.put(alert)
             if not self.is_delivering:
+                self._alerts = queue.SimpleQueue()
                 self._delivery = self._start(self._alerts)
+            self._alerts.put(alert)
 
     def finish(self) -> None:
         self._alerts.put(None)

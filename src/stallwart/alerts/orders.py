@@ -11,7 +11,7 @@ class Receivers(Struct, kw_only=True):
 
 
 class Alert(Struct, kw_only=True):
-    """Of an incident, of the end of a failed run, or of both."""
+    """Of an incident, or of the end of a failed run."""
 
     run_id: str
     host: str

@@ -18,7 +18,7 @@ def send(url: str, message: tuple[str, str] | None) -> tuple[int, str]:
     try:
         import apprise
     except ImportError:
-        return UNUSABLE, "it needs Apprise, which comes with Stallwart's extra `alerts`: pip install apprise"
+        return UNUSABLE, "it needs the extra `alerts`; in Stallwart's environment, run: pip install apprise"
     complaint = _FirstComplaint(logging.WARNING)
     logging.getLogger("apprise").addHandler(complaint)
     receiver = apprise.Apprise()

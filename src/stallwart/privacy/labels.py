@@ -24,6 +24,9 @@ _OF_A_MODEL = {
     "mask", "max", "ms", "new", "next", "num", "output", "pad", "padding", "per", "prefix", "sep", "special", "start",
     "stop", "unexpected", "unk", "unknown", "video", "vision",
 }  # fmt: skip
+CLUES = ("pass", "secret", "key", "token", "auth", "cookie", "cred", "jwt", "hook", "dsn", "_pat", "pw", "signature",
+         "string", "notify")  # fmt: skip
+"""Every label of a secret holds one of these."""
 _NO_VALUE = re.compile(r"(?i)true|false|none|null|yes|no|on|off|[01]?|\*+|\$\{?\w+\}?|<[^<>]*>")
 _NUMBER = re.compile(r"[-+]?[0-9]{1,7}(?:\.[0-9]*)?(?:e[-+]?[0-9]+)?(?:[mun]?s)?")
 

@@ -6,11 +6,12 @@ import re
 from collections.abc import Iterable, Iterator
 from importlib import resources
 
+from stallwart.cluster.slurm import expand_hosts
 from stallwart.privacy.addresses import Addresses, versions_in
-from stallwart.privacy.hostlists import HOST_LIST, expand
-from stallwart.privacy.sightings import Sightings
+from stallwart.privacy.sightings import HOST_FIELD, USER_FIELD, Sightings
 
 _ATOM = re.compile(r"[^\W_]+")
+_HOST_LIST = re.compile(r"(?<![\w.-])[A-Za-z][\w.-]{0,62}\[[0-9][0-9,-]{0,4000}\]")
 _MAIL = re.compile(r"(?<![\w.+-])(?!git@)[\w.+-]{1,64}@(?:[A-Za-z0-9-]{1,63}\.){1,6}[A-Za-z]{2,24}\b(?<!\.service)")
 _WORDS_OF_CODE = (
     "admin app base build client config data default dev docker env lib lightning local login main master model module"
@@ -27,6 +28,8 @@ _BEFORE = {
     ),
 }
 _AFTER = {"user": re.compile(r"@|:\*\*\*@"), "host": re.compile(r":[0-9]+[:\]]|, GPU [0-9]| kernel:")}
+_ALSO_HOSTS = ("place", "source")
+"""Fields that hold a host among other things."""
 _ON = re.compile(r"\b(?:on|On|ON|of) $")
 _END_OF_PHRASE = re.compile(r"[.,:;)]|$")
 
@@ -58,11 +61,15 @@ class Anonymiser:
         for name in self._aliases:
             self._lengths.setdefault(_ATOM.findall(name)[0], set()).add(len(name))
 
+    def labelled(self, label: str, text: str) -> str:
+        is_a_name = label in _ALSO_HOSTS or USER_FIELD.fullmatch(label) or HOST_FIELD.fullmatch(label)
+        return (is_a_name and self._aliases.get(text.lower())) or self.text(text)
+
     def text(self, text: str) -> str:
         if "@" in text:
             text = _MAIL.sub(self._mail, text)
         if "[" in text:
-            text = HOST_LIST.sub(self._host_list, text)
+            text = _HOST_LIST.sub(self._host_list, text)
         parts, done = [], 0
         for atom in _ATOM.finditer(text):
             if (lengths := self._lengths.get(atom[0].lower())) and atom.start() >= done:
@@ -80,7 +87,10 @@ class Anonymiser:
             name = text[start:end].lower()
             if end > len(text) or name not in self._aliases or text[end : end + 1].isalnum():
                 continue
-            if not _is_a_word(name) or any(_stands_as(kind, text, start, end) for kind in self._kinds[name]):
+            is_in_a_compound = len(name) < 3 and {text[start - 1 : start], text[end : end + 1]} & {"-", "_"}
+            if not (_is_a_word(name) or is_in_a_compound) or any(
+                _stands_as(kind, text, start, end) for kind in self._kinds[name]
+            ):
                 return name
         return None
 
@@ -91,8 +101,8 @@ class Anonymiser:
         return self._mails.setdefault(match[0].lower(), f"mail{len(self._mails) + 1}@example.invalid")
 
     def _host_list(self, match: re.Match[str]) -> str:
-        hosts = [host.lower() for host in expand(match[1], match[2])]
-        if not any(host in self._aliases for host in hosts):
+        hosts = [host.lower() for host in expand_hosts(match[0])]
+        if not any(self._kinds.get(host) == ["host"] for host in hosts):
             return match[0]
         for host in hosts:
             self._aliases[host] = self._aliases.get(host) or next(self._fresh_hosts)
@@ -108,7 +118,7 @@ def _stands_as(kind: str, text: str, start: int, end: int) -> bool:
         return True
     if kind == "user":
         return text[start:end] == "root" and bool(re.search(r"(?<![\w.])/$", before))
-    return end - start == len(text) or bool(_ON.search(before) and _END_OF_PHRASE.match(text, end))
+    return bool(_ON.search(before) and _END_OF_PHRASE.match(text, end))
 
 
 def _is_a_word(name: str) -> bool:

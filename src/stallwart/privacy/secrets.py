@@ -2,10 +2,10 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import islice, pairwise
 
-from stallwart.privacy.labels import is_secret, kind_of
+from stallwart.privacy.labels import CLUES, is_secret, kind_of
 
 REMOVED = "***"
 _SHORTEST_KNOWN = 6
@@ -14,18 +14,28 @@ _ORDINARY = r"[a-z]{,11}|[0-9]{,7}|~?(?:/[\w.-]{1,30})+"
 """So is a plain word, a small number or the path of a key's file."""
 
 # Patterns are compiled on first use. Each begins at the edge of a word and consumes it, or is bounded in length.
+_PREFIXES = (
+    "hf_", "api_org_", "ghp_", "gho_", "ghu_", "ghs_", "ghr_", "npm_", "r8_", "gsk_",
+    "sk_live_", "rk_live_", "sk_test_",
+)  # fmt: skip
+_PREFIXES_OF_ANY_WORD = (
+    "github_pat_", "wandb_v1_", "dckr_pat_", "glpat-", "gldt-", "glrt-", "glcbt-", "xoxb-", "xoxp-", "xoxa-", "xoxe-",
+    "xapp-", "sk-", "pypi-", "nvapi-", "xai-", "AIza", "ya29.", "hvs.",
+)  # fmt: skip
+_TOKEN_CLUES = (*map(str.lower, _PREFIXES + _PREFIXES_OF_ANY_WORD), "eyj", "akia", "asia", "dapi", "local-", ":aa")
 _TOKEN = (
     r"(?<![\w-])eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]*"
     r"|(?:(?<![A-Za-z0-9])|(?<=\\[nt])|(?<=%[23][0-9A-F]))(?:"
-    r"(?:hf|api_org|gh[pousr]|npm|r8|gsk|[sr]k_live|[sr]k_test)_[A-Za-z0-9]{16,}"
-    r"|(?:github_pat_|wandb_v1_|dckr_pat_|gl(?:pat|dt|rt|cbt)-|xox[a-z]-|xapp-|sk-|pypi-|nvapi-|xai-|AIza|ya29\.|hvs\.)"
-    r"[\w-]{16,}"
+    rf"(?:{'|'.join(_PREFIXES)})[A-Za-z0-9]{{16,}}"
+    rf"|(?:{'|'.join(map(re.escape, _PREFIXES_OF_ANY_WORD))})(?=[\w-]{{0,40}}[0-9A-Z])[\w-]{{16,}}"
     r"|(?:AKIA|ASIA)[A-Z0-9]{16}|dapi[0-9a-f]{32}|local-[0-9a-f]{40}|(?:bot)?[0-9]{8,10}:AA[\w-]{30,}"
     r")"
 )
 _PRIVATE_KEY = (
-    r"(-----BEGIN [A-Z ]{0,30}PRIVATE KEY[A-Z ]{0,10}-----)((?s:.){0,8000}?(?=-----(?:END|BEGIN) )|[\w+/=\s\\]*)"
+    r"(-----BEGIN [A-Z ]{0,30}PRIVATE KEY[A-Z ]{0,10}-----)"
+    r"((?s:(?!-----BEGIN ).){0,16000}?(?=-----END )|(?:(?:\s|\\n){0,40}[A-Za-z0-9+/=]{20,})+)"
 )
+_WORD_CLUES = ("authorization", "cookie", "bearer", "login", "sshpass", "curl")
 _AFTER_WORDS = (
     r"(?i)\b((?:authorization|cookie)\\?[\"']?[ \t]{0,4}:[ \t]{0,4}(?:b?\\?[\"'])?)[^\r\n\"'\\]+"
     r"|\b(bearer[ \t]|wandb login(?: --[a-z]{1,12}){0,3} )[\w.~+/=-]{12,}"
@@ -83,11 +93,10 @@ class Scrubber:
         text = self.without_known(text)
         if "PRIVATE KEY" in text:
             text = re.sub(_PRIVATE_KEY, lambda key: key[1] + REMOVED + "\n" * key[2].count("\n"), text)
-        if "://" in text:
-            text = re.sub(_URL, _without_credentials, text)
-        text = re.sub(_TOKEN, REMOVED, text)
-        text = re.sub(_AFTER_WORDS, lambda match: (match[1] or match[2] or match[3]) + REMOVED, text)
-        return _without_labelled_values(text)
+        text = _in_lines_with(("://",), text, lambda line: re.sub(_URL, _without_credentials, line))
+        text = _in_lines_with(_TOKEN_CLUES, text, lambda line: re.sub(_TOKEN, REMOVED, line))
+        text = _in_lines_with(_WORD_CLUES, text, lambda line: re.sub(_AFTER_WORDS, _only_the_words, line))
+        return _in_lines_with(CLUES, text, _without_labelled_values)
 
     def command(self, command: list[str]) -> list[str]:
         self.learn_command(command)
@@ -117,6 +126,22 @@ def scrub_command(command: list[str]) -> list[str]:
 
 def scrub_environment(environment: Mapping[str, str]) -> dict[str, str]:
     return Scrubber().environment(environment)
+
+
+def _in_lines_with(clues: tuple[str, ...], text: str, change: Callable[[str], str]) -> str:
+    """Looking for plain words first is many times quicker than the patterns, and a restart waits for this."""
+    lower = text.lower()
+    if not (present := [clue for clue in clues if clue in lower]):
+        return text
+    if "\n" not in text:
+        return change(text)
+    has_clue = re.compile("|".join(map(re.escape, present))).search
+    pairs = zip(text.split("\n"), lower.split("\n"), strict=True)
+    return "\n".join(change(line) if has_clue(lowered) else line for line, lowered in pairs)
+
+
+def _only_the_words(match: re.Match[str]) -> str:
+    return (match[1] or match[2] or match[3]) + REMOVED
 
 
 def _takes(option: str, value: str) -> bool:

@@ -2,7 +2,7 @@
 
 import functools
 import typing
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, Literal, TypeVar
 
 from msgspec import Struct, structs
@@ -14,36 +14,38 @@ _IDENTIFIERS = {"cause", "check", "id", "kind", "rules", "run_id"}
 
 def map_text(value: Value, change: Callable[[str], str]) -> Value:
     """Return a copy with each string changed."""
-    return typing.cast(Value, _map(value, change))
+    return map_labelled(value, lambda _, text: change(text))
 
 
-def _map(value: Any, change: Callable[[str], str]) -> Any:
-    if isinstance(value, str):
-        return change(value)
-    if isinstance(value, Struct):
-        fields = {name: _map(getattr(value, name), change) for name in _fields_with_text(type(value))}
-        return structs.replace(value, **fields) if fields else value
-    if isinstance(value, dict):
-        return {_map(key, change): _map(item, change) for key, item in value.items()}
-    if isinstance(value, list | tuple | set) and not _is_numbers(value):
-        return type(value)(_map(item, change) for item in value)
-    return value
+def map_labelled(value: Value, change: Callable[[str, str], str]) -> Value:
+    """The same, where the change depends on the name of the field or key that holds the string."""
+
+    def walk(part: Any, label: str) -> Any:
+        if isinstance(part, str):
+            return change(label, part)
+        if isinstance(part, Struct):
+            labels = {name: f"{label}_name" if name == "name" else name for name in _fields_with_text(type(part))}
+            fields = {name: walk(getattr(part, name), own) for name, own in labels.items()}
+            return structs.replace(part, **fields) if fields else part
+        if isinstance(part, dict):
+            return {walk(key, label): walk(item, key if isinstance(key, str) else label) for key, item in part.items()}
+        if isinstance(part, list | tuple | set) and not _is_numbers(part):
+            return type(part)(walk(item, label) for item in part)
+        return part
+
+    return typing.cast(Value, walk(value, ""))
 
 
-def labelled_text(value: Any, label: str = "") -> Iterator[tuple[str, str]]:
-    """Yield each string, with the name of the field or key that holds it."""
-    if isinstance(value, str):
-        yield label, value
-    elif isinstance(value, Struct):
-        for name in _fields_with_text(type(value)):
-            yield from labelled_text(getattr(value, name), name)
-    elif isinstance(value, dict):
-        for key, item in value.items():
-            yield from labelled_text(key, label)
-            yield from labelled_text(item, key if isinstance(key, str) else label)
-    elif isinstance(value, list | tuple | set) and not _is_numbers(value):
-        for item in value:
-            yield from labelled_text(item, label)
+def labelled_text(value: object) -> set[tuple[str, str]]:
+    """Return each string with its label."""
+    found = set()
+
+    def note(label: str, text: str) -> str:
+        found.add((label, text))
+        return text
+
+    map_labelled(value, note)
+    return found
 
 
 def _is_numbers(values: Any) -> bool:

@@ -2,41 +2,40 @@
 
 import contextlib
 import functools
-import getpass
-import itertools
+import os
+import pwd
 import socket
 from collections.abc import Iterator
 
 from stallwart.privacy.labels import is_secret
 from stallwart.privacy.names import Anonymiser
 from stallwart.privacy.secrets import REMOVED, Scrubber
-from stallwart.privacy.structures import labelled_text, map_text
+from stallwart.privacy.structures import labelled_text, map_labelled
 from stallwart.report.dossier import Dossier
 
 
 def conceal(dossier: Dossier, *, keep_names: bool) -> Dossier:
     """Return a copy without secrets and, unless they are kept, with aliases for users, hosts and addresses."""
     scrubber = Scrubber()
-    labelled = set(labelled_text(dossier))
-    scrubber.learn(labelled)
+    scrubber.learn(labelled_text(dossier))
     for entry in dossier.entries:
         scrubber.learn_text(entry.output)
-    too_short_to_learn = {text for label, text in labelled if is_secret(label, text)}
 
     @functools.cache
-    def scrubbed(text: str) -> str:
-        return REMOVED if text in too_short_to_learn else scrubber.text(text.encode(errors="replace").decode())
+    def scrubbed(label: str, text: str) -> str:
+        return REMOVED if is_secret(label, text) else scrubber.text(text.encode(errors="replace").decode())
 
-    dossier = map_text(dossier, scrubbed)
+    dossier = map_labelled(dossier, scrubbed)
     if not keep_names:
         commands = [("", " ".join(record.command)) for record in (dossier.run, *dossier.remedies) if record]
-        anonymiser = Anonymiser(itertools.chain(labelled_text(dossier), commands, _this_account()))
-        dossier = map_text(dossier, functools.cache(anonymiser.text))
+        anonymiser = Anonymiser([*labelled_text(dossier), *commands, *_this_account()])
+        dossier = map_labelled(dossier, functools.cache(anonymiser.labelled))
     dossier.names_kept = keep_names
     return dossier
 
 
 def _this_account() -> Iterator[tuple[str, str]]:
     yield "host", socket.gethostname()
-    with contextlib.suppress(OSError, KeyError, ImportError):  # a container's user may have no name
-        yield "user", getpass.getuser()
+    yield from ((name, os.environ.get(name, "")) for name in ("USER", "LOGNAME", "SUDO_USER"))
+    with contextlib.suppress(KeyError):  # a container's user may have no name
+        yield "user", pwd.getpwuid(os.getuid()).pw_name

@@ -47,8 +47,7 @@ def overview(dossier: Dossier) -> Table:
 
 
 def _overview(dossier: Dossier) -> Iterator[tuple[str, str]]:
-    run, job = dossier.run, dossier.evidence.job
-    if run:
+    if run := dossier.run:
         if run.command:
             yield "Command", Code(shorten(shlex.join(run.command), 2000))
         status = "" if run.exit_status is None else f", with status {run.exit_status}"
@@ -61,11 +60,11 @@ def _overview(dossier: Dossier) -> Iterator[tuple[str, str]]:
     if dossier.main:
         which = f"; the last of {len(dossier.entries)}" if len(dossier.entries) > 1 else ""
         yield "Incident", moment(dossier.main.incident.detected_at) + which
-    hosts = {each.host for each in dossier.timelines} or {(run and run.host) or (job and job.host)} - {None}
-    ranks = {rank for each in dossier.timelines for rank in each.ranks}
+    hosts = dossier.ranks_by_host
+    ranks = set().union(*hosts.values())
     ranks.update(rank for party in (dossier.main.incident.parties if dossier.main else []) for rank in party.ranks)
     if hosts:
-        where = count(len(hosts), "host") if len(hosts) > 1 else str(next(iter(hosts)))
+        where = count(len(hosts), "host") if len(hosts) > 1 else next(iter(hosts))
         yield "Ran on", where + (f", with {count(len(ranks), 'rank')}" if len(ranks) > 1 else "")
 
 
@@ -138,6 +137,9 @@ def _remedy(record: RunRecord) -> Iterator[tuple[str, str]]:
         yield f"`stallwart stress` for {span(record.seconds)}", f"{record.summary}{f' ({results})' if results else ''}"
     else:
         yield "`stallwart bisect`", record.summary or ""
+        for switch in (record.bisection or {}).get("switches", []):
+            if switch.get("trials"):
+                yield Code(switch["change"]), f"{switch['status'].replace('_', ' ').capitalize()}: {switch['reason']}"
 
 
 def _changes(dossier: Dossier) -> Section | None:

@@ -38,5 +38,16 @@ class Dossier(Struct, kw_only=True):
         return (self.main and self.main.evidence) or Evidence()
 
     @property
+    def ranks_by_host(self) -> dict[str, set[int]]:
+        job = self.evidence.job
+        parts = [(each.host, each.ranks) for each in self.timelines]
+        parts += [(each.host, each.ranks) for each in job.nodes.members] if job and job.nodes else []
+        host = job.host if job else self.run.host if self.run else None
+        found: dict[str, set[int]] = {host: set()} if host and not parts else {}
+        for host, ranks in parts:
+            found.setdefault(host, set()).update(ranks)
+        return found
+
+    @property
     def machine(self) -> Machine | None:
         return self.evidence.machine or (self.run.machine if self.run else None)

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 
 from stallwart.diagnose.job.frames import as_text
+from stallwart.diagnose.knowledge import built_in_knowledge
 from stallwart.evidence.job import Error, Process
 from stallwart.evidence.log import LogEvidence
 from stallwart.report.blocks import Block, Listing, Section
@@ -14,6 +15,7 @@ from stallwart.terminal.text import shorten
 _MOST_STACKS = 16
 _MOST_THREADS = 6
 _LAST_LINES = 80
+_FATES = {"handling": "; it was being handled", "thread": "; it ended only a thread"}
 _LINES_BEFORE, _LINES_AFTER = 30, 6
 
 
@@ -26,11 +28,13 @@ def _first_error(entry: Entry) -> Iterator[Block]:
     processes = _processes(entry)
     blamed = [each for each in processes if culprit and (each.pid, each.rank) == (culprit.pid, culprit.rank)]
     # The others' errors, such as a time-out, only follow from what the culprit did.
-    raised = [(error, each) for each in blamed or processes for error in each.errors if error.fate != "handling"]
+    raised = [(error, each) for each in blamed or processes for error in each.errors]
+    raised = [pair for pair in raised if pair[0].fate != "handling"] or (raised if blamed else [])
     cited = [each for cause in incident.causes[:1] for each in cause.evidence if each.line and each.source == "output"]
     if raised:
         error, process = min(raised, key=lambda pair: (pair[0].fate == "thread", pair[0].time))
-        yield Listing(list(_traceback(error)), f"In {_name(process)}, at {moment(error.time)}", end_matters=True)
+        caption = f"In {_name(process)}, at {moment(error.time)}{_FATES.get(error.fate, '')}"
+        yield Listing(list(_traceback(error)), caption, end_matters=True)
     elif incident.symptom == "hang":
         yield "None was seen: the job stopped making progress."
     elif cited and (lines := lines_of(entry.output)):
@@ -96,7 +100,10 @@ def kernel_lines(dossier: Dossier) -> Section:
 
 
 def _texts(logs: list[LogEvidence]) -> list[str]:
-    return [each.text + (f"  [{each.count} times]" if each.count > 1 else "") for log in logs for each in log.events]
+    """A rule for a job's output can also match a harmless line of the boot."""
+    for_output = {rule.id for rule in built_in_knowledge().rules.values() if not (rule.kernel or rule.xid or rule.sxid)}
+    events = [each for log in logs for each in log.events if set(each.rules) - for_output or "NVRM" in each.text]
+    return [each.text + (f"  [{each.count} times]" if each.count > 1 else "") for each in events]
 
 
 def output(entry: Entry) -> Section | None:

@@ -48,7 +48,7 @@ class Grid:
 
 def make_grid(parts: list[tuple[Timeline, Stretch]]) -> Grid | None:
     """Raises UserError if a timeline is damaged."""
-    parts = [(timeline, stretch) for timeline, stretch in parts if stretch.end > stretch.start]
+    parts = [(timeline, stretch) for timeline, stretch in parts if stretch.end - stretch.start >= 1]
     if not parts:
         return None
     start = min(timeline.began_at + stretch.start for timeline, stretch in parts)

@@ -15,7 +15,9 @@ LIMIT = 60_000
 _ALLOWANCES = ((80, 2000), (40, 600), (20, 300), (10, 200), (4, 120), (1, 80))
 """The lines of a listing or rows of a table, and the characters of each: the first pair that fits is used."""
 _FOLDED_LINES = 45
-_MARKUP = re.compile(r"[\\`*_\[\]<>#@&~|$^{}]|://|www\.|:[+-]?[A-Za-z][\w+-]*:|(?<![0-9]):[0-9+-]+:|![0-9]|(?i:gh)-[0-9]")
+_MARKUP = re.compile(
+    r"[\\`*_\[\]<>#@&~|$^{}]|://|www\.|:[+-]?[A-Za-z][\w+-]*:|(?<![0-9]):[0-9+-]+:|![0-9]|(?i:gh)-[0-9]"
+)
 _PIECE = re.compile(r"`([^`]+)`|(\S+)|\s+")
 
 

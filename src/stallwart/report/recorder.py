@@ -21,7 +21,6 @@ from stallwart.watch.followers import Follower, Run
 
 if TYPE_CHECKING:
     from stallwart.diagnosis import RunReport
-    from stallwart.evidence.bundle import Evidence
     from stallwart.evidence.gpu import GpuSample
     from stallwart.watch.job import Job
     from stallwart.watch.scribe import Case
@@ -32,7 +31,8 @@ _RECENT_SAMPLES = 900
 _CLOSE_UP_SLOTS = 200
 _LEAD_SECONDS = 90
 _SAVE_SECONDS, _SHARE_SECONDS = 60.0, 300.0
-_LAST_WAIT_SECONDS = 1.0
+_SHORTEST_RUN = 2.0
+_LAST_WAIT_SECONDS = 2.0
 
 
 def follow(run: Run) -> Follower | None:
@@ -54,31 +54,22 @@ class Recorder(Follower):
     def keep_up(self, watcher: "Watcher") -> None:
         self._sample(watcher.job)
         # Often while the run is young, so that a kill costs at most a fifth of it.
-        if self._now - self._saved_at >= min(_SAVE_SECONDS, max(2, self._now / 5)):
+        if self._now - self._saved_at >= min(_SAVE_SECONDS, max(_SHORTEST_RUN, self._now / 5)):
             self._save(share=self._now - self._shared_at >= min(_SHARE_SECONDS, max(10, self._now / 2)))
 
-    def add_evidence(self, watcher: "Watcher", evidence: "Evidence") -> None:
-        from stallwart.privacy.leaks import remove_from_evidence
-
-        remove_from_evidence(evidence, self._run.environment, self._run.command)
-
     def incident_told(self, watcher: "Watcher", case: "Case") -> None:
-        from stallwart.privacy.leaks import remove_from_output
-
         self._sample(watcher.job)
         self._close_ups.append(functools.cache(functools.partial(_close_up, list(self._recent))))
         self._save(share=True)
-        if case.folder:
-            remove_from_output(case.folder / "output.log", case.output, self._run.environment, self._run.command)
 
     def attempt_ended(self, watcher: "Watcher", status: int) -> None:
         self._sample(watcher.job)
 
     def run_ended(self, report: "RunReport") -> None:
-        if len(self._recent) > 1:
-            self._save(share=True)
-        self._own_writer.wait(_LAST_WAIT_SECONDS)
-        self._shared_writer.wait(_LAST_WAIT_SECONDS)
+        self._save(share=True)
+        end = time.monotonic() + _LAST_WAIT_SECONDS
+        for writer in (self._own_writer, self._shared_writer):
+            writer.wait(end - time.monotonic())
 
     def _sample(self, job: "Job") -> None:
         now = self._now = max(self._now, time.time() - self._run.began_at)
@@ -97,6 +88,8 @@ class Recorder(Follower):
         self._whole.add(slot)
 
     def _save(self, *, share: bool) -> None:
+        if self._now < _SHORTEST_RUN:
+            return
         run, used, host = self._run, self._counter.gpus, printable(socket.gethostname())
         cards = [
             Card(index=index, name=name, ranks=sorted(used[index]) if index in used else None)

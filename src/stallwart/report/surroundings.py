@@ -3,7 +3,7 @@
 import collections
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from stallwart import __version__
 from stallwart.diagnose.knowledge import built_in_knowledge
@@ -63,10 +63,9 @@ def topology(dossier: Dossier) -> Section:
 
 
 def _hosts(dossier: Dossier) -> Iterator[Block]:
-    ranks: dict[str, list[int]] = collections.defaultdict(list)
+    ranks = dossier.ranks_by_host
     cards: dict[str, dict[int, str]] = collections.defaultdict(dict)
     for timeline in dossier.timelines:
-        ranks[timeline.host] += timeline.ranks
         cards[timeline.host] |= {card.index: card.name or "GPU" for card in timeline.gpus}
     if len(ranks) > 1:
         culprit = dossier.main and dossier.main.incident.culprit
@@ -91,7 +90,7 @@ def _gpu_row(gpu: GpuIdentity, dossier: Dossier) -> list[str]:
     return [str(gpu.index), gpu.name or "", memory, address, lanes, _numbers(ranks), uuid]
 
 
-def _numbers(ranks: list[int]) -> str:
+def _numbers(ranks: Iterable[int]) -> str:
     return shorten(name_ranks(ranks).partition(" ")[2], 60)
 
 

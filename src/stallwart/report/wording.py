@@ -21,7 +21,7 @@ def name_party(party: Party) -> str:
     if party.name or not party.ranks:
         return party.name or (f"pid {party.pids[0]}" if party.pids else "the job")
     named = name_ranks(party.ranks)
-    return named if len(named) <= 40 else f"{len(party.ranks):,} {named[:40].rpartition(',')[0]},..."
+    return named if len(named) <= 40 else f"{len(party.ranks):,} ranks: {named[6:36].rpartition(',')[0]},..."
 
 
 def source_of(citation: Citation) -> str:

@@ -39,6 +39,9 @@ def make_report(run: str | None, file_name: str, *, keep_names: bool) -> tuple[b
     if chosen.is_archive and _verdict(real.evidence) != _verdict(shared.evidence):
         advice = "" if keep_names else "; --keep-names may help"
         warnings.append(f"without its names and secrets, the evidence leads to another diagnosis{advice}")
+    hosts = [each.main.incident.culprit.host for each in (shared, real) if each.main and each.main.incident.culprit]
+    if len(set(hosts)) > 1 and len(real.ranks_by_host) > 1:
+        warnings.append(f"in the report, {hosts[0]} stands for {hosts[1]}")
     return chosen.render(shared), warnings
 
 

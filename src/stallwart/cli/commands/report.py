@@ -1,3 +1,4 @@
+import gc
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -42,6 +43,7 @@ def command(
     require_linux("report")
     from stallwart.report.writing import make_report
 
+    gc.disable()  # a large job's timelines are millions of small objects, none in a cycle
     file = None if output is None or str(output) == "-" else output
     if file:
         require_place_for("--output", file)
