@@ -59,6 +59,7 @@ class CheckpointerCallback(*_callback_classes()):  # type: ignore[misc]
         self._checkpoints: Checkpointer | None = None
         self._generators: Any = None
         self._global_step = 0
+        self._between_epochs = False
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stage != "fit":
@@ -68,18 +69,37 @@ class CheckpointerCallback(*_callback_classes()):  # type: ignore[misc]
         self._checkpoints = Checkpointer(self._folder, {"trainer": _TrainerState(trainer)}, **self._options)
         self._generators = GlobalGenerators(None).state() if self._checkpoints.restore() else None
 
+    def state_dict(self) -> dict[str, Any]:
+        return {"between_epochs": self._between_epochs}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._between_epochs = state_dict["between_epochs"]
+
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        if self._generators:  # Lightning has drawn numbers since, for its loaders and its sanity check
-            GlobalGenerators(None).load(self._generators)
         self._global_step = trainer.global_step
+        if self._generators:  # Lightning has drawn numbers since, for its loaders
+            GlobalGenerators(None).load(self._generators)
+
+    def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
+        if self._generators and self._between_epochs:
+            iter(trainer.fit_loop._data_fetcher)  # Lightning would go on with the last epoch's, which is used up
+        self._generators = None
+        self._count_step(trainer)
 
     def on_train_batch_end(self, trainer: Any, *_: object) -> None:
+        # Resumed from an epoch's last batch, Lightning would skip the epoch's end. That step is counted after it.
+        self._generators, self._between_epochs = None, bool(trainer.is_last_batch)
+        if not self._between_epochs:
+            self._count_step(trainer)
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        self._count_step(trainer)
+        self._close(failed=False)
+
+    def _count_step(self, trainer: Any) -> None:
         if self._checkpoints and trainer.global_step != self._global_step:  # else it accumulates gradients
             self._global_step = trainer.global_step
             self._checkpoints.step()
-
-    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
-        self._close(failed=False)
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self._close(failed=True)

@@ -1,4 +1,4 @@
-"""The two buffers of shared memory that a rank's snapshots alternate between."""
+"""A buffer of shared memory for a snapshot, and where to go when there is too little."""
 
 import contextlib
 import ctypes
@@ -83,10 +83,10 @@ class Buffer:
 
 def _reserve(length: int, folder: Path, warnings: Warnings) -> tuple[int, bool]:
     """Return a file whose every page exists, since a write to a missing one is a SIGBUS, and whether it is in RAM."""
-    if length > _SHARE_OF_FREE * (free := _free_memory()):
+    if not has_room_for(length):
         warnings.give(
             "memory",
-            f"{size(free)} of free memory is too little for a snapshot of {size(length)}; "
+            f"{size(_free_memory())} of free memory is too little for a snapshot of {size(length)}; "
             f"it is kept in a file in {folder} instead, which is slower",
         )
         return _allocate(_nameless_file(folder), length), False
@@ -118,6 +118,10 @@ def _allocate(descriptor: int, length: int) -> int:
             raise
         os.ftruncate(descriptor, length)
     return descriptor
+
+
+def has_room_for(length: int) -> bool:
+    return length <= _SHARE_OF_FREE * _free_memory()
 
 
 def _free_memory() -> int:

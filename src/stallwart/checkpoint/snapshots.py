@@ -11,7 +11,7 @@ from stallwart.checkpoint import inspection
 from stallwart.checkpoint.capture import Capture, Piece, is_ordinary
 from stallwart.checkpoint.holders import Holder
 from stallwart.checkpoint.link import Keeper
-from stallwart.checkpoint.memory import Buffer
+from stallwart.checkpoint.memory import Buffer, has_room_for
 from stallwart.checkpoint.notices import Warnings, size
 from stallwart.checkpoint.store.snapshot import Mark, set_mark
 from stallwart.checkpoint.team import Team
@@ -49,7 +49,7 @@ class Snapshots:
             if confer and self._team.size > 1:
                 capture.share_copies()
             capture.lay_out()
-            slot = 1 - (self._newest if self._keeper.writing is None else self._keeper.writing)
+            slot = self._free_slot(capture.length)
             making_at = time.monotonic()
             larger = self._larger_buffers(slot, capture) if fit else None
             began += time.monotonic() - making_at
@@ -62,6 +62,14 @@ class Snapshots:
                 self._newest, self.newest_step, self._ordered = slot, step, False
         self.seconds = time.monotonic() - began
         return fit
+
+    def _free_slot(self, length: int) -> int:
+        """While the disk is still at an older snapshot, only a third buffer spares the newest without a wait."""
+        self._keeper.catch_up()
+        slot = min({0, 1, 2} - {self._newest, self._keeper.writing})
+        if slot == 2 and slot not in self._buffers and not has_room_for(2 * length):
+            return self._newest
+        return slot
 
     def _all(self, true: bool) -> bool:
         return not self._team.most([int(not true)])[0]
@@ -89,7 +97,7 @@ class Snapshots:
             return made
         length = int(capture.length * (1 + (_GROWTH_SHARE if old else _SPARE_SHARE))) + _SPARE_BYTES
         try:
-            for each in [slot] if old else [0, 1]:
+            for each in [slot] if self._buffers else [0, 1]:
                 made[each] = Buffer(length, self._folder, next(iter(capture.gpus), None), self._warnings)
         except OSError as error:
             self._adopt(made, keep=False)

@@ -46,7 +46,7 @@ class Writer:
         outcome, shared = Outcome(), False
         for taken in sorted(filter(None, map(snapshot.read, descriptors)), key=lambda each: -each.step):
             if shared and taken.mark != Mark.ORDERED:
-                break
+                continue
             try:
                 self._write(taken)
                 if outcome.step is None:

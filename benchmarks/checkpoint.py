@@ -1,0 +1,227 @@
+"""How long saving stalls training on a GPU, beside PyTorch's own ways and the bare copy.
+
+python benchmarks/checkpoint.py [--gigabytes 2.1 21] [--folder DIR] [--seconds 20] [stall] [overhead] [rescue]
+"""
+
+import argparse
+import contextlib
+import os
+import shutil
+import signal
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import warnings
+from pathlib import Path
+
+import psutil
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
+from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
+
+from stallwart.checkpoint import Checkpointer
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+LAYERS = 14
+
+
+class Training:
+    """A transformer with AdamW: 672 tensors, whatever the size."""
+
+    def __init__(self, gigabytes):
+        self.width = width = 8 * max(1, round((gigabytes * 1e9 / (12 * 12 * LAYERS)) ** 0.5 / 8))
+        with torch.device(DEVICE):
+            layers = (torch.nn.TransformerEncoderLayer(width, 1, 4 * width, batch_first=True) for _ in range(LAYERS))
+            self.model = torch.nn.Sequential(*layers)
+        self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=1e-5, fused=True)
+        self.objects = {"model": self.model, "optimizer": self.optimizer}
+        self.step()
+        moments = (tensor for state in self.optimizer.state.values() for tensor in state.values())
+        self.tensors = [*self.model.state_dict().values(), *moments]
+        self.gigabytes = sum(tensor.nbytes for tensor in self.tensors) / 1e9
+
+    def step(self, batch=1):
+        with torch.autocast(DEVICE, torch.bfloat16, enabled=DEVICE == "cuda"):
+            self.model(torch.randn(batch, 128, self.width, device=DEVICE)).square().mean().backward()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+
+    def state(self):
+        return {name: subject.state_dict() for name, subject in self.objects.items()}
+
+
+def timed(work):
+    """Return the seconds until the weights may be changed again."""
+    synchronize = torch.cuda.synchronize if DEVICE == "cuda" else lambda: None
+    synchronize()
+    began = time.perf_counter()
+    work()
+    synchronize()
+    return time.perf_counter() - began
+
+
+def verdict(met):
+    return "met" if met else "MISSED"
+
+
+def bare_copy(training):
+    pairs = [(torch.empty_like(t, device="cpu", pin_memory=t.is_cuda), t) for t in training.tensors]
+    return statistics.median(timed(lambda: [to.copy_(t, non_blocking=True) for to, t in pairs]) for _ in range(7))
+
+
+def snapshots(training, folder):
+    """Return the median stall. The keeper is writing during all but the first."""
+    memory = psutil.Process().memory_info().rss
+    with Checkpointer(folder, training.objects, every=1, keep=1, write_every=3600) as checkpoints:
+        first, stalls = timed(checkpoints.step), []
+        for _ in range(9):
+            training.step()
+            stalls.append(timed(checkpoints.step))
+        memory = (psutil.Process().memory_info().rss - memory) / 1e9
+        checkpoints.save()
+        write = timed(lambda: (checkpoints.step(), checkpoints.save()))
+    with Checkpointer(folder, training.objects) as checkpoints:
+        restore = timed(checkpoints.restore)
+    print(f"  Checkpointer: {statistics.median(stalls):.4f} s, at most {max(stalls):.4f} s; the first {first:.2f} s")
+    print(f"    {memory:.2f} GB of host memory; on disk after {write:.2f} s; verified and restored in {restore:.2f} s")
+    return statistics.median(stalls)
+
+
+def torch_save(training, folder, rounds):
+    folder.mkdir()
+    return min(timed(lambda: torch.save(training.state(), folder / "state.pt")) for _ in range(rounds))
+
+
+def async_save(training, folder, rounds, **settings):
+    """Return the shortest stall, each with the write before it over."""
+    stalls, answers = [], []
+
+    def stage():
+        answers.append(dcp.async_save(training.state(), checkpoint_id=folder, **settings))
+        if staging := getattr(answers[-1], "staging_completion", None):
+            staging.result()
+
+    for _ in range(rounds):
+        stalls.append(timed(stage))
+        getattr(answers[-1], "upload_completion", answers[-1]).result()
+    return min(stalls)
+
+
+def async_save_at_its_best(training, folder, rounds):
+    """With pinned shared buffers that it uses again, and the writing in another process."""
+    on_gpu = DEVICE == "cuda"
+    options = StagingOptions(use_pinned_memory=on_gpu, use_async_staging=False, use_non_blocking_copy=on_gpu)
+    with contextlib.closing(DefaultStager(options)) as stager:
+        return async_save(
+            training, folder, rounds + 1, async_stager=stager, async_checkpointer_type=AsyncCheckpointerType.PROCESS
+        )
+
+
+def stall(options, folder):
+    os.environ.update(MASTER_ADDR="127.0.0.1", GLOO_SOCKET_IFNAME="lo")
+    dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=0, world_size=1)
+    met, target = True, folder / "stall"
+    for gigabytes in options.gigabytes:
+        training = Training(gigabytes)
+        print(f"stall for {training.gigabytes:.2f} GB in {len(training.tensors)} tensors on {DEVICE}")
+        ours = snapshots(training, target)
+        bare = bare_copy(training)
+        met &= ours <= 2 * bare
+        print(f"  bare copy: {bare:.4f} s. A snapshot takes {ours / bare:.2f}x; target 2x: {verdict(ours <= 2 * bare)}")
+        for peer in (torch_save, async_save, async_save_at_its_best) if gigabytes <= options.peers_up_to else ():
+            shutil.rmtree(target)
+            seconds = peer(training, target, 2)
+            print(f"  {peer.__name__}: {seconds:.4f} s, {seconds / ours:.1f}x a snapshot")
+        shutil.rmtree(target)
+        del training
+    dist.destroy_process_group()
+    return met
+
+
+def overhead(options, folder):
+    """The default interval. Blocks with and without the Checkpointer alternate, so that drift cancels out."""
+    training = Training(options.gigabytes[0])
+
+    def block(after_step):
+        def run():
+            for _ in range(steps):
+                training.step(options.batch)
+                after_step()
+
+        return timed(run)
+
+    steps = 10
+    block(lambda: None)
+    steps = max(1, int(options.seconds / 2 / (block(lambda: None) / steps)))
+    inside = []
+    with Checkpointer(folder / "overhead", training.objects, keep=1) as checkpoints:
+
+        def counted():
+            began = time.perf_counter()
+            checkpoints.step()
+            inside.append(time.perf_counter() - began)
+
+        time.sleep(1)
+        checkpoints.step()  # the first snapshot makes the buffers
+        checkpoints.save()
+        plain = block(lambda: None)
+        saving = block(counted) + block(counted)
+        plain += block(lambda: None)
+    share = sum(inside) / saving
+    print(f"overhead by default, over {saving:.0f} s of steps of {1000 * plain / steps / 2:.1f} ms")
+    print(f"  {share:.2%} inside step(), with {sum(each > 0.002 for each in inside)} snapshots")
+    print(f"  {saving / plain:.4f} times as long as without; target 1%: {verdict(share < 0.01)}")
+    return share < 0.01
+
+
+def dying_job(folder, gigabytes):
+    """Its first snapshot is on disk, and its second only in memory."""
+    if os.environ["STALLWART_ATTEMPT"] != "1":
+        return
+    training = Training(gigabytes)
+    with Checkpointer(folder, training.objects, every=1, keep=1, write_every=3600) as checkpoints:
+        checkpoints.step()
+        checkpoints.save()
+        checkpoints.step()
+        print(time.time(), flush=True)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+def rescue(options, folder):
+    """The time from a kill to the next attempt, with the newest snapshot written in between."""
+    for gigabytes in (0.001, options.gigabytes[0]):
+        target = folder / f"rescue-{gigabytes}"
+        job = f"import checkpoint; checkpoint.dying_job({str(target)!r}, {gigabytes})"
+        script = 'if [ "$STALLWART_ATTEMPT" = 1 ]; then exec "$0" -c "$1"; else date +%s.%N; fi'
+        command = [sys.executable, "-m", "stallwart", "run", "--max-restarts", "1", "--", "sh", "-c", script]
+        run = subprocess.run([*command, sys.executable, job], cwd=Path(__file__).parent, capture_output=True, text=True)
+        if "saved step 2" not in run.stderr:
+            print(run.stderr)
+            return False
+        killed, restarted = map(float, run.stdout.split())
+        print(f"rescue of {gigabytes} GB: {restarted - killed:.2f} s from the kill to the next attempt")
+    return True
+
+
+def main():
+    parts = {part.__name__: part for part in (stall, overhead, rescue)}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("parts", nargs="*", default=list(parts))
+    parser.add_argument("--gigabytes", type=float, nargs="+", default=[2.1, 21] if DEVICE == "cuda" else [0.2])
+    parser.add_argument("--peers-up-to", type=float, default=5, help="gigabytes")
+    parser.add_argument("--folder", help="on the disk to write to")
+    parser.add_argument("--seconds", type=float, default=20)
+    parser.add_argument("--batch", type=int, default=64 if DEVICE == "cuda" else 1)
+    options = parser.parse_args()
+    warnings.filterwarnings("ignore", "Detected an existing checkpoint")
+    with tempfile.TemporaryDirectory(dir=options.folder) as folder:
+        results = [parts[name](options, Path(folder)) for name in options.parts]
+    sys.exit(not all(results))
+
+
+if __name__ == "__main__":
+    main()

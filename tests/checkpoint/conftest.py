@@ -1,0 +1,21 @@
+import sys
+from pathlib import Path
+
+import pytest
+
+sys.path.append(str(Path(__file__).parent))  # the forked jobs import their functions by name
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return tmp_path / "ckpt"
+
+
+@pytest.fixture
+def jobs(tmp_path):
+    from forked_jobs import Jobs
+
+    jobs = Jobs(tmp_path)
+    yield jobs
+    jobs.clear()
+    print(jobs.stderr[-6000:])  # shown when the test fails

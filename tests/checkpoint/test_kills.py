@@ -1,0 +1,200 @@
+"""However a job dies, it goes on to the weights of an undisturbed run."""
+
+import os
+import random
+import signal
+import time
+from pathlib import Path
+
+import pytest
+import training
+from forked_jobs import keepers, kill, steps_on_disk
+from supervised import wait_until
+from training import At, train
+
+STYLES = {"alone": {}, "ddp": {"ranks": 2}, "fsdp2": {"ranks": 2, "sharded": True}}
+_undisturbed = {}
+
+
+def undisturbed(jobs, folder, **options):
+    if (key := repr(options)) not in _undisturbed:
+        results = jobs.run(train, folder.with_name("undisturbed"), **{**options, "every": 1000})
+        _undisturbed[key] = [result.weights for result in results]
+    return _undisturbed[key]
+
+
+def assert_resumes(jobs, folder, step, **options):
+    results = jobs.run(train, folder, **options)
+    assert [result.resumed_at for result in results] == [step] * len(results)
+    assert [result.weights for result in results] == undisturbed(jobs, folder, **options)
+
+
+@pytest.mark.parametrize("style", STYLES)
+def test_a_kill_loses_only_the_steps_since_the_last_snapshot(jobs, folder, style):
+    options = STYLES[style]
+    job = jobs.start(train, folder, on_step=At(13, training.die, options.get("ranks", 1) - 1), **options)
+    assert job.statuses()[-1] == -signal.SIGKILL
+    assert_resumes(jobs, folder, 10, **options)
+    jobs.wait_for_keepers()
+    assert steps_on_disk(folder)[-1] == 24
+    assert not list(folder.glob(".*.draft"))
+
+
+@pytest.mark.parametrize(
+    ("style", "fault"),
+    [("alone", training.die_in_mid_copy), ("ddp", training.die_in_mid_copy), ("ddp", training.die_before_agreeing)],
+)
+def test_a_death_inside_a_snapshot_leaves_the_one_before(jobs, folder, style, fault):
+    options = STYLES[style]
+    # Only step 5 is written in turn, so step 15 has to come from memory.
+    assert jobs.start(train, folder, on_step=At(17, fault), write_every=3600, **options).statuses()[0] == -9
+    assert_resumes(jobs, folder, 15, **options)
+
+
+class Pacing:
+    """Says that training has begun, and keeps the job from finishing before its kill."""
+
+    def __init__(self, file):
+        self.file = file
+
+    def __call__(self, step):
+        self.file.touch()
+        while step == 59:
+            time.sleep(1)
+
+
+@pytest.mark.parametrize("style", ["alone", "ddp"])
+def test_kills_at_random_moments_of_ranks_and_their_keepers(jobs, folder, style):
+    options = {"steps": 60, "width": 384, "every": 1, **STYLES[style]}  # most of its time goes to snapshots
+    chance, began = random.Random(style), folder.with_name("began")
+    for _ in range(int(os.environ.get("STALLWART_TEST_KILLS", 5))):
+        began.unlink(missing_ok=True)
+        job = jobs.start(train, folder, on_step=Pacing(began), **options)
+        wait_until(began.exists)
+        time.sleep(chance.uniform(0, 0.15))
+        writers = keepers(folder)
+        chance.choice(job.processes).kill()
+        kill(chance.sample(writers, chance.randint(0, len(writers))))
+        kill(job.processes)
+        job.statuses()
+    results = jobs.run(train, folder, **options)
+    assert len({result.resumed_at for result in results}) == 1
+    assert [result.weights for result in results] == undisturbed(jobs, folder, **options)
+    assert "damaged" not in jobs.stderr
+
+
+class LoseNode:
+    def __init__(self, folder):
+        self.folder = folder
+
+    def __call__(self):
+        wait_until(lambda: steps_on_disk(self.folder))
+        kill([keeper for keeper in keepers(self.folder) if '", 1, 2, ' in keeper.cmdline()[-1]])
+        training.die()
+
+
+def test_a_step_does_not_count_when_one_ranks_memory_is_lost(jobs, folder):
+    jobs.start(train, folder, on_step=At(17, LoseNode(folder), 1), write_every=3600, ranks=2).statuses()
+    jobs.wait_for_keepers()
+    assert [path.name for path in folder.glob(".step-00000015.*/part-*")] == ["part-0.json"]
+    assert_resumes(jobs, folder, 5, ranks=2)
+
+
+def test_an_exception_saves_no_half_of_a_step(jobs, folder):
+    assert jobs.start(train, folder, on_step=At(13, training.fail), write_every=3600).statuses() == [1]
+    assert steps_on_disk(folder) == [5, 10]
+    assert f"stallwart: saved step 10 in {folder}" in jobs.stderr
+    assert_resumes(jobs, folder, 10)
+
+
+def test_sigterm_saves_the_step_and_then_ends_the_job(jobs, folder):
+    assert jobs.start(train, folder, on_step=At(12, training.terminate)).statuses() == [-signal.SIGTERM]
+    assert_resumes(jobs, folder, 13)
+
+
+def test_sigterm_to_one_rank_saves_one_step_on_all(jobs, folder):
+    job = jobs.start(train, folder, on_step=At(2, training.terminate, 1), every=1000, ranks=2)
+    assert job.statuses()[1] == -signal.SIGTERM
+    (step,) = steps_on_disk(folder)
+    assert 3 <= step < 24
+    assert_resumes(jobs, folder, step, ranks=2)
+
+
+def block_where_no_handler_runs():
+    import ctypes
+
+    libc, mutex = ctypes.CDLL(None), ctypes.create_string_buffer(64)
+    libc.pthread_mutex_lock(mutex)
+    Path("blocked").touch()
+    libc.pthread_mutex_lock(mutex)
+
+
+def stuck_job(folder):
+    os.chdir(folder.parent)
+    train(folder, on_step=At(12, block_where_no_handler_runs), write_every=3600)
+
+
+def test_sigterm_still_ends_a_job_that_is_stuck(jobs, folder):
+    job = jobs.start(stuck_job, folder)
+    wait_until(folder.with_name("blocked").exists)
+    job.processes[0].terminate()
+    assert job.statuses() == [-signal.SIGTERM]
+    jobs.wait_for_keepers()
+    assert steps_on_disk(folder) == [5, 10]
+
+
+def job_with_its_own_handler(folder):
+    seen = []
+    signal.signal(signal.SIGTERM, handler := lambda *_: seen.append(steps_on_disk(folder)))
+    train(folder, on_step=At(12, training.terminate), every=1000)
+    return seen, signal.getsignal(signal.SIGTERM) is handler, signal.set_wakeup_fd(-1)
+
+
+def test_the_jobs_own_handler_runs_once_after_the_save(jobs, folder):
+    assert jobs.run(job_with_its_own_handler, folder) == [([[13]], True, -1)]
+    assert steps_on_disk(folder) == [13, 24]
+
+
+def snapshot_memory(pid):
+    """The nameless files in /dev/shm that a process holds or maps."""
+    links = [os.readlink(path) for path in Path(f"/proc/{pid}/fd").iterdir() if path.exists()]
+    lines = [*links, *Path(f"/proc/{pid}/maps").read_text().splitlines()]
+    return [line for line in lines if "/dev/shm/" in line and line.endswith("(deleted)") and "/sem." not in line]
+
+
+def job_with_a_worker(folder):
+    def fork_and_die():
+        assert snapshot_memory(os.getpid())
+        if os.fork() == 0:
+            folder.with_name("worker.tmp").write_text(str(os.getpid()))
+            folder.with_name("worker.tmp").rename(folder.with_name("worker"))
+            time.sleep(100)
+            os._exit(0)
+        training.die()
+
+    train(folder, on_step=At(12, fork_and_die), write_every=3600)
+
+
+def test_a_forked_worker_that_outlives_the_job_holds_neither_memory_nor_folder(jobs, folder):
+    jobs.start(job_with_a_worker, folder)
+    wait_until(folder.with_name("worker").exists)
+    worker = int(folder.with_name("worker").read_text())
+    try:
+        assert snapshot_memory(worker) == []
+        jobs.wait_for_keepers()
+        assert_resumes(jobs, folder, 10)
+    finally:
+        os.kill(worker, signal.SIGTERM)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("style", STYLES)
+def test_a_device_side_assert_loses_only_the_steps_since_the_last_snapshot(jobs, folder, style):
+    options = {"device": "cuda", "backend": "nccl", **STYLES[style]}
+    job = jobs.start(train, folder, on_step=At(13, training.index_out_of_range), write_every=3600, **options)
+    job.processes[0].join(100)
+    kill(job.processes)  # as a launcher would
+    job.statuses()
+    assert "device-side assert" in jobs.stderr
+    assert_resumes(jobs, folder, 10, **options)
+    assert "stallwart: warning" not in jobs.stderr

@@ -1,0 +1,81 @@
+"""The callback, under a real Trainer."""
+
+import importlib.util
+import os
+import warnings
+
+import pytest
+import torch
+import torch.distributed as dist
+import training
+from forked_jobs import steps_on_disk
+from training import At, Net, digest
+
+pytestmark = pytest.mark.skipif(not importlib.util.find_spec("lightning"), reason="needs Lightning")
+
+
+def fit(folder, fault=None, accelerator="cpu"):
+    import lightning
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    from stallwart.checkpoint.lightning import CheckpointerCallback
+
+    steps = []
+
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = Net()
+
+        def training_step(self, batch):
+            steps.append(self.global_step)
+            if fault:
+                fault(self.global_step)
+            return torch.nn.functional.cross_entropy(self.net(batch), batch.flip(0))
+
+        def configure_optimizers(self):
+            optimizer = torch.optim.Adam(self.parameters(), lr=0.01)
+            return [optimizer], [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)]
+
+    warnings.simplefilter("ignore")
+    torch.manual_seed(0)
+    module, loader = Module(), StatefulDataLoader(torch.arange(48) % 17, batch_size=4, shuffle=True)
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    callback, ranks = CheckpointerCallback(folder, every=2), {"devices": 1}
+    if dist.is_initialized():
+        os.environ["LOCAL_RANK"] = str(dist.get_rank())  # as a launcher would
+        ranks = {"devices": 2, "strategy": "ddp", "use_distributed_sampler": False}
+    options = {"max_epochs": 3, "accumulate_grad_batches": 2, "enable_model_summary": False, **quiet, **ranks}
+    lightning.Trainer(accelerator=accelerator, callbacks=[callback], **options).fit(module, loader)
+    return steps[:1], digest(module)
+
+
+def fit_after_each(folder, faults, accelerator="cpu"):
+    """In one process, since Lightning takes seconds to import."""
+    outcomes = [fit(folder / "undisturbed", accelerator=accelerator)]
+    for number, fault in enumerate(faults):
+        with pytest.raises((ValueError, SystemExit)):
+            fit(folder / str(number), fault, accelerator)
+        outcomes.append(fit(folder / str(number), accelerator=accelerator))
+    return [*outcomes, fit(folder / "undisturbed", accelerator=accelerator)]
+
+
+@pytest.mark.parametrize("accelerator", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_fit_resumes_in_mid_epoch_at_its_end_after_sigterm_and_when_finished(jobs, folder, accelerator):
+    faults = [At(9, training.fail), At(7, training.fail), At(8, SecondTime(training.terminate))]
+    (outcomes,) = jobs.run(fit_after_each, folder, faults, accelerator)
+    assert [first for first, _ in outcomes] == [[0], [8], [6], [9], []]
+    assert all(weights == outcomes[0][1] for _, weights in outcomes)
+    assert steps_on_disk(folder / "undisturbed")[-1] == 18
+
+
+class SecondTime:
+    """With gradients accumulated, a step has two batches."""
+
+    def __init__(self, action):
+        self.action, self.calls = action, 0
+
+    def __call__(self):
+        self.calls += 1
+        if self.calls == 2:
+            self.action()
