@@ -14,10 +14,10 @@ def failing_at(*reaches, seconds=15.0):
 
 
 def test_a_switch_that_slows_the_job_must_still_make_the_steps():
-    yardstick = failing_at(*[Reach(steps=100, seconds=10)] * 3)
-    assert not yardstick.has_outlasted(Reach(steps=299, seconds=500), 500)
-    assert yardstick.has_outlasted(Reach(steps=300, seconds=500), 500)
-    assert not yardstick.has_outlasted(Reach(steps=300, seconds=12), 12)
+    yardstick = failing_at(*[Reach(steps=100, seconds=10, first_step_after=8)] * 3)
+    assert not yardstick.has_outlasted(Reach(steps=299, seconds=500, first_step_after=8), 500)
+    assert yardstick.has_outlasted(Reach(steps=300, seconds=12, first_step_after=8), 12)
+    assert not yardstick.has_outlasted(Reach(steps=300, seconds=11, first_step_after=8), 11)
     assert [yardstick.is_too_slow(seconds) for seconds in (500, 1000)] == [False, True]
 
 

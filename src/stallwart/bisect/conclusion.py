@@ -110,16 +110,13 @@ def _summary(session: Session, ending: Ending, verdict: Verdict | None) -> str:
 
 
 def _notes(session: Session, ending: Ending, verdict: Verdict | None, knowledge: Knowledge) -> Iterator[str]:
-    failures = [trial.failure for trial in session.baselines if trial.failure]
     if ending == "not_reproduced":
         yield (
             f"It may still fail in up to {highest_rate(session.search.baseline.passed):.0%} of runs (95% confidence). "
             "Lower --min-rate to wait for a rarer failure."
         )
     if ending == "nothing_helped":
-        causes = collections.Counter(next(iter(failure.causes)) for failure in failures if failure.causes)
-        if causes and (entry := knowledge.causes.get(causes.most_common(1)[0][0])):
-            yield f"The diagnosis of the unchanged command points to {entry.id}: {entry.summary} {entry.remedy}"
+        yield from _usual_diagnosis(session.baselines, knowledge)
     if ending == "out_of_time" and not session.trials:
         yield "No trial ended in that time. Raise --budget or, if the job hangs in a busy loop, add --hard-timeout."
     if not session.settings.reset:
@@ -129,6 +126,14 @@ def _notes(session: Session, ending: Ending, verdict: Verdict | None, knowledge:
             yield f"If the job resumes from a checkpoint or a cache, {_RESET}."
     if verdict and _may_skip_its_work(session, verdict):
         yield "With the change, the job ended sooner than it usually crashes. Check that it still does its work."
+
+
+def _usual_diagnosis(baselines: list[Trial], knowledge: Knowledge) -> Iterator[str]:
+    diagnoses = (trial.failure.causes for trial in baselines if trial.failure and trial.failure.causes)
+    for (cause, confidence), _ in collections.Counter(next(iter(each.items())) for each in diagnoses).most_common(1):
+        if entry := knowledge.causes.get(cause):
+            advice = entry.next_test if confidence == "possible" and entry.next_test else entry.remedy
+            yield f"The unchanged command's usual diagnosis is {cause} ({confidence}). {entry.summary} {advice}"
 
 
 def _may_skip_its_work(session: Session, verdict: Verdict) -> bool:

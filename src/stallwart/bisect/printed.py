@@ -10,7 +10,7 @@ _STEP = re.compile(rb"(?:\b|global_)(?:epoch|step|iter|iteration|batch|update)\W
 _BAR = re.compile(rb"\d%\|[^|]*\| *(\d{1,12})/")
 _NO_PROGRESS = re.compile(
     rb"error|exception|warn|fail|retr[yi]|attempt|wait|timed? ?out|nccl|stallwart|loading|download|fetch|tokeniz"
-    rb"|examples/s|b/s",
+    rb"|examples/s|b/s|fatal|abort|unreach|refus|unable|cannot|could not",
     re.IGNORECASE,
 )
 _REPORT_BEGINS = (b"Traceback (most recent", b"--- stallwart")

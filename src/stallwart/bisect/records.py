@@ -34,6 +34,11 @@ class Reach(Struct, kw_only=True):
     repeated_lines: int = 0
     seconds: float = 0.0
     """Until its last progress, or its crash."""
+    first_step_after: float | None = None
+
+    @property
+    def seconds_in_steps(self) -> float:
+        return 0.0 if self.first_step_after is None else max(0.0, self.seconds - self.first_step_after)
 
 
 class Failure(Struct, kw_only=True):

@@ -74,6 +74,8 @@ def run_trial(
         result.probe_notes = sorted(set((folder / probe.NOTES_FILE).read_text(errors="replace").split()))
     if result.cut != "abandoned":
         _read_ending(result, folder, supervisor.returncode, settings.command)
+    if result.failure:  # a heartbeat goes on through a hang, and a crash has much to say
+        result.reach.repeated_lines = gauge.repeated_lines_at(result.reach.seconds)
     _trim(output)
     return result
 

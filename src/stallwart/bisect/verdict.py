@@ -9,6 +9,7 @@ from stallwart.bisect.switches import Switch
 from stallwart.diagnose.knowledge import Knowledge
 
 _NOISE = 1.1
+_SHORTEST_TIMED_RUN = 5.0
 
 
 def verdict_on(session: Session, knowledge: Knowledge) -> Verdict | None:
@@ -53,7 +54,8 @@ def _slowdown(switched: list[Trial], unchanged: list[Trial]) -> float | None:
         return [trial.step_seconds for trial in trials if trial.step_seconds]
 
     def lengths(trials: list[Trial]) -> list[float]:
-        return [trial.seconds for trial in trials if trial.outcome == "passed" and trial.exit_status == 0]
+        whole = (trial.seconds for trial in trials if trial.outcome == "passed" and trial.exit_status == 0)
+        return [seconds for seconds in whole if seconds >= _SHORTEST_TIMED_RUN]
 
     for measure in (paces, lengths):
         if (after := measure(switched)) and (before := measure(unchanged)):
@@ -63,7 +65,7 @@ def _slowdown(switched: list[Trial], unchanged: list[Trial]) -> float | None:
 
 def _in_words(slowdown: float | None) -> str:
     if slowdown is None:
-        return "Not measured: the job did not run long enough, with and without it, to be timed."
+        return "Not measured: the job did not run long enough to be timed both ways."
     if 1 / _NOISE < slowdown < _NOISE:
         return "The job ran at the same speed, within 10%."
     return (

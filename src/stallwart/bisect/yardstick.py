@@ -18,7 +18,7 @@ _VARYING = re.compile(r"0x[0-9a-f]+|/\S+|\d+")
 class Yardstick:
     def __init__(self, baselines: list[Trial], hang_timeout: float) -> None:
         self._failed = [trial for trial in baselines if trial.failure]
-        self._finished = [trial for trial in baselines if trial.outcome == "passed" and trial.exit_status == 0]
+        self._passed = [trial for trial in baselines if trial.outcome == "passed"]
         self._hang_shows_after = 2 * hang_timeout + 10
 
     def has_outlasted(self, reach: Reach, elapsed: float) -> bool:
@@ -30,11 +30,12 @@ class Yardstick:
             # Only the supervisor's silence says that it does not hang.
             return elapsed >= self._time_goal() + self._hang_shows_after
         points = _counts(self._failed, unit)
-        times = [trial.reach.seconds for trial in self._failed]
+        if getattr(reach, unit) < max(self._goal(points), max(points) + _LEAST_MORE_STEPS):
+            return False
         # Some failures come with time, not with steps.
-        least_seconds = self._goal(times) if unit == "repeated_lines" else 2 * statistics.median(times)
-        goal = max(self._goal(points), max(points) + _LEAST_MORE_STEPS)
-        return getattr(reach, unit) >= goal and reach.seconds >= least_seconds
+        if unit == "repeated_lines":
+            return reach.seconds >= self._goal([trial.reach.seconds for trial in self._failed])
+        return reach.seconds_in_steps >= 2 * statistics.median(trial.reach.seconds_in_steps for trial in self._failed)
 
     def is_too_slow(self, elapsed: float) -> bool:
         return bool(self._failed) and elapsed > _MOST_SLOWDOWN * self._time_goal() + self._hang_shows_after
@@ -48,7 +49,7 @@ class Yardstick:
 
     def judge_finished(self, reach: Reach) -> Outcome:
         """A job that exits with 0 before the failure point, or with under half of its work done, has shown nothing."""
-        for trials, share in ((self._failed, 1.0), (self._finished, 0.5)):
+        for trials, share in ((self._failed, 1.0), (self._passed, 0.5)):
             if trials and (unit := _unit(reach, trials)):
                 usual = statistics.median_low(_counts(trials, unit))
                 least = usual * (0.5 if unit == "repeated_lines" else share)
