@@ -15,6 +15,7 @@ _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
     [
         "pytest",
+        "lightning",
         "torch._dynamo",
         "torch.distributed.fsdp",
         "stallwart.checkpoint.loading",

@@ -3,14 +3,18 @@
 import os
 import random
 import signal
+import subprocess
 import time
 from pathlib import Path
 
 import pytest
+import torch
 import training
 from forked_jobs import keepers, kill, steps_on_disk
 from supervised import wait_until
 from training import At, train
+
+from stallwart.checkpoint import Checkpointer
 
 STYLES = {"alone": {}, "ddp": {"ranks": 2}, "fsdp2": {"ranks": 2, "sharded": True}}
 _undisturbed = {}
@@ -153,6 +157,23 @@ def job_with_its_own_handler(folder):
 def test_the_jobs_own_handler_runs_once_after_the_save(jobs, folder):
     assert jobs.run(job_with_its_own_handler, folder) == [([[13]], True, -1)]
     assert steps_on_disk(folder) == [13, 24]
+
+
+def job_whose_workers_get_sigterm_too(folder):
+    os.setpgrp()
+    seen = []
+    with Checkpointer(folder, {"seen": seen}, every=1000) as checkpoints:
+        for number in torch.utils.data.DataLoader(range(9), None, num_workers=1, multiprocessing_context="fork"):
+            seen.append(number)
+            if number == 3:
+                subprocess.run(["sh", "-c", f"kill -TERM -{os.getpid()}"], start_new_session=True, check=True)
+                time.sleep(0.3)
+            checkpoints.step()
+
+
+def test_sigterm_to_every_process_still_saves(jobs, folder):
+    assert jobs.start(job_whose_workers_get_sigterm_too, folder).statuses() == [-signal.SIGTERM]
+    assert steps_on_disk(folder) == [4]
 
 
 def snapshot_memory(pid):

@@ -210,6 +210,15 @@ def test_a_diverged_state_displaces_nothing_and_can_be_rolled_back(folder, capsy
     assert steps_on_disk(folder) == steps_on_disk(folder.with_name("intended")) == [1]
 
 
+def test_outside_the_model_only_a_new_infinity_in_many_numbers_is_refused(folder):
+    box = Box({"best": torch.tensor(1.0), "mask": torch.full((2,), -torch.inf), "average": torch.ones(2)})
+    with Checkpointer(folder, {"box": box}, every=1) as checkpoints:
+        for name in ("mask", "best", "average"):
+            box.content[name].fill_(torch.inf)
+            checkpoints.step()
+    assert steps_on_disk(folder) == [1, 2]
+
+
 @pytest.mark.parametrize("update", ["fused", "by hand"])
 def test_a_break_in_mid_step_saves_no_half_of_it(folder, update):
     model = torch.nn.Linear(2, 2)

@@ -53,6 +53,7 @@ class Piece:
     corner: list[int]
     ours: bool = True
     """Whether this rank is the one to save it."""
+    placements: Any = None
 
 
 class Capture:
@@ -80,18 +81,18 @@ class Capture:
         if not isinstance(value, torch.Tensor):
             return None
         trained = self._holders[str(path[0])].is_trained(path[1:])
-        if is_sharded(value):
-            return _shard(name, path, value, trained, self._team.rank)
         if is_ordinary(value):
             return Piece(name, path, value, value, trained, self._team.rank, [0] * value.ndim)
-        return None
+        return _shard(name, path, value, trained, self._team.rank) if is_sharded(value) else None
 
     def share_copies(self) -> None:
         """Have one rank save each weight that all have alike. Equality is tested, never assumed."""
         buffers = set().union(*(holder.buffers() for holder in self._holders.values()))
         alike: dict[tuple[Any, ...], list[Piece]] = {}
         for piece in self.pieces:
-            if piece.trained and piece.whole is piece.local and piece.local.data_ptr() not in buffers:
+            # Indices and masks can differ in order alone, which a fingerprint does not show.
+            weights = piece.trained and (piece.local.is_floating_point() or piece.local.dtype == torch.uint8)
+            if weights and piece.whole is piece.local and piece.local.data_ptr() not in buffers:
                 alike.setdefault(_identity(piece), []).append(piece)
         groups = sorted(alike.values(), key=lambda tied: (-tied[0].local.nbytes, tied[0].name))
         listed = repr([(piece.name, piece.local.dtype, piece.local.shape) for tied in groups for piece in tied])
@@ -140,13 +141,13 @@ class Capture:
             pickler.dump(self._states[name])
         except (pickle.PicklingError, TypeError, AttributeError) as error:
             raise CheckpointError(f"{name} cannot be saved: {error}") from error
-        tensors = [(p.path[1:], p.name, p.owner, str(p.local.device), _placements(p.whole)) for p in pieces]
+        tensors = [(p.path[1:], p.name, p.owner, str(p.local.device), p.placements) for p in pieces]
         return Outline(type(self._holders[name].subject).__name__, tensors, stream.getvalue())
 
     def copy_to(self, buffer: Buffer, step: int) -> None:
         snapshot.set_mark(buffer.descriptor, snapshot.Mark.VOID)
         for start, tensor in sorted(self._copies, key=lambda copy: not copy[1].is_cuda):
-            buffer.tensor_at(start, tensor).copy_(tensor, non_blocking=True)
+            buffer.tensor_at(start, tensor).copy_(tensor, non_blocking=tensor.is_cuda)
         for start, data in self._pickles:
             buffer.view[start : start + len(data)] = data
         self.synchronize()
@@ -189,15 +190,9 @@ def _identity(piece: Piece) -> tuple[Any, ...]:
     return local.data_ptr(), local.dtype, local.shape, local.stride(), local.is_conj()
 
 
-def _placements(tensor: Any) -> Any:
-    """What was a partial sum has been added up."""
-    if not is_sharded(tensor):
-        return None
-    return [torch.distributed.tensor.Replicate() if each.is_partial() else each for each in tensor.placements]
-
-
 def _shard(name: str, path: Path, whole: Any, trained: bool, rank: int) -> Piece:
-    mesh, placements = whole.device_mesh, _placements(whole)
+    mesh, replicate = whole.device_mesh, torch.distributed.tensor.Replicate()
+    placements = [replicate if each.is_partial() else each for each in whole.placements]
     settled = whole if placements == list(whole.placements) else whole.redistribute(placements=placements)
     local, position = settled.to_local(), mesh.get_coordinate()
     first_copy = position is not None and not any(
@@ -206,4 +201,4 @@ def _shard(name: str, path: Path, whole: Any, trained: bool, rank: int) -> Piece
     owner = int(mesh.mesh.min())
     ours = first_copy and (local.numel() > 0 or rank == owner)
     corner = list(map(int, settled.__create_chunk_list__()[0].offsets)) if ours else []
-    return Piece(name, path, whole, local, trained, owner, corner, ours)
+    return Piece(name, path, whole, local, trained, owner, corner, ours, placements)

@@ -56,7 +56,7 @@ class Holder:
             self.state()  # it draws a seed as it makes its iterator, which has to be before the generators are set
 
     def is_trained(self, path: Path) -> bool:
-        """Say whether an infinity here means that training has diverged. Elsewhere it may be a best loss so far."""
+        """Say whether this is a weight or an optimizer's state: always finite, and often the same on all ranks."""
         return False
 
     def buffers(self) -> set[int]:

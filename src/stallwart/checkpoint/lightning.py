@@ -82,7 +82,9 @@ class CheckpointerCallback(*_callback_classes()):  # type: ignore[misc]
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
         if self._generators and self._between_epochs:
-            iter(trainer.fit_loop._data_fetcher)  # Lightning would go on with the last epoch's, which is used up
+            # Lightning would go on with the last epoch's count of batches and its iterator, which is used up.
+            trainer.fit_loop.epoch_loop.restarting = False
+            iter(trainer.fit_loop._data_fetcher)
         self._generators = None
         self._count_step(trainer)
 

@@ -10,7 +10,7 @@ from stallwart.checkpoint import choice
 from stallwart.checkpoint.claim import claim
 from stallwart.checkpoint.holders import Holder, gpu_of, with_generators
 from stallwart.checkpoint.link import Keeper, Supervisor
-from stallwart.checkpoint.notices import CheckpointError, say
+from stallwart.checkpoint.notices import CheckpointError
 from stallwart.checkpoint.schedule import Schedule
 from stallwart.checkpoint.sigterm import Sigterm
 from stallwart.checkpoint.snapshots import Snapshots
@@ -104,8 +104,7 @@ class Session:
     def _save_before_ending(self) -> None:
         self._sigterm.saving = True
         try:
-            if self.save(vouch=False) and self._team.rank == 0 and not self._supervisor.connection:
-                say(f"saved step {self.step} in {self._path}")
+            self.save(vouch=False)
         finally:
             self._sigterm.release()
 

@@ -21,6 +21,7 @@ class Sigterm:
         self._handled_at = -math.inf
         self._closed = threading.Event()
         self._previous: Any = None
+        self._on_child: Any = None
 
     def install(self) -> None:
         self._previous = signal.getsignal(signal.SIGTERM)
@@ -45,13 +46,20 @@ class Sigterm:
         self._held = self.wants_save = True
         if self._overdue or not self._active:
             self.release(frame)
-        elif not self._owns_wakeup:
+            return
+        # A signal to the whole job kills the loader's workers too, and PyTorch's handler would raise in mid-step.
+        if self._on_child is None and callable(signal.getsignal(signal.SIGCHLD)):
+            self._on_child = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        if not self._owns_wakeup:
             with contextlib.suppress(OSError):
                 os.write(self._writing, bytes([signal.SIGTERM]))
 
     def release(self, frame: FrameType | None = None) -> None:
         held, self._held = self._held, False
         self.wants_save = self.saving = self._overdue = False
+        if self._on_child and _in_main_thread():
+            signal.signal(signal.SIGCHLD, self._on_child)
+            self._on_child = None
         if held and callable(self._previous):
             self._previous(signal.SIGTERM, frame)
         elif held:

@@ -1,14 +1,15 @@
 """Takes one rank's snapshots into two buffers in turn, and has its keeper write them."""
 
+import contextlib
+import gc
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from stallwart.checkpoint import inspection
-from stallwart.checkpoint.capture import Capture, Piece, is_ordinary
+from stallwart.checkpoint.capture import Capture
+from stallwart.checkpoint.divergence import Divergence
 from stallwart.checkpoint.holders import Holder
 from stallwart.checkpoint.link import Keeper
 from stallwart.checkpoint.memory import Buffer, has_room_for
@@ -35,33 +36,41 @@ class Snapshots:
         self._newest = 1
         self._ordered = True
         self._warnings = Warnings()
-        self._excused = _non_finite_by_design(holders) if check_finite else None
+        self._divergence = Divergence(holders) if check_finite else None
 
     def take(self, step: int, *, confer: bool = True) -> bool:
         """Say whether it was taken. Without `confer` there is no collective, and there must be no later snapshot."""
-        began = time.monotonic()
-        with torch.inference_mode(False), torch.no_grad():
-            capture = Capture(self._holders, self._team)
-            queued_at = time.monotonic()
+        self.seconds = -time.monotonic()
+        with torch.inference_mode(False), torch.no_grad(), _without_collecting():
+            taken = self._take(step, confer)
+        self.seconds += time.monotonic()
+        return taken
+
+    def _take(self, step: int, confer: bool) -> bool:
+        capture = Capture(self._holders, self._team)
+        with self._not_counted():  # the job's own kernels
             capture.synchronize()
-            began += time.monotonic() - queued_at  # the job's own kernels
-            fit = self._is_finite(capture.pieces, step)
-            if confer and self._team.size > 1:
-                capture.share_copies()
-            capture.lay_out()
-            slot = self._free_slot(capture.length)
-            making_at = time.monotonic()
-            larger = self._larger_buffers(slot, capture) if fit else None
-            began += time.monotonic() - making_at
+        finite = self._divergence is None or self._divergence.allows(capture.pieces, step)
+        if confer and self._team.size > 1:
+            capture.share_copies()
+        capture.lay_out()
+        slot = self._free_slot(capture.length)
+        with self._not_counted():
+            larger = self._larger_buffers(slot, capture) if finite else None
             fit = self._all(larger is not None) if confer else larger is not None
             self._adopt(larger or {}, keep=fit)
-            if fit:
-                capture.copy_to(self._buffers[slot], step)
-                if confer and self._all(True):
-                    set_mark(self._buffers[slot].descriptor, Mark.AGREED)
-                self._newest, self.newest_step, self._ordered = slot, step, False
-        self.seconds = time.monotonic() - began
+        if fit:
+            capture.copy_to(self._buffers[slot], step)
+            if confer and self._all(True):
+                set_mark(self._buffers[slot].descriptor, Mark.AGREED)
+            self._newest, self.newest_step, self._ordered = slot, step, False
         return fit
+
+    @contextlib.contextmanager
+    def _not_counted(self) -> Iterator[None]:
+        began = time.monotonic()
+        yield
+        self.seconds -= time.monotonic() - began
 
     def _free_slot(self, length: int) -> int:
         """While the disk is still at an older snapshot, only a third buffer spares the newest without a wait."""
@@ -73,21 +82,6 @@ class Snapshots:
 
     def _all(self, true: bool) -> bool:
         return not self._team.most([int(not true)])[0]
-
-    def _is_finite(self, pieces: list[Piece], step: int) -> bool:
-        if self._excused is None:
-            return True
-        pieces = [piece for piece in pieces if piece.path not in self._excused]
-        for at, kind in inspection.non_finite([piece.local for piece in pieces]).items():
-            if kind == "NaN" or pieces[at].trained:
-                self._warnings.give(
-                    "finite",
-                    f"{pieces[at].name} holds {kind} at step {step}. Nothing is saved while that lasts, so the last "
-                    "good checkpoint stays. If such values are intended, pass check_finite=False",
-                )
-                return False
-        self._warnings.withdraw("finite", f"the state is finite again at step {step}")
-        return True
 
     def _larger_buffers(self, slot: int, capture: Capture) -> dict[int, Buffer] | None:
         """Make the buffers that are missing or too small. The first snapshot makes both, so that only it is slow."""
@@ -130,9 +124,13 @@ class Snapshots:
             self._buffers.popitem()[1].close(forked=forked)
 
 
-def _non_finite_by_design(holders: Mapping[str, Holder]) -> set[Any]:
-    """Return the paths of what is not finite before any training, such as an attention mask."""
-    live = {(name, *path): tensor for name, holder in holders.items() for path, tensor in holder.live_tensors().items()}
-    paths = [path for path, tensor in live.items() if is_ordinary(tensor)]
-    with torch.no_grad():
-        return {paths[at] for at in inspection.non_finite([live[path] for path in paths])}
+@contextlib.contextmanager
+def _without_collecting() -> Iterator[None]:
+    """A snapshot's many short-lived objects would set off a full collection, which takes longer than the copy."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -35,7 +35,7 @@ class Holdings:
         self._by_connection: dict[object, Holding] = {}
         self.all: list[Holding] = []
 
-    def take(self, connection: object, line: bytes, descriptors: list[int]) -> bool:
+    def take(self, connection: object, pid: int | None, line: bytes, descriptors: list[int]) -> bool:
         """Take a message and the descriptor that belongs to it. Say whether the job waits for the disk."""
         from stallwart.checkpoint.store.writer import Outcome, Seat
 
@@ -45,7 +45,7 @@ class Holdings:
             if message["schema"] != SCHEMA:  # the job has another release of Stallwart; its keeper is on its own
                 return False
             if kind == "opened":
-                self._open(connection, Holding(Seat(*message["seat"]), int(message["pid"])))
+                self._open(connection, Holding(Seat(*message["seat"]), pid or int(message["pid"])))
             elif holding and kind == "memory":
                 replaced, holding.memory[message["slot"]] = holding.memory.get(message["slot"]), descriptors.pop(0)
                 if replaced is not None:

@@ -163,7 +163,7 @@ class Listener:
 
     def _take_checkpoint_line(self, connection: _Connection, line: bytes) -> None:
         # A rescue writes where it is told to, which we do only for our own user.
-        if connection.is_own_user and self.holdings.take(connection, line, connection.descriptors):
+        if connection.is_own_user and self.holdings.take(connection, connection.pid, line, connection.descriptors):
             self._pace.forgive_pause()
 
     def _take_line(self, connection: _Connection, line: bytes) -> None:
