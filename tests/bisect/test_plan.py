@@ -81,3 +81,5 @@ def test_wrong_options_are_explained(plan_for):
             own(text)
     with pytest.raises(UserError, match=r"no switch 'p2p'\. Choose from no-p2p"):
         plan_for(skip=["p2p"])
+    with pytest.raises(UserError, match="no switch to try"):
+        plan_for(skip=["*"])

@@ -31,7 +31,7 @@ _GO_ON = "Run the same command to go on."
 
 def conclude(session: Session, ending: Ending, knowledge: Knowledge) -> Report:
     verdict = verdict_on(session, knowledge)
-    switches = [_result(switch, session) for switch in sorted(session.switches, key=lambda each: bool(each.skipped))]
+    switches = [_result(switch, session) for switch in session.switches]
     return Report(
         command=session.journal.contents.command,
         ending=ending,
@@ -66,7 +66,7 @@ def resumes(trials: list[Trial]) -> bool:
 def _result(switch: Switch, session: Session) -> SwitchResult:
     trials = [trial for trial in session.trials if trial.switch == switch.name]
     status = "skipped" if switch.skipped else _status(switch, trials, session)
-    reason = f"skipped: {switch.skipped}" if switch.skipped else REASONS[status]
+    reason = f"skipped, since {switch.skipped}" if switch.skipped else REASONS[status]
     if status == "failed_otherwise":
         reason += next(f": {trial.failure.headline}" for trial in reversed(trials) if trial.failure)
     passed = sum(trial.outcome == "passed" for trial in trials)

@@ -10,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from stallwart.bisect.conclusion import resumes, true_location
-from stallwart.bisect.records import Outcome, Report, Trial
+from stallwart.bisect.records import Outcome, Report, SwitchResult, Trial
 from stallwart.bisect.search import Move
 from stallwart.bisect.session import Session
 from stallwart.bisect.settings import Settings
@@ -122,21 +122,15 @@ def show_report(console: Console, report: Report) -> None:
 
 def _report_parts(report: Report) -> Iterator[RenderableType]:
     yield from ("", Text(printable(report.summary), style="bold"))
-    if any(switch.trials for switch in report.switches):
-        rows = [
-            [switch.change, f"{switch.passed} of {switch.trials} passed" if switch.trials else "", switch.reason]
-            for switch in report.switches
-        ]
-        yield from ("", _table(rows))
+    if report.ending != "not_reproduced":
+        yield from _switch_parts(report.switches)
     paragraphs = []
     if verdict := report.verdict:
-        also = (
-            f"{'; '.join(verdict.also_passed)} also passed, but no narrower change did." if verdict.also_passed else ""
-        )
+        also = "; ".join(verdict.also_passed)
         paragraphs += [
             ("Evidence:", verdict.evidence),
             ("Implies:", verdict.implies + (f" [{verdict.cause}]" if verdict.cause else "")),
-            ("Narrowest:", also),
+            ("Also passed:", also and f"{also}. The change above is the narrowest that works."),
             ("Cost:", verdict.cost),
             ("Fix:", verdict.fix),
         ]
@@ -148,6 +142,18 @@ def _report_parts(report: Report) -> Iterator[RenderableType]:
         if text:
             yield labelled(Text(label, style="bold"), printable(text))
     yield Text(printable(f"The trials are in {report.folder}"), style="dim")
+
+
+def _switch_parts(switches: list[SwitchResult]) -> Iterator[RenderableType]:
+    yield ""
+    if tried := [switch for switch in switches if switch.trials]:
+        yield _table([[each.change, f"{each.passed} of {each.trials} passed", each.reason] for each in tried])
+    untried: dict[str, list[str]] = {}
+    for switch in switches:
+        if not switch.trials:
+            untried.setdefault(switch.reason, []).append(switch.name)
+    for reason, names in untried.items():
+        yield labelled("", Text(printable(f"{', '.join(names)}: {reason}"), style="dim"), indent=1)
 
 
 def _table(rows: list[list[str]]) -> RenderableType:

@@ -84,13 +84,10 @@ def make_plan(
         elif not switches[twin].causes:
             switches[twin] = structs.replace(switch, is_users=True, only_if_suspected=False)
     _check(switches, [*only, *skip])
-    return Plan(
-        [
-            structs.replace(switch, only_if_suspected=False) if only else switch
-            for switch in switches
-            if _matches(switch.name, only or ["*"]) and not _matches(switch.name, skip)
-        ]
-    )
+    chosen = [each for each in switches if _matches(each.name, only or ["*"]) and not _matches(each.name, skip)]
+    if not chosen:
+        raise UserError("--skip leaves no switch to try")
+    return Plan([structs.replace(switch, only_if_suspected=False) for switch in chosen] if only else chosen)
 
 
 def _workarounds(knowledge: Knowledge, environment: Mapping[str, str]) -> Iterator[Switch]:
