@@ -71,7 +71,7 @@ def test_the_markdown_has_what_maintainers_ask_for(tmp_path):
     command, folders = ["python", "train.py"], [str(tmp_path / "incident-1")]
     record("run", "run", command=command, outcome="failed", report=outcome, incident_folders=folders)
     record("stress", "stress", summary="No fault", findings=[Finding(check="host-memory", status="ok", summary="")])
-    switch = {"change": "CUDA_LAUNCH_BLOCKING=1", "status": "no_help", "reason": "It failed.", "trials": 2}
+    switch = {"change": "CUDA_LAUNCH_BLOCKING=1", "reason": "no help", "passed": 0, "trials": 2}
     record("bisect", "bisect", command=command, summary="Nothing helped", bisection={"switches": [switch]})
     record("other-program", "bisect", command=["python", "other.py"], summary="Unrelated")
     record("other-host", "stress", host="elsewhere", summary="Unrelated")
@@ -80,7 +80,7 @@ def test_the_markdown_has_what_maintainers_ask_for(tmp_path):
     expected = [
         "## GPU fault in rank 1", "**Confirmed:**", "**Fix:**", "### First error", "line 67, in index_out_of_range",
         "### Stacks", "train.py:141 in main", "`NCCL_P2P_DISABLE=1` | Did not help", "host-memory ok", "Nothing helped",
-        "`CUDA_LAUNCH_BLOCKING=1` | No help", "| PyTorch | 2.11.0+cu130 |", "| cuBLAS | 13.1.0.3 |", "580.178.04",
+        "`CUDA_LAUNCH_BLOCKING=1` | 0 of 2", "| PyTorch | 2.11.0+cu130 |", "| cuBLAS | 13.1.0.3 |", "580.178.04",
         "| `NCCL_SHM_DISABLE=1` | /etc/nccl.conf:3 |", "via NET/Socket/0", "H100 80GB", "0   -        switch*",
         "### Kernel lines\n\nAt the time of the incident", "<summary><b>End of the output",
     ]  # fmt: skip
@@ -163,6 +163,19 @@ def test_a_job_of_many_hosts_is_merged_and_damage_costs_only_its_part(tmp_path):
     assert "dgx-" not in data.decode()
     for reason in ("evidence of format 2", "run0.json is a damaged timeline", "stands for dgx-002"):
         assert any(reason in warning for warning in warnings)
+
+
+def test_of_a_copied_folder_that_served_two_runs_one_is_reported(tmp_path):
+    timeline = json.loads((STORED / "timeline-1.json").read_bytes())
+    for number, name in enumerate(("device-assert", "mismatched-collective"), 1):
+        (tmp_path / f"run-{number}" / "timelines").mkdir(parents=True)
+        own = {**timeline, "began_at": 1000 * number, "host": f"node{number}"}
+        (tmp_path / f"run-{number}" / "timelines" / "a.json").write_text(json.dumps(own))
+        save_incident(tmp_path / f"incident-{number}", stored_evidence(name), detected_at=1000 * number + 9)
+    latest, earlier = (report(tmp_path / name, keep_names=True) for name in ("", "incident-1"))
+    assert (latest[:7], "node2" in latest, "All incidents" in latest) == ("## Hang", True, False)
+    assert (earlier[:12], "node1" in earlier) == ("## GPU fault", True)
+    assert report(tmp_path / "run-1", keep_names=True) == earlier
 
 
 def test_the_markdown_fits_a_bug_tracker_whatever_the_job_printed(tmp_path):

@@ -16,6 +16,7 @@ from supervised import Bench, forked, wait_until
 from stallwart.errors import UserError
 from stallwart.report import timeline as timelines
 from stallwart.report.background import BackgroundWriter
+from stallwart.report.charts import make_chart
 from stallwart.report.grid import make_grid
 from stallwart.report.recorder import Recorder
 from stallwart.report.timeline import Slot, Timeline, read_timeline
@@ -71,6 +72,15 @@ def test_slow_steps_are_an_even_pace_and_no_stall():
     lane = grid_of(Slot(now, now % 30, {0: ((now % 30 == 0 and 1) or 0, now % 30)}) for now in range(1, 601)).lanes[0]
     assert not lane.stall.any()
     assert lane.rate[20:] == pytest.approx(1 / 30)
+
+
+def test_a_rank_that_never_steps_gets_a_row_of_its_own():
+    track = Track()
+    for now in range(1, 9):
+        track.add(Slot(now, 0, {rank: (0 if rank == 77 else 3, 0) for rank in range(100)}))
+    timeline = Timeline(run_id="a", host="a", began_at=0, ranks=list(range(100)), whole=track.stretch())
+    rows = make_chart(make_grid([(timeline, timeline.whole)]), [], None).rows
+    assert [row.label for row in rows if "full" not in row.paths] == ["rank 77"]
 
 
 def test_a_real_hang_is_recorded_and_reported(bench, fake_nvml, stallwart, state_home):

@@ -40,7 +40,9 @@ class Metrics:
         assert run.settings.prometheus
         file = run.settings.prometheus
         self._file = file.with_name(file.name.replace("{host}", socket.gethostname())).absolute()
-        self._writer = BackgroundWriter(lambda error: say(f"{self._file} could not be written: {error}"))
+        self._writer = BackgroundWriter(
+            lambda error: say(f"{self._file} could not be written: {getattr(error, 'strerror', None) or error}")
+        )
         self._values: dict[str, dict[Labels, float]] = {name: collections.defaultdict(int) for name in _HELP}
         self._counter = StepCounter()
         self._job: Job | None = None

@@ -53,6 +53,8 @@ def _overview(dossier: Dossier) -> Iterator[tuple[str, str]]:
         status = "" if run.exit_status is None else f", with status {run.exit_status}"
         attempts = f", after {run.attempts} attempts" if run.attempts > 1 else ""
         yield "Outcome", f"Run {run.name} {_OUTCOMES[run.outcome]}{status}{attempts}"
+        if run.report and run.report.stopped_by:
+            yield "Ended by Slurm", run.report.stopped_by.replace("_", " ")
         if run.report and run.report.gave_up:
             yield "Not restarted", run.report.gave_up
         seconds = (run.ended_at or run.written_at) - run.began_at
@@ -76,7 +78,7 @@ def sections(dossier: Dossier) -> list[Section]:
         failure.stacks(main) if main else None,
         _findings(dossier),
         _incidents(dossier),
-        _tried(dossier),
+        _tried(dossier) if mood(dossier) != "good" else None,
         _changes(dossier),
         surroundings.versions(dossier),
         surroundings.nccl_settings(dossier),
@@ -112,15 +114,13 @@ def _incidents(dossier: Dossier) -> Section | None:
     return Section(title, [Table(("No.", "When", "What", "Cause", "Who"), rows)])
 
 
-def _tried(dossier: Dossier) -> Section | None:
+def _tried(dossier: Dossier) -> Section:
     run, job = dossier.run, dossier.evidence.job
     workarounds = (run and run.report and run.report.workarounds) or (job and job.workarounds) or []
     rows = [("In this run", *_workaround(each)) for each in workarounds]
     if run and run.attempts > 1:
         rows.insert(0, ("In this run", count(run.attempts - 1, "restart"), f"The job {_OUTCOMES[run.outcome]}"))
     rows += [(moment(each.began_at, "%Y-%m-%d %H:%M"), *row) for each in dossier.remedies for row in _remedy(each)]
-    if not rows and not dossier.main:
-        return None
     nothing = "Nothing is on record: no workaround, `stallwart bisect` or `stallwart stress`."
     return Section("Already tried", [Table(("When", "What", "Result"), rows) if rows else nothing])
 
@@ -139,7 +139,7 @@ def _remedy(record: RunRecord) -> Iterator[tuple[str, str]]:
         yield "`stallwart bisect`", record.summary or ""
         for switch in (record.bisection or {}).get("switches", []):
             if switch.get("trials"):
-                yield Code(switch["change"]), f"{switch['status'].replace('_', ' ').capitalize()}: {switch['reason']}"
+                yield Code(switch["change"]), "{passed} of {trials} trials passed: {reason}".format_map(switch)
 
 
 def _changes(dossier: Dossier) -> Section | None:

@@ -60,7 +60,7 @@ def _traceback(error: Error) -> Iterator[str]:
 def stacks(entry: Entry) -> Section:
     parties = [party for party in entry.incident.parties if party.stack]
     blocks: list[Block] = [
-        Listing(party.stack, f"{name_party(party)}: {party.state}") for party in parties[:_MOST_STACKS]
+        Listing(party.stack, f"{name_party(party)} ({party.state})") for party in parties[:_MOST_STACKS]
     ]
     if len(parties) > _MOST_STACKS:
         blocks.append(f"The archive has {count(len(parties) - _MOST_STACKS, 'more stack')}.")

@@ -5,22 +5,18 @@ import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-import msgspec
 from msgspec import structs
 
-from stallwart.diagnose.engine import diagnose
 from stallwart.diagnosis import Incident
 from stallwart.errors import UserError
-from stallwart.evidence.bundle import Evidence
 from stallwart.history.records import RunRecord
 from stallwart.history.store import TROUBLE, find_run, list_runs
-from stallwart.logs import documents
 from stallwart.report.dossier import Dossier, Entry
+from stallwart.report.folders import find_in_folder, incidents_under, is_incident, read_evidence, read_incident
 from stallwart.report.timeline import SHARED_FOLDER, file_of, read_timeline
 
 _REMEDY_SECONDS = 30 * 86400
 _MOST_REMEDIES = 12
-_DEPTHS = ("", "*/", "*/*/")
 
 
 def gather(name: str | None, *, in_depth: int) -> Dossier:
@@ -73,36 +69,27 @@ def _find_for(run: RunRecord, records: list[RunRecord], dossier: Dossier) -> tup
         shared = Path(run.shared_folder)
         if not os.path.isdir(shared):
             dossier.gaps.append(f"the job's folder {shared} is gone or out of reach, so other nodes may be missing")
-        places += _incidents_under(shared)
+        places += incidents_under(shared)
         timelines = [*sorted(shared.glob(f"{SHARED_FOLDER}/*.json")), *timelines]  # one's own copy is the newer
     return [place for place in places if os.path.exists(place)], timelines
 
 
 def _find_in(path: Path, records: list[RunRecord], dossier: Dossier) -> tuple[list[Path], list[Path]]:
-    if path.name in ("diagnosis.json", "evidence.json", "output.log") and (path.parent / "diagnosis.json").exists():
+    if path.name in ("diagnosis.json", "evidence.json", "output.log") and is_incident(path.parent):
         path = path.parent
-    is_one = path.is_file() or (path / "diagnosis.json").exists()
     owners = (each for each in records if _is_within(path, [*each.incident_folders, each.shared_folder]))
     if owner := next(owners, None):
         dossier.run = find_run(owner.id)
         places, timelines = _find_for(dossier.run, records, dossier)
+        is_one = path.is_file() or is_incident(path)
         if is_one and dossier.run.report:
             dossier.run.report.incidents = []
         return [path] if is_one else places, timelines
-    if is_one:
-        return [path], sorted(path.parent.glob(f"{SHARED_FOLDER}/*.json")) if path.is_dir() else []
-    # A job's folder has one below it for each time that the job ran.
-    runs = [folder.parent for depth in _DEPTHS for folder in path.glob(depth + SHARED_FOLDER)]
-    latest = max(runs, key=lambda run: (run / SHARED_FOLDER).stat().st_mtime, default=path)
-    return _incidents_under(latest) or _incidents_under(path), sorted(latest.glob(f"{SHARED_FOLDER}/*.json"))
+    return find_in_folder(path)
 
 
 def _is_within(folder: Path, paths: Iterable[str | None]) -> bool:
     return any(Path(os.path.realpath(path)).is_relative_to(folder) for path in paths if path)
-
-
-def _incidents_under(folder: Path) -> list[Path]:
-    return [file.parent for depth in _DEPTHS for file in folder.glob(f"{depth}incident-*/diagnosis.json")]
 
 
 def _add_incidents(dossier: Dossier, places: list[Path], in_depth: int) -> None:
@@ -110,7 +97,7 @@ def _add_incidents(dossier: Dossier, places: list[Path], in_depth: int) -> None:
     found: dict[float, tuple[Incident, Path | None]] = {each.detected_at: (each, None) for each in recorded}
     for place in dict.fromkeys(places):
         with _noting_gaps(dossier):
-            incident = _read_incident(place)
+            incident = read_incident(place)
             found[incident.detected_at] = (incident, place)
     for number, (_, (incident, folder)) in enumerate(sorted(found.items()), 1):
         dossier.entries.append(entry := Entry(number=number, incident=incident))
@@ -118,7 +105,7 @@ def _add_incidents(dossier: Dossier, places: list[Path], in_depth: int) -> None:
             continue
         if folder:
             with _noting_gaps(dossier):
-                entry.evidence = _read_evidence(folder if folder.is_file() else folder / "evidence.json")
+                entry.evidence = read_evidence(folder if folder.is_file() else folder / "evidence.json")
             if folder.is_dir():
                 with _noting_gaps(dossier):
                     entry.output = (folder / "output.log").read_bytes().decode(errors="replace")
@@ -126,33 +113,6 @@ def _add_incidents(dossier: Dossier, places: list[Path], in_depth: int) -> None:
             dossier.gaps.append(f"the evidence and output of incident {number} were not saved, or are no longer kept")
     if dossier.run and dossier.run.report:
         dossier.run.report.incidents = []
-
-
-def _read_incident(place: Path) -> Incident:
-    if place.is_file():
-        evidence = _read_evidence(place)
-        detected_at = evidence.job.look.time if evidence.job else place.stat().st_mtime
-        if evidence.stress:
-            detected_at = evidence.stress.started_at + evidence.stress.seconds
-        return Incident(**structs.asdict(diagnose(evidence)), detected_at=detected_at)
-    file = place / "diagnosis.json"
-    try:
-        incident = msgspec.json.decode(file.read_bytes(), type=Incident)
-    except (msgspec.MsgspecError, UnicodeDecodeError) as error:
-        raise UserError(f"{file} is damaged, or of a newer version: {error}") from None
-    if incident.schema != 1:
-        raise UserError(f"{file} is a diagnosis of format {incident.schema}; this version reads 1")
-    return incident
-
-
-def _read_evidence(file: Path) -> Evidence:
-    with file.open("rb") as stream:
-        head = stream.read(200)
-        data = head + stream.read() if documents.begins_as_saved_evidence(head) else b""
-    evidence = documents.read_saved_evidence(str(file), data, documents.parse_json(data) or {})
-    if evidence is None:
-        raise UserError(f"{file} is damaged, or is no saved evidence; `stallwart explain` reads logs")
-    return evidence
 
 
 def _remedies(dossier: Dossier, records: list[RunRecord]) -> list[RunRecord]:

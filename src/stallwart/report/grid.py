@@ -1,5 +1,7 @@
 """Brings the timelines of all supervisors onto one row of columns, keeping each column's extremes."""
 
+import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -59,8 +61,9 @@ def make_grid(parts: list[tuple[Timeline, Stretch]]) -> Grid | None:
         if slots := stretch.unpack():
             times = timeline.began_at + np.array([stretch.start, *(slot.end for slot in slots)])
             _add(grid, timeline, slots, _Columns(np.maximum.accumulate(times), edges))
-    if len(grid.lanes) > 1:
-        grid.lanes.pop(WHOLE_JOB, None)
+    whole_job = grid.lanes.pop(WHOLE_JOB, None)
+    if whole_job and not any(np.nansum(lane.rate) for lane in grid.lanes.values()):
+        grid.lanes = {WHOLE_JOB: Lane(np.sign(whole_job.rate), whole_job.stall)}  # it moves or not, but has no pace
     return grid
 
 
@@ -80,21 +83,27 @@ class _Columns:
 
 
 def _add(grid: Grid, timeline: Timeline, slots: list[Slot], columns: _Columns) -> None:
-    counts = {rank: np.array([slot.ranks.get(rank, (0, 0)) for slot in slots], float).T for rank in timeline.ranks}
+    counts = {rank: _table([slot.ranks.get(rank, (0, 0)) for slot in slots], 2).T for rank in timeline.ranks}
     if not any(steps.any() for steps, _ in counts.values()):
         pauses = np.array([slot.pause for slot in slots], float)
         lengths = np.diff(columns.times)
         grid.lanes[WHOLE_JOB] = _lane(np.where(pauses < np.maximum(lengths, 1), lengths, 0), pauses, columns)
     for rank, (steps, pauses) in counts.items():
-        if steps.any() or pauses.any():
-            lane = _lane(steps, pauses, columns)
-            known = grid.lanes.get(rank, lane)  # after a requeue, another supervisor has the same rank
-            grid.lanes[rank] = Lane(np.fmax(known.rate, lane.rate), np.fmax(known.stall, lane.stall))
+        lane = _lane(steps, pauses, columns)
+        known = grid.lanes.get(rank, lane)  # in an elastic job, a rank can move to another supervisor
+        grid.lanes[rank] = Lane(np.fmax(known.rate, lane.rate), np.fmax(known.stall, lane.stall))
     used = [card for card in timeline.gpus if card.ranks is not None]
     for card in used or timeline.gpus:
-        bands = [[band or _NO_BAND for band in slot.gpus.get(card.index, ())[: len(METRICS)]] for slot in slots]
-        table = np.array([each + [_NO_BAND] * (len(METRICS) - len(each)) for each in bands], float)
-        grid.gpus[timeline.host, card.index] = [_readings(metric.T, columns) for metric in table.swapaxes(0, 1)]
+        rows = [slot.gpus.get(card.index, ()) for slot in slots]
+        grid.gpus[timeline.host, card.index] = [
+            _readings(_table([(len(row) > at and row[at]) or _NO_BAND for row in rows], 4).T, columns)
+            for at in range(len(METRICS))
+        ]
+
+
+def _table(rows: Sequence[Sequence[float]], width: int) -> Values:
+    """Several times quicker than `np.array`."""
+    return np.fromiter(itertools.chain.from_iterable(rows), float, len(rows) * width).reshape(-1, width)
 
 
 def _lane(steps: Values, pauses: Values, columns: _Columns) -> Lane:

@@ -78,7 +78,7 @@ def _close_up(dossier: Dossier, entry: Entry, whole: Chart) -> Chart | None:
         around = [each for each in timeline.close_ups if each.start <= at and -2 < each.end - at < _CLOSE_UP_SECONDS]
         parts += [(timeline, each) for each in around[:1]]
     grid = make_grid(parts)
-    if grid is None or 3 * (grid.end - grid.start) > whole.grid.end - whole.grid.start:
+    if grid is None or 3 * max(grid.end - grid.start, 60) > whole.grid.end - whole.grid.start:
         return None
     return make_chart(grid, [entry], _suspect(dossier, entry))
 

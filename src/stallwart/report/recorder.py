@@ -74,7 +74,10 @@ class Recorder(Follower):
     def _sample(self, job: "Job") -> None:
         now = self._now = max(self._now, time.time() - self._run.began_at)
         slot = Slot(round(now, 1), pause=int(time.monotonic() - job.pace.last_progress))
-        for rank, steps in self._counter.new_steps(job).items():
+        new_steps = self._counter.new_steps(job)
+        if not any(new_steps.values()):  # during a restart the ranks are gone, and that is a pause too
+            new_steps |= dict.fromkeys(self._stepped_at, 0)
+        for rank, steps in new_steps.items():
             if steps:
                 self._stepped_at[rank] = now
             slot.ranks[rank] = (steps, int(now - self._stepped_at.get(rank, now)))
