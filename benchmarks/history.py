@@ -12,9 +12,9 @@ import tempfile
 import time
 from pathlib import Path
 
-sys.path[0] = str(Path(__file__).parents[1] / "tests")  # in place of this folder, whose `history` is this file
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "history"))
 
-from history.made_up import false_cures, false_cures_at_start, record
+from made_up import false_cures, false_cures_at_start, record
 
 from stallwart.diagnose.engine import diagnose
 from stallwart.diagnose.knowledge import built_in_knowledge

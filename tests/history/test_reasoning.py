@@ -113,6 +113,13 @@ def test_a_job_of_many_hosts_counts_once_and_against_the_culprits_host():
         assert "There were 3 failures on node2" in diagnosed(records)[1]
 
 
+def test_the_host_that_speaks_knows_what_the_culprits_host_did_without_it():
+    alone = [record(day, name, host="node2", failure={"steps": 9 + day}) for day, name in enumerate("ab")]
+    culprit = record(5, "c", host="node2", outcome="running", shared_folder="/job")
+    speaker = record(5, "c", host="node1", failure={"steps": 70, "host": "node2"}, shared_folder="/job")
+    assert "There were 3 failures on node2" in diagnosed([*alone, culprit, speaker])[1]
+
+
 def test_a_program_that_fails_on_every_host_clears_them():
     records = [record(day, host=f"node{day}", failure={"steps": 100 + day}) for day in range(3)]
     causes, notes = diagnosed(records)

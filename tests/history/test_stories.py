@@ -131,3 +131,41 @@ def test_the_same_step_and_line_point_to_code(bench):
     assert "failed twice in a row after printing step 17 at job.py:7 in <module>" in " ".join(second["notes"])
     record = store.find_run(None)
     assert (record.attempts, len(record.failures), len(record.incident_folders)) == (2, 2, 2)
+
+
+def test_steps_are_counted_where_none_is_printed(bench):
+    job = """
+        import torch
+        optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=0.1)
+        for step in range(100):
+            if step == 17:
+                raise RuntimeError("CUDA error: unspecified launch failure")
+            optimizer.step()
+    """
+    bench.run(bench.script(job))
+    record = store.find_run(None)
+    (failure,) = record.failures
+    assert (failure.steps, failure.uncounted_steps, failure.printed, record.steps) == (17, 0, None, 17)
+    assert record.fingerprint["torch"].startswith("2.")
+
+
+def test_a_job_of_two_nodes_is_one_failure_of_the_culprits_host(bench, ask):
+    job = """
+        import os, time
+        while not os.path.exists("go"):
+            print("waiting", flush=True)
+            time.sleep(0.1)
+        time.sleep(600 * (os.environ["RANK"] == "0"))
+        raise RuntimeError("CUDA error: unspecified launch failure")
+    """
+    command = bench.command(bench.script(job), "--job-dir shared --hang-timeout 3")
+    place = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    nodes = [bench.start(command, place | {"RANK": str(n), "SLURMD_NODENAME": f"node{n}"}) for n in (0, 1)]
+    wait_until(lambda: sum(bool(record.shared_folder) for record in store.list_runs()) == 2)
+    (bench.folder / "go").touch()
+    assert all(node.wait(120) for node in nodes)
+    listing = ask("history", "--json").json
+    blamed = {run["host"]: [failure["host"] for failure in run["failures"]] for run in listing["runs"]}
+    assert blamed == {"node0": ["node1"], "node1": ["node1"]}
+    assert [(trend["host"], trend["before"]["failures"]) for trend in listing["trends"]] == [("node1", 1)]
+    assert "node1 +1" in ask("history").text

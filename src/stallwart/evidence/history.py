@@ -47,7 +47,7 @@ class Failure(Struct, kw_only=True, omit_defaults=True):
             symptom=diagnosis.symptom,
             cause=cause.id if cause else None,
             confidence=cause.confidence if cause else None,
-            host=culprit.host or self.host,
+            host=self.host or culprit.host,
             # Without a UUID the culprit's GPU has only its index, which may be another card's tomorrow.
             gpu=culprit.gpu if culprit.gpu and " " not in culprit.gpu else None,
             rank=culprit.rank,
@@ -100,7 +100,7 @@ class HistoryEvidence(Struct, kw_only=True, omit_defaults=True):
     """The run that is being diagnosed. Its last failure, if any, is the incident as far as it is known."""
     fingerprint: Fingerprint = {}
     earlier: list[PastRun] = []
-    """On this host, of this program or with these GPUs; the oldest first."""
+    """Those of this host, and those that failed with this program, these GPUs or the job's hosts. The oldest first."""
     changes: list[Change] = []
     """On this host; the oldest first."""
     last_worked: LastWorked | None = None

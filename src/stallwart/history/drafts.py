@@ -1,7 +1,6 @@
 """Makes the record of a command, with its fingerprint and without its secrets."""
 
 import os
-import socket
 from collections.abc import Mapping
 
 from msgspec import structs
@@ -9,6 +8,7 @@ from msgspec import structs
 from stallwart.evidence.history import Fingerprint
 from stallwart.evidence.machine import Machine
 from stallwart.history.commands import command_key, program_of
+from stallwart.history.hosts import this_host
 from stallwart.history.records import Kind, RunRecord
 from stallwart.history.scrubbing import scrubbed
 from stallwart.history.surroundings import Sighting, Surroundings
@@ -32,7 +32,7 @@ class Draft:
             kind=kind,
             command=[word[:_LONGEST_WORD] for word in self._words[:_MOST_WORDS]],
             directory=self._directory,
-            host=socket.gethostname(),
+            host=this_host(self._environment),
             began_at=began_at,
             command_key=command_key(self._words, self._directory, self._environment),
             program=program_of(self._words, self._directory),

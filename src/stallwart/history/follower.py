@@ -27,6 +27,8 @@ _DESCRIBE_SECONDS, _DEPOSIT_SECONDS, _DATABASE_SECONDS = 0.5, 1.0, 0.5
 _LOCK_SECONDS = 0.05
 _STALLED_SECONDS = 3.0
 _MOST_INCIDENTS = 50
+_MOST_TAKEN_IN = 30
+"""When a thousand supervisors end at once, each that gets the lock does a share."""
 _CANCELLED_STATUSES = (129, 130, 143)
 
 
@@ -70,6 +72,10 @@ class Recorder(Follower):
         waited = time.monotonic() - self._began - self._wrote_at
         return self._writing is not None and not self._writing.done and waited > _STALLED_SECONDS
 
+    @property
+    def _only_host(self) -> str | None:
+        return None if self._run.shared_folder else self._record.host
+
     def add_evidence(self, watcher: "Watcher", evidence: "Evidence") -> None:
         if self._is_trial:  # its verdict must not depend on the trials before it
             return
@@ -77,7 +83,7 @@ class Recorder(Follower):
 
         self._tally.look(watcher)
         record, sighting = self._snapshot(), self._tally.sighting
-        record.failures.append(self._tally.failure(watcher, evidence))
+        record.failures.append(self._tally.failure(watcher, evidence, self._only_host))
         evidence.history = recall_in_time(record, lambda: self._draft.finish(record, sighting), self._is_stalled)
 
     def incident_told(self, watcher: "Watcher", case: "Case") -> None:
@@ -88,8 +94,8 @@ class Recorder(Follower):
 
     def _failure_of(self, watcher: "Watcher", case: "Case") -> Failure:
         history = case.evidence.history
-        failure = self._tally.failure(watcher, case.evidence)
-        if history and history.present.failures and history.present.host == self._record.host:
+        failure = self._tally.failure(watcher, case.evidence, self._only_host)
+        if history and history.present.failures:
             failure.seconds = history.present.failures[-1].seconds  # ending the job has taken time since
         failure.time = case.incident.detected_at
         return failure
@@ -108,7 +114,7 @@ class Recorder(Follower):
         record = self._draft.finish(record, None)
         with contextlib.suppress(OSError):
             Errand(lambda: store.deposit(record)).result(patience * _DEPOSIT_SECONDS)
-            Errand(lambda: store.take_in(_LOCK_SECONDS)).result(patience * _DATABASE_SECONDS)
+            Errand(lambda: store.take_in(_LOCK_SECONDS, most=_MOST_TAKEN_IN)).result(patience * _DATABASE_SECONDS)
 
     def _snapshot(self, report: RunReport | None = None) -> RunRecord:
         self._record.written_at = max(time.time(), self._record.written_at + 0.001)

@@ -8,7 +8,7 @@ import msgspec
 
 from stallwart.history.records import SCHEMA, RunRecord
 
-MOST_WAITING = 1000
+MOST_WAITING = 3000
 
 
 class Inbox:
@@ -33,7 +33,7 @@ class Inbox:
         outdated = [name for name in names if name.startswith(f"{record.id}@") and name < path.name]
         self.remove([self._folder / name for name in outdated + names[:-MOST_WAITING]])
 
-    def waiting(self) -> dict[Path, RunRecord]:
+    def waiting(self, most: int | None = None) -> dict[Path, RunRecord]:
         """What a newer release has left here, and what cannot be read, stays untouched."""
         found = {}
         for path in (self._folder / name for name in self._names() if name.endswith(".json")):
@@ -41,6 +41,8 @@ class Inbox:
                 record = msgspec.json.decode(path.read_bytes(), type=RunRecord)
                 if record.schema == SCHEMA:
                     found[path] = record
+            if len(found) == most:
+                break
         return found
 
     @staticmethod

@@ -56,7 +56,9 @@ def _run(folder: Path) -> RunRecord:
         evidence = Evidence()
         with contextlib.suppress(*_UNREADABLE):
             evidence = msgspec.json.decode((each / "evidence.json").read_bytes(), type=Evidence)
-        record.failures.append(how_far(evidence, incident.detected_at).diagnosed_as(incident))
+        record.failures.append(
+            how_far(evidence, incident.detected_at, evidence.job.host if evidence.job else None).diagnosed_as(incident)
+        )
         record.incident_folders.append(str(each))
         record.machine = evidence.machine or record.machine
         if job := evidence.job:
@@ -78,7 +80,8 @@ def _stress(file: Path) -> RunRecord:
     evidence = msgspec.json.decode(file.read_bytes(), type=Evidence)
     if evidence.stress is None:
         raise ValueError("no stress result")
-    record = stress_record(evidence.stress, evidence.machine, exit_status=1)
+    record = stress_record(evidence.stress, evidence.stress.host.name if evidence.stress.host else None, exit_status=1)
+    record.machine, record.fingerprint = evidence.machine, fingerprint_of(evidence.machine) if evidence.machine else {}
     record.add_diagnosis(diagnose(evidence, built_in_knowledge()))
     record.id, record.incident_folders = file.stem, [str(file)]
     return record

@@ -1,14 +1,15 @@
 """What `stallwart history` lists: the runs, the changes between them, and whether those have helped."""
 
-import socket
 import time
 
 from msgspec import Struct
 
 from stallwart.diagnose.history.events import FAMILIES
 from stallwart.diagnose.history.rates import Trend, trend_of
+from stallwart.errors import UserError
 from stallwart.evidence.history import Change
 from stallwart.history.changes import changes_on
+from stallwart.history.hosts import this_host
 from stallwart.history.recall import RECENT_SECONDS, is_past_run, past_run
 from stallwart.history.records import RunRecord
 from stallwart.history.store import Reading
@@ -30,6 +31,8 @@ class Overview(Struct, kw_only=True):
 def overview(reading: Reading, *, last: int | None, host: str | None) -> Overview:
     """`last` counts jobs, of which some have a record on each host. None: all, with the trials of `bisect`."""
     records = [record for record in reading.records if host in (None, record.host)]
+    if reading.records and not records:
+        raise UserError(f"--host {host}: the history knows no host of that name")
     listed = [record for record in records if last is None or record.kind != "trial"]
     jobs = list(dict.fromkeys(record.job for record in listed))
     shown = set(jobs[-last:] if last else jobs)
@@ -44,7 +47,7 @@ def overview(reading: Reading, *, last: int | None, host: str | None) -> Overvie
         runs=runs,
         left_out=len(jobs) - len(shown),
         changes={name: own for name, own in recent.items() if own},
-        trends=sorted(trends, key=lambda trend: (trend.host != socket.gethostname(), -trend.last_failed_at)),
+        trends=sorted(trends, key=lambda trend: (trend.host != this_host(), -trend.last_failed_at)),
         trouble=reading.trouble,
     )
 

@@ -37,7 +37,8 @@ def recall(present: RunRecord, records: list[RunRecord]) -> HistoryEvidence:
     """`records` are the oldest first."""
     others = [record for record in records if record.job != present.job]
     recent = [record for record in others if record.began_at > present.began_at - RECENT_SECONDS]
-    related = [record for record in recent if is_past_run(record) and _is_related(record, present)][-MOST_RUNS:]
+    hosts = {present.host, *(record.host for record in records if record.job == present.job)}
+    related = _related([record for record in recent if is_past_run(record)], present, hosts)[-MOST_RUNS:]
     since = min((record.began_at for record in related), default=present.began_at)
     worked = last_worked(present, others)
     return HistoryEvidence(
@@ -54,10 +55,17 @@ def is_past_run(record: RunRecord) -> bool:
     return record.kind in ("run", "attach", "stress") and record.outcome != "unknown"
 
 
-def _is_related(record: RunRecord, present: RunRecord) -> bool:
-    same_program = bool(record.program) and record.program == present.program
-    blames_us = any(failure.host == present.host for failure in record.failures)
-    return record.host == present.host or same_program or blames_us or bool(set(record.gpus) & set(present.gpus))
+def _related(records: list[RunRecord], present: RunRecord, hosts: set[str | None]) -> list[RunRecord]:
+    """Pick this host's runs, and the failures elsewhere of the job's other hosts, its program or its GPUs."""
+    kept, told = [], {record.job for record in records if record.is_the_culprits}
+    for record in records:
+        same_program = bool(record.program) and record.program == present.program
+        same_parts = hosts & {failure.host for failure in record.failures} or set(record.gpus) & set(present.gpus)
+        is_news = record.is_the_culprits or (record.failures and record.job not in told)
+        if record.host == present.host or (is_news and (same_program or same_parts)):
+            kept.append(record)
+            told.update([record.job] if record.failures else [])
+    return kept
 
 
 def last_worked(present: RunRecord, records: list[RunRecord]) -> RunRecord | None:

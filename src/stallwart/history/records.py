@@ -72,6 +72,11 @@ class RunRecord(Struct, kw_only=True):
     def job(self) -> str:
         return self.shared_folder or self.id
 
+    @property
+    def is_the_culprits(self) -> bool:
+        """Each host of a job records the same failure."""
+        return any(failure.host == self.host for failure in self.failures)
+
     def add_diagnosis(self, diagnosis: Diagnosis) -> None:
         """Complete a record that has one diagnosis, and a failure for it unless all was well."""
         self.summary = diagnosis.headline

@@ -47,13 +47,13 @@ def deposit(record: RunRecord) -> None:
     _inbox().put(record)
 
 
-def take_in(patience: float = PATIENCE, *, with_old_files: bool = False) -> None:
+def take_in(patience: float = PATIENCE, *, most: int | None = None, with_old_files: bool = False) -> None:
     """Move what was deposited into the database, which gives it a number. If that fails, it stays deposited."""
     inbox = _inbox()
     with contextlib.suppress(*TROUBLE):
         _make_folder()
         with opened(database_path(), patience) as database:
-            waiting = inbox.waiting()
+            waiting = inbox.waiting(most)
             records = list(waiting.values())
             if with_old_files:
                 records += _old_files(database.known_files(), records)

@@ -1,7 +1,6 @@
 """The record of a run of `stallwart stress`."""
 
 import os
-import socket
 
 from stallwart.diagnosis import Diagnosis
 from stallwart.evidence.history import Failure, HistoryEvidence, Outcome
@@ -9,7 +8,7 @@ from stallwart.evidence.machine import Machine
 from stallwart.evidence.stress import StressEvidence
 from stallwart.findings import Finding
 from stallwart.history.drafts import Draft
-from stallwart.history.fingerprint import fingerprint_of
+from stallwart.history.hosts import this_host
 from stallwart.history.recall import recall_in_time
 from stallwart.history.records import RunRecord, new_id
 from stallwart.history.store import save_if_possible
@@ -18,7 +17,7 @@ from stallwart.history.surroundings import Sighting
 
 class StressEntry:
     def __init__(self, stress: StressEvidence, machine: Machine | None, python: str, exit_status: int) -> None:
-        self._record = stress_record(stress, None, exit_status)
+        self._record = stress_record(stress, this_host(), exit_status)
         self._draft = Draft([python], None, os.environ)
         self._sighting = Sighting(gpus=[gpu.identity for gpu in stress.gpus], snapshot=machine)
         self._is_self_test = stress.self_test
@@ -34,7 +33,7 @@ class StressEntry:
         save_if_possible(self._draft.finish(self._record, None))
 
 
-def stress_record(stress: StressEvidence, machine: Machine | None, exit_status: int) -> RunRecord:
+def stress_record(stress: StressEvidence, host: str | None, exit_status: int) -> RunRecord:
     """A self-test says nothing of the machine."""
     passed: Outcome = "cancelled" if stress.stopped else "worked"
     tests = sorted({test for run in stress.runs for test in run.tests})
@@ -48,15 +47,13 @@ def stress_record(stress: StressEvidence, machine: Machine | None, exit_status: 
             *["--self-test"] * stress.self_test,
             *["--only", ",".join(tests)] * (0 < len(tests) < 4),
         ],
-        host=(stress.host.name if stress.host else None) or socket.gethostname(),
+        host=host,
         began_at=stress.started_at,
         ended_at=stress.started_at + stress.seconds,
         exit_status=exit_status,
-        fingerprint=fingerprint_of(machine) if machine else {},
         seconds=stress.seconds,
         uses_gpu=bool(stress.gpus),
         gpus=[gpu.identity.uuid for gpu in stress.gpus if gpu.identity.uuid],
-        machine=machine,
     )
     if record.outcome == "failed":
         record.failures = [Failure(time=stress.started_at + stress.seconds, symptom="none", host=record.host)]

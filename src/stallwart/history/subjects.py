@@ -13,6 +13,7 @@ from stallwart.evidence.history import Fingerprint
 from stallwart.evidence.machine import Machine
 from stallwart.history import store
 from stallwart.history.fingerprint import fingerprint_of
+from stallwart.history.hosts import this_host
 from stallwart.history.recall import last_worked
 from stallwart.history.records import SCHEMA, RunRecord
 from stallwart.logs.documents import LARGEST_DOCUMENT, parse_json, read_saved_evidence
@@ -132,12 +133,13 @@ def _now(other: Subject | None, python: str | None) -> Subject:
     from stallwart.machine.interpreter import find_python
     from stallwart.machine.snapshot import take_snapshot
 
-    run = other.run if other and other.run and other.host == os.uname().nodename else None
+    run = other.run if other and other.run and other.host == this_host() else None
     theirs = [each.path for each in run.machine.pythons] if run and run.machine else []
     python = find_python(python or next((path for path in theirs if os.path.isfile(path)), None))
     machine = take_snapshot(python=python)
     subject = _of_machine("this machine now", machine)
     if run:
+        subject.host = run.host
         described = Draft(run.command, run.directory, os.environ).finish(run, Sighting())
         subject.fingerprint = described.fingerprint | subject.fingerprint
     return subject

@@ -4,7 +4,11 @@ import dataclasses
 import time
 from typing import TYPE_CHECKING
 
+from msgspec import structs
+
 from stallwart.evidence.history import Failure
+from stallwart.evidence.job import JobEvidence
+from stallwart.history.failures import gpus_of, how_far
 from stallwart.history.surroundings import Sighting
 
 if TYPE_CHECKING:
@@ -34,8 +38,6 @@ class Tally:
         self._ticked_at = now
 
     def look(self, watcher: "Watcher") -> None:
-        from stallwart.history.failures import gpus_of
-
         job = watcher.job
         processes = job.observer.glance().processes
         self.attempts = self._ended_attempts + 1
@@ -70,13 +72,13 @@ class Tally:
         over_for = next((time.time() - ending.time for ending in endings if ending), 0)
         return max(0.0, now - over_for - self._began)
 
-    def failure(self, watcher: "Watcher", evidence: "Evidence") -> Failure:
-        from stallwart.history.failures import how_far
-
-        failure = how_far(evidence, time.time())
+    def failure(self, watcher: "Watcher", evidence: "Evidence", host: str | None) -> Failure:
+        if evidence.job is None:  # another node has made the diagnosis, so only our own ranks tell how far it got
+            look, pace = watcher.job.observer.glance(), watcher.job.pace
+            own = JobEvidence(host="", occasion="failure", failed=True, look=look, step_seconds=pace.step_seconds)
+            evidence = structs.replace(evidence, job=own)
+        failure = how_far(evidence, time.time(), host)
         failure.seconds = self._worked(watcher, hangs=evidence.job is not None and not evidence.job.failed)
-        if watcher.memory.followers.run.shared_folder:  # any of its hosts may be at fault
-            failure.host = None
         return failure
 
     def end_attempt(self, watcher: "Watcher") -> None:

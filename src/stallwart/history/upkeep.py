@@ -3,7 +3,6 @@
 import contextlib
 import os
 import shutil
-import socket
 import sqlite3
 import time
 from collections.abc import Iterator
@@ -12,6 +11,7 @@ from pathlib import Path
 from stallwart.errors import UserError
 from stallwart.history import store
 from stallwart.history.database import damage_in, opened, salvage
+from stallwart.history.hosts import this_host
 from stallwart.history.lock import locked
 from stallwart.history.records import RunRecord, new_id
 from stallwart.history.scrubbing import scrubbed
@@ -34,11 +34,11 @@ def add_note(text: str, host: str | None, moment: float | None) -> RunRecord:
     if not 0 < len(text := " ".join(text.split())) <= _LONGEST_NOTE:
         raise UserError(f'--note takes up to {_LONGEST_NOTE} characters, such as "swapped the RAM"')
     known = {record.host for record in store.survey_runs().records}
-    if host and host not in {*known, socket.gethostname()}:
+    if host and host not in {*known, this_host()}:
         raise UserError(f"--host {host}: the history knows no host of that name")
     moment = time.time() if moment is None else moment
     note = RunRecord(id=new_id("note", moment), kind="note", began_at=moment, ended_at=moment, summary=text)
-    note.host = host or socket.gethostname()
+    note.host = host or this_host()
     with _explained("save the note"):
         store.save(note := scrubbed(note, Scrubber()))
     return store.find_run(note.id)

@@ -34,7 +34,7 @@ class Visit:
     def add_evidence(self, evidence: Evidence) -> None:
         record, job = self._record, evidence.job
         assert job
-        record.ended_at, record.failures = time.time(), [how_far(evidence, time.time())]
+        record.ended_at, record.failures = time.time(), [how_far(evidence, time.time(), record.host)]
         record.failures[0].seconds = time.time() - record.began_at  # at the most
         record.uses_gpu = any(process.uses_gpu for process in job.look.processes)
         record.gpus = gpus_of(job.look.processes, job.gpus)

@@ -75,7 +75,7 @@ def _table(overview: Overview, width: int) -> RenderableType:
 
 def _row(records: list[RunRecord]) -> dict[str, Text | str]:
     """Of a job on several hosts, show the record of the culprit's host."""
-    record = max(records, key=lambda each: (any(f.host == each.host for f in each.failures), bool(each.failures)))
+    record = max(records, key=lambda each: (each.is_the_culprits, bool(each.failures)))
     others = len({each.host for each in records}) - 1
     lines = [Text(printable(shorten(shlex.join(record.command), 100)))] if record.command else []
     if record.kind in ("note", "bisect") or record.failures:

@@ -11,7 +11,7 @@ from stallwart.diagnose.history.events import Event, Family, events_of, without_
 from stallwart.evidence.history import Change, PastRun
 
 Unit = Literal["hours", "starts"]
-_SEPARATE_TROUBLE = 0.01
+_SEPARATE_TROUBLE = 0.002
 """A quiet stretch that is less likely than this at the later rate ends one spell of trouble, or precedes the first."""
 
 

@@ -43,6 +43,7 @@ _SUSPECTS = (
     _Suspect(("clocks",), "hardware.overclock", _COMMUNICATION + _FAULT),
     _Suspect(("bios", "microcode", "memory", "cpu"), "hardware.host", _FAULT),
 )
+_STRIKE_AT_ONCE = ("platform.p2p", "config.", "install.")
 _NEED_NO_GPU = ("install.library_conflict", "hardware.host")
 
 
@@ -94,7 +95,8 @@ def _clues(notable: list[Difference], present: Event, situation: Assessment, wei
         if CPU_ONLY in situation.tags and suspect.cause not in _NEED_NO_GPU:
             continue
         if suspect.cause in supported or (suspect.stands_alone and present.is_unexplained):
-            full = importance(changed) >= MAJOR
+            had_trained = present.failure.steps or present.failure.printed
+            full = importance(changed) >= MAJOR and not (had_trained and suspect.cause.startswith(_STRIKE_AT_ONCE))
             evidence = [Citation(source="history", text=f"since it worked on {day}, {describe(changed)}")]
             clues.append(Clue(cause=suspect.cause, weight=weight if full else weight / 2, evidence=evidence))
             if suspect.cause == "platform.driver_bug":
