@@ -62,6 +62,8 @@ def test_explain_accepts_a_saved_snapshot(stallwart, tmp_path):
         ("--timeout nan", "more than 0"),
         ("--save /absent/machine.json", "there is no folder /absent"),
         ("--save .", "it is a folder"),
+        ("--expect 3", "need --nodes"),
+        ("machine.json", "go together"),
         ("--save -", "takes a file's name"),
     ],
 )

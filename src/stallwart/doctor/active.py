@@ -22,11 +22,10 @@ def run_trials(
     announce("which GPUs PyTorch sees")
     (found,) = run([Task(kind="devices")])
     if found.outcome != "ok":
-        no_gpu_to_blame = not machine.gpus or (found.detail or "").startswith("ModuleNotFoundError")
-        hidden = machine.environment.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
-        outcome = "skipped" if no_gpu_to_blame or hidden else found.outcome or "error"
+        no_torch = (found.detail or "").startswith("ModuleNotFoundError")
+        outcome = "skipped" if no_torch or not offers_gpus(machine) else found.outcome or "error"
         return [Trial(kind="compute", gpus=[], outcome=outcome, detail=found.detail)]
-    visible = _visible_gpus(machine, found.uuids)
+    visible = visible_gpus(machine, found.uuids)
     if missing := [index for index in chosen or [] if index not in visible]:
         raise UserError(f"--gpus: PyTorch does not see GPU {missing[0]}; it sees {', '.join(map(str, visible))}")
     session = _Session(machine, run, {index: ordinal for index, (ordinal, _) in visible.items()}, announce)
@@ -39,7 +38,12 @@ def run_trials(
     return session.trials
 
 
-def _visible_gpus(machine: Machine, uuids: list[str]) -> dict[int, tuple[int, Gpu]]:
+def offers_gpus(machine: Machine) -> bool:
+    """Where it does not, it is no fault that CUDA fails to start."""
+    return bool(machine.gpus) and machine.environment.get("CUDA_VISIBLE_DEVICES") not in ("", "-1")
+
+
+def visible_gpus(machine: Machine, uuids: list[str]) -> dict[int, tuple[int, Gpu]]:
     """Map nvidia-smi's number of each GPU to CUDA's, which follows CUDA_VISIBLE_DEVICES."""
     by_uuid = {(gpu.uuid or "").removeprefix("GPU-"): gpu for gpu in machine.gpus if gpu.uuid}
     gpus = [by_uuid.get(uuid.removeprefix("GPU-")) for uuid in uuids]

@@ -51,6 +51,10 @@ class Result(Struct, kw_only=True):
     unkillable: bool = False
 
 
+def worker_command(python: str, script: str, *arguments: str) -> list[str]:
+    return [python, "-c", _LAUNCH, *arguments, str(Path(__file__).with_name(script))]
+
+
 def run_together(
     tasks: Sequence[Task], python: str, deadline: float, pause: Callable[[float], None] = time.sleep
 ) -> list[Result]:
@@ -88,7 +92,7 @@ class _Group:
             task = json.dumps({**shared, "rank": rank, "report": str(self._folder / f"{rank}.json")})
             with open(self._folder / f"{rank}.log", "wb") as log:
                 process = subprocess.Popen(
-                    [python, "-c", _LAUNCH, task, str(Path(__file__).with_name("worker.py"))],
+                    worker_command(python, "worker.py", task),
                     env=self._environment(rank),
                     stdin=subprocess.DEVNULL,
                     stdout=log,

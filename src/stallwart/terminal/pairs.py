@@ -11,7 +11,7 @@ from stallwart.diagnose.machine.trials import NAMES, cure_of
 from stallwart.evidence.machine import Machine, Trial
 from stallwart.terminal.console import show
 
-_FAILURES = {"wrong": "WRONG", "hung": "HANG", "error": "ERROR"}
+FAILURES = {"wrong": "WRONG", "hung": "HANG", "error": "ERROR"}
 
 
 def show_pairs(console: Console, machine: Machine) -> None:
@@ -25,16 +25,21 @@ def _parts(machine: Machine) -> Iterator[RenderableType]:
         if not pairs:
             continue
         gpus = sorted({index for pair in pairs for index in pair})
-        table = Table.grid(padding=(0, 2))
-        for _ in range(len(gpus) + 1):
-            table.add_column(justify="right", no_wrap=True)
-        table.add_row("GPU", *map(str, gpus), style="bold")
-        for row in gpus:
-            cells = (_cell(machine, pairs.get(frozenset((row, column)))) for column in gpus)
-            table.add_row(Text(str(row), style="bold"), *cells)
+        cells = [[_cell(machine, pairs.get(frozenset((row, column)))) for column in gpus] for row in gpus]
         cured = any(cure_of(machine, trial) for trial in pairs.values())
-        title = f"{name}, in GB/s{' (*: a retry cured it)' if cured else ''}:"
-        yield from ("", title, Padding(table, (0, 0, 0, 2), expand=False))
+        numbers = list(map(str, gpus))
+        yield from ("", f"{name}, in GB/s{' (*: a retry cured it)' if cured else ''}:")
+        yield matrix(["GPU", *numbers], numbers, cells)
+
+
+def matrix(header: list[str], labels: list[str], cells: list[list[Text]]) -> RenderableType:
+    table = Table.grid(padding=(0, 2))
+    for _ in header:
+        table.add_column(justify="right", no_wrap=True)
+    table.add_row(*header, style="bold")
+    for label, row in zip(labels, cells, strict=True):
+        table.add_row(Text(label, style="bold"), *row)
+    return Padding(table, (0, 0, 0, 2), expand=False)
 
 
 def _cell(machine: Machine, trial: Trial | None) -> Text:
@@ -42,4 +47,4 @@ def _cell(machine: Machine, trial: Trial | None) -> Text:
         return Text("-" if trial is None else "?", style="dim")
     if trial.outcome == "ok":
         return Text(f"{trial.gigabytes_per_second or 0:.1f}", style="green")
-    return Text(_FAILURES[trial.outcome] + ("*" if cure_of(machine, trial) else ""), style="bold red")
+    return Text(FAILURES[trial.outcome] + ("*" if cure_of(machine, trial) else ""), style="bold red")

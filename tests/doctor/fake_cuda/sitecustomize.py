@@ -59,7 +59,7 @@ def _install(fault):
     torch.cuda.nccl.all_reduce = torch._C._nccl_all_reduce = all_reduce_here
     distributed.init_process_group = lambda _, **options: real_init("gloo", **options)
     distributed.all_reduce = all_reduce
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 
 
 if sys.orig_argv[-1].endswith("worker.py"):

@@ -9,12 +9,16 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from stallwart.cli.options import require_linux
 from stallwart.errors import UserError
 
 if TYPE_CHECKING:
+    from stallwart.diagnose.knowledge import Knowledge
+    from stallwart.evidence.fleet import Fleet
     from stallwart.evidence.machine import Machine
 
 _ACTIVE = "Active checks"
+_NODES = "Several nodes"
 
 
 def command(
@@ -24,7 +28,7 @@ def command(
         typer.Option(metavar="DIR", help="Read only the files under DIR: a mounted host, or an unpacked archive."),
     ] = None,
     save: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Write the snapshot, which `explain` accepts.")
+        Path | None, typer.Option(metavar="FILE", help="Write the snapshot, for `explain` or --compare.")
     ] = None,
     python: Annotated[
         str | None,
@@ -44,10 +48,55 @@ def command(
     timeout: Annotated[
         float, typer.Option(metavar="SECONDS", help="Call a test hung after this long.", rich_help_panel=_ACTIVE)
     ] = 30,
+    nodes: Annotated[
+        bool,
+        typer.Option(
+            "--nodes",
+            help="Run on every node, for one report that compares them. With --active, test pairs of nodes.",
+            rich_help_panel=_NODES,
+        ),
+    ] = False,
+    job_dir: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="DIR",
+            help="A folder that all nodes share. Under srun or mpirun, by default one in Stallwart's state folder.",
+            rich_help_panel=_NODES,
+        ),
+    ] = None,
+    expect: Annotated[
+        str | None,
+        typer.Option(
+            metavar="N|HOSTS",
+            help="The number of nodes, or their names as a Slurm host list. srun and mpirun need neither.",
+            rich_help_panel=_NODES,
+        ),
+    ] = None,
+    wait: Annotated[
+        float,
+        typer.Option(
+            metavar="SECONDS", help="Give up on a silent node or folder after this long.", rich_help_panel=_NODES
+        ),
+    ] = 60,
+    rounds: Annotated[
+        int,
+        typer.Option(
+            metavar="N", min=1, help="Pair each node with N others, and suspects with more.", rich_help_panel=_NODES
+        ),
+    ] = 7,
+    compare: Annotated[
+        bool, typer.Option("--compare", help="Compare the saved FILES instead of live nodes.", rich_help_panel=_NODES)
+    ] = False,
+    files: Annotated[
+        list[Path] | None,
+        typer.Argument(metavar="FILES", help="For --compare: what --save wrote.", show_default=False),
+    ] = None,
 ) -> None:
     """Check this machine for what makes GPU jobs hang or crash. Needs no root, and changes nothing.
 
     Exits 0 when nothing failed (there may be warnings), 1 on a failure, 3 when nothing asked for could be checked.
+
+    For all nodes of a Slurm job: srun stallwart doctor --nodes --active
     """
     from stallwart.diagnose.knowledge import load_knowledge
     from stallwart.diagnose.machine import judge_machine
@@ -56,16 +105,37 @@ def command(
     from stallwart.machine.snapshot import take_snapshot
     from stallwart.terminal.console import make_console, print_json
 
-    if root and (active or python):
-        raise UserError("--root reads only files, so it cannot go with --active or --python")
-    if (gpus is not None or force) and not active:
-        raise UserError("--gpus and --force need --active")
-    if not 0 < timeout <= 86400:
-        raise UserError("--timeout must be more than 0 seconds and at most a day")
+    _refuse(
+        {
+            "--root reads only files, so it cannot go with --active, --python or --nodes": root
+            and (active or python or nodes),
+            "--gpus and --force need --active": (gpus is not None or force) and not active,
+            "--timeout must be more than 0 seconds and at most a day": not 0 < timeout <= 86400,
+            "--wait must be at least a second and at most a day": not 1 <= wait <= 86400,
+            "--job-dir and --expect need --nodes": (job_dir or expect is not None) and not nodes,
+            "--compare and the files to compare go together": compare != bool(files),
+            "--compare reads only files, so it can go only with --json": compare
+            and (root or save or python or active or nodes),
+        }
+    )
     if save:
         _check_target(save)
     chosen = None if gpus is None else _numbers(gpus)
-    knowledge, python = load_knowledge(), None if root else find_python(python)
+    knowledge = load_knowledge()
+    report = functools.partial(_report_fleet, knowledge=knowledge, json=json, save=save)
+    if files:
+        from stallwart.doctor.nodes.saved import read_saved
+
+        raise typer.Exit(report(read_saved(files)))
+    if nodes:
+        require_linux("doctor --nodes")
+        from stallwart.doctor.nodes.seat import Agenda, take_seat
+        from stallwart.doctor.nodes.session import check_nodes
+
+        agenda = Agenda(wait=wait, active=active, rounds=rounds, timeout=timeout, chosen=chosen, force=force)
+        _unwind_on_signals()
+        raise typer.Exit(check_nodes(take_seat(os.environ, job_dir, expect), agenda, python, knowledge, report))
+    python = None if root else find_python(python)
     machine = take_snapshot(python=python, root=root, knowledge=knowledge)
     if active and python:
         _run_active_checks(machine, python, chosen, force, timeout)
@@ -84,6 +154,34 @@ def command(
     )
 
 
+def _refuse(wrong_calls: dict[str, object]) -> None:
+    for message, applies in wrong_calls.items():
+        if applies:
+            raise UserError(message)
+
+
+def _report_fleet(fleet: "Fleet", knowledge: "Knowledge", json: bool, save: Path | None) -> int:
+    from stallwart.diagnose.fleet import fleet_status, judge_fleet
+    from stallwart.terminal.console import make_console, print_json
+
+    findings = judge_fleet(fleet, knowledge)
+    if json:
+        print_json({"schema": 1, "findings": findings})
+    else:
+        from stallwart.terminal.fleet import show_fleet
+
+        show_fleet(make_console(), fleet, findings)
+    if save:
+        _save(fleet, save)
+    return fleet_status(fleet, findings)
+
+
+def _unwind_on_signals() -> None:
+    """So that no test is left spinning on a GPU."""
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda number, _: sys.exit(128 + number))
+
+
 def _numbers(text: str) -> list[int]:
     try:
         return [int(number) for number in text.split(",")]
@@ -95,8 +193,7 @@ def _run_active_checks(machine: "Machine", python: str, chosen: list[int] | None
     from stallwart.doctor.active import run_trials
     from stallwart.doctor.children import run_together
 
-    for number in (signal.SIGTERM, signal.SIGHUP):  # unwind, so that no test is left spinning on a GPU
-        signal.signal(number, lambda number, _: sys.exit(128 + number))
+    _unwind_on_signals()
     run = functools.partial(run_together, python=python, deadline=timeout)
     announce = functools.partial(print, "Testing:", file=sys.stderr, flush=True)
     machine.trials = run_trials(machine, run, chosen=chosen, force=force, announce=announce)
@@ -112,11 +209,11 @@ def _check_target(path: Path) -> None:
         raise UserError(f"cannot write the snapshot to {path}: there is no folder {path.parent}")
 
 
-def _save(machine: "Machine", path: Path) -> None:
+def _save(snapshot: "Machine | Fleet", path: Path) -> None:
     from stallwart.storage import write_whole
     from stallwart.terminal.console import to_json
 
     try:
-        write_whole(path, to_json(machine))
+        write_whole(path, to_json(snapshot))
     except OSError as error:
         raise UserError(f"cannot write the snapshot to {path}: {error.strerror}") from None

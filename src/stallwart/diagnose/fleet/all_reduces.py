@@ -1,0 +1,202 @@
+"""Rules for the all-reduces in pairs: a bad node, a bad link, or two that cannot be told apart."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from stallwart.diagnose.fleet.links import FAULTS, Fault, Links, pair_of
+from stallwart.diagnose.fleet.wording import how_to_exclude, rate
+from stallwart.diagnose.machine.facts import listed, unknown
+from stallwart.diagnosis import Citation
+from stallwart.evidence.fleet import Fleet, Pair, can_test
+from stallwart.findings import Finding
+from stallwart.terminal.hosts import brief_hosts, host_order
+from stallwart.terminal.text import shorten
+
+_VERBS = {"wrong": "gives wrong data", "hung": "hangs", "error": "fails"}
+_MOST_LINKS = 6
+_PATH = "Check the routes, firewall rules and switch ports between them."
+
+
+def check_all_reduces(fleet: Fleet) -> Iterator[Finding]:
+    if fleet.backend is None:
+        return
+    links = Links(fleet)
+    yield from _left_out(fleet)
+    if links.good:
+        yield _passed(fleet, links)
+    bad = [host for host in sorted(links.failed, key=host_order) if links.is_bad(host)]
+    yield from (_bad_node(host, links) for host in bad)
+    unexplained = [pair for pair in links.faults if not any(map(links.is_bad, pair))]
+    yield from _bad_links([pair for pair in unexplained if links.good.issuperset(pair)], links)
+    if undecided := [pair for pair in unexplained if not links.good.issuperset(pair)]:
+        yield _undecided(undecided, links)
+    yield from _untested(fleet, links)
+
+
+def _named(pair: Pair) -> str:
+    return " and ".join(sorted(pair, key=host_order))
+
+
+def _left_out(fleet: Fleet) -> Iterator[Finding]:
+    groups: dict[tuple[str, bool, bool], list[str]] = {}
+    for node in fleet.nodes:
+        usable = can_test(node, fleet.backend)
+        if node.readiness and (node.readiness.reason or not usable):
+            reason = node.readiness.reason or "PyTorch has no GPU there"
+            groups.setdefault((reason, node.readiness.broken, usable), []).append(node.host)
+    for (reason, broken, usable), hosts in groups.items():
+        remedy = "Name the job's Python with `--python`."
+        if broken or "in use" in reason:
+            remedy = "Run `stallwart doctor --active` there." if broken else "Wait until it is idle, or pass `--force`."
+        yield Finding(
+            check="active.nodes",
+            status="fail" if broken else "unknown",
+            summary=f"The tests left out {'GPUs of ' * usable}{brief_hosts(hosts)}: {reason}.",
+            remedy=remedy,
+            details={"hosts": hosts},
+        )
+
+
+def _passed(fleet: Fleet, links: Links) -> Finding:
+    rates = [value for pair, value in links.rates.items() if pair not in links.faults]
+    span = " to ".join(dict.fromkeys(map(rate, (min(rates), max(rates)))))
+    limits = ["Gloo used the CPUs and TCP, so NCCL and RDMA were not tested."] if fleet.backend == "gloo" else []
+    limits += ["With no other link to compare it with, a slow one would not show."] if len(links.rates) == 1 else []
+    return Finding(
+        check="active.nodes",
+        status="ok",
+        summary=f"The all-reduce is right on {len(rates)} link{'s' * (len(rates) > 1)} of {brief_hosts(links.good)}, "
+        f"at {span} GB/s with {'NCCL' if fleet.backend == 'nccl' else 'Gloo'}.",
+        why=" ".join(limits) or None,
+        details={"hosts": sorted(links.good, key=host_order), "backend": fleet.backend, "tests": fleet.tests},
+    )
+
+
+def _worst(pairs: list[Pair], links: Links) -> Fault:
+    return min((links.faults[pair] for pair in pairs), key=FAULTS.index)
+
+
+def _symptom(pairs: list[Pair], links: Links) -> str:
+    """Return what the all-reduce does on these links, such as "hangs"."""
+    outcomes = {test.outcome for pair in pairs for test in links.tests[pair]}
+    faults = {links.faults[pair] for pair in pairs}
+    words = [verb for outcome, verb in _VERBS.items() if outcome in outcomes]
+    words = [f"sometimes {' or '.join(words)}"] if _worst(pairs, links) == "flaky" else words
+    if "slow" in faults:
+        best = max(links.rates[pair] for pair in pairs if links.faults[pair] == "slow")
+        words.append(f"is slow ({rate(best)} GB/s at best, where {rate(links.usual_rate)} is usual)")
+    return " or ".join(words)
+
+
+def _finding(check: str, pairs: list[Pair], links: Links, hosts: list[str], **words: Any) -> Finding:
+    tests = [test for pair in pairs for test in links.tests[pair]]
+    fault = _worst(pairs, links)
+    failed = fault == "broken" or any(test.outcome == "wrong" for test in tests)
+    notes = (
+        (_named(test.hosts), shorten(test.detail or f"right, at {rate(test.gigabytes_per_second or 0)} GB/s", 400))
+        for test in tests
+    )
+    return Finding(
+        check=check,
+        status="fail" if failed else "warn",
+        evidence=[Citation(source=source, text=text) for source, text in dict.fromkeys(notes)],
+        details={"hosts": hosts, "links": pairs, "fault": fault, "tests": tests},
+        **words,
+    )
+
+
+def _bad_node(host: str, links: Links) -> Finding:
+    witnesses = links.witnesses(host)
+    pairs = [pair_of(host, other) for other in sorted(witnesses, key=host_order)]
+    only_network = all(test.outcome in ("ok", "hung") for pair in pairs for test in links.tests[pair])
+    return _finding(
+        "active.bad_node",
+        pairs,
+        links,
+        [host],
+        cause="network.fabric" if only_network else None,
+        summary=f"{host} is at fault: its all-reduce {_symptom(pairs, links)} with {brief_hosts(witnesses)}, "
+        "which pass with other nodes.",
+        why="The fault is in the node, its settings, its cable or its switch port.",
+        remedy=f"Run `stallwart doctor --active` on {host} to test its own GPUs. If they pass and it does not differ "
+        f"from the rest, check its network. {how_to_exclude([host])}",
+    )
+
+
+def _bad_links(pairs: list[Pair], links: Links) -> Iterator[Finding]:
+    """Both ends of each are good nodes."""
+
+    def finding(some: list[Pair], summary: str, remedy: str = _PATH) -> Finding:
+        return _finding("active.bad_link", some, links, [], cause="network.fabric", summary=summary, remedy=remedy)
+
+    islands = links.islands()
+    home = {host: number for number, island in enumerate(islands) for host in island}
+    across = [pair for pair in pairs if home[pair[0]] != home[pair[1]]]
+    if len(across) > 1:
+        groups = listed(
+            f"({brief_hosts(islands[number])})" for number in sorted({home[host] for pair in across for host in pair})
+        )
+        symptom = _symptom(across, links)
+        summary = f"The nodes fall into groups: {groups}. The all-reduce passes within each, and {symptom} between."
+        yield finding(across, summary, "Check the links between the groups' switches, and their subnets and routes.")
+        pairs = [pair for pair in pairs if home[pair[0]] == home[pair[1]]]
+    for fault in FAULTS:
+        alike = [pair for pair in pairs if links.faults[pair] == fault]
+        if len(alike) > _MOST_LINKS:
+            host, count = Counter(host for pair in alike for host in pair).most_common(1)[0]
+            summary = (
+                f"The all-reduce {_symptom(alike, links)} on {len(alike)} links between nodes that pass with others"
+            )
+            yield finding(alike, summary + (f"; {count} of them end at {host}." if count > 2 else "."))
+            continue
+        for pair in alike:
+            yield finding(
+                [pair],
+                f"The link between {_named(pair)} is at fault: their all-reduce {_symptom([pair], links)}, "
+                "and each passes with another node.",
+            )
+
+
+def _undecided(pairs: list[Pair], links: Links) -> Finding:
+    hosts = sorted({host for pair in pairs for host in pair} - links.good, key=host_order)
+    symptom, remedy = _symptom(pairs, links), "Run it again with two more nodes that are known to work."
+    if len(pairs) == 1:
+        summary = f"The all-reduce between {_named(pairs[0])} {symptom}."
+        why = f"These tests cannot tell whether {', '.join(hosts)} or the link between the two is at fault."
+    elif links.good:
+        summary = f"The all-reduce {symptom} in every pair with {brief_hosts(hosts)}."
+        why = "Too few of these pairs had a good node to tell the nodes from their links."
+    else:
+        summary = f"The all-reduce {symptom} in every pair that was tested."
+        why = "With no good node to compare with, none can be blamed. The cause is probably one that they share."
+        remedy = "Check NCCL_SOCKET_IFNAME, and that no firewall closes the ports between the nodes."
+    finding = _finding("active.undecided", pairs, links, [], summary=summary, why=why, remedy=remedy)
+    finding.details["suspects"] = hosts
+    return finding
+
+
+def _untested(fleet: Fleet, links: Links) -> Iterator[Finding]:
+    hosts = [node.host for node in fleet.nodes]
+    total = len(hosts) * (len(hosts) - 1) // 2
+    left = total - len(links.tests)
+    if total == 0:
+        yield unknown("active.untested", "There is no second node to test with.")
+    if left <= 0:
+        return
+    pairs = (pair for pair in itertools.combinations(hosts, 2) if pair_of(*pair) not in links.tests)
+    which = f": {'; '.join(map(_named, pairs))}" if left <= _MOST_LINKS else ""
+    usable = sum(
+        can_test(node, fleet.backend) and not node.lost and not links.is_bad(node.host) for node in fleet.nodes
+    )
+    among_good = sum(links.good.issuperset(pair) for pair in links.tests)
+    more = links.good and among_good < usable * (usable - 1) // 2
+    finding = unknown(
+        "active.untested",
+        f"{left:,} of {total:,} links {'was' if left == 1 else 'were'} not tested{which}.",
+        f"`--rounds {len(hosts)}` tests every link between nodes that work." if more else None,
+    )
+    finding.why = listed((test.detail for test in fleet.tests if test.outcome == "skipped" and test.detail), 3) or None
+    finding.details = {"untested": left, "tested": list(links.tests)}
+    yield finding

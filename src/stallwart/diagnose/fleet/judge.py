@@ -1,0 +1,78 @@
+"""Runs every rule over the nodes of a job."""
+
+from collections.abc import Iterator
+
+from stallwart.diagnose.fleet.all_reduces import check_all_reduces
+from stallwart.diagnose.fleet.differences import check_differences
+from stallwart.diagnose.fleet.own import check_each_node
+from stallwart.diagnose.fleet.wording import how_to_exclude
+from stallwart.diagnose.knowledge import Knowledge
+from stallwart.diagnose.machine.facts import listed, unknown
+from stallwart.evidence.fleet import Attendance, Fleet
+from stallwart.findings import Finding, exit_status
+from stallwart.terminal.hosts import brief_hosts
+from stallwart.terminal.text import duration
+
+_SHARE = "Give every node `--job-dir DIR`, with a folder that all of them can write."
+
+
+def judge_fleet(fleet: Fleet, knowledge: Knowledge) -> list[Finding]:
+    return [
+        *check_each_node(fleet.nodes, knowledge),
+        *check_differences(fleet.nodes),
+        *check_all_reduces(fleet),
+        *_check_attendance(fleet),
+    ]
+
+
+def fleet_status(fleet: Fleet, findings: list[Finding]) -> int:
+    """As for one machine, 3 also when the nodes could not meet, or no test that was asked for could run."""
+    untested = fleet.backend is not None and all(test.outcome == "skipped" for test in fleet.tests)
+    return exit_status(findings) or (3 if untested or (fleet.attendance and fleet.attendance.trouble) else 0)
+
+
+def _check_attendance(fleet: Fleet) -> Iterator[Finding]:
+    attendance, hosts = fleet.attendance, [node.host for node in fleet.nodes]
+    if attendance is None:
+        return
+    if attendance.trouble:
+        yield unknown(
+            "nodes.present", f"The nodes could not meet in {attendance.folder}: {attendance.trouble}.", _SHARE
+        )
+    elif attendance.absent_hosts or attendance.absent_tasks or attendance.unnamed:
+        yield _absent(attendance, hosts)
+    else:
+        summary = f"Every node answered: {brief_hosts(hosts)}."
+        yield Finding(check="nodes.present", status="ok", summary=summary, details={"hosts": hosts})
+    if lost := [node.host for node in fleet.nodes if node.lost]:
+        yield Finding(
+            check="nodes.present",
+            status="fail",
+            summary=f"{brief_hosts(lost)} stopped answering during the tests.",
+            why="The task was ended, or the node froze or lost the shared folder.",
+            remedy=f"Read the kernel log there. {how_to_exclude(lost)}",
+            details={"hosts": lost},
+        )
+
+
+def _absent(attendance: Attendance, present: list[str]) -> Finding:
+    names = [brief_hosts(attendance.absent_hosts)] if attendance.absent_hosts else []
+    if attendance.unnamed:
+        names.append(
+            f"{attendance.unnamed} of {attendance.unnamed + len(present) + len(attendance.absent_hosts)} nodes"
+        )
+    who = " and ".join(names) or f"Task{'s' * (len(attendance.absent_tasks) > 1)} {listed(attendance.absent_tasks)}"
+    if len(present) == 1:
+        why, remedy = f"Nobody else came, so {attendance.folder} may not be shared.", _SHARE
+    else:
+        why = f"A node is silent when it is down, its task did not start, or it does not see {attendance.folder}."
+        remedy = "Run `stallwart doctor` there, and look for that folder."
+        remedy += f" {how_to_exclude(attendance.absent_hosts)}" if attendance.absent_hosts else ""
+    return Finding(
+        check="nodes.present",
+        status="fail",
+        summary=f"{who} did not answer within {duration(attendance.waited)}; {brief_hosts(present)} did.",
+        why=why,
+        remedy=f"{remedy} If the nodes are only slow to start, raise `--wait`.",
+        details={"hosts": attendance.absent_hosts, "tasks": attendance.absent_tasks, "unnamed": attendance.unnamed},
+    )
