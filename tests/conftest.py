@@ -35,6 +35,7 @@ def state_home(tmp_path_factory, monkeypatch):
     home = tmp_path_factory.mktemp("state")
     monkeypatch.setenv("STALLWART_HOME", str(home))
     monkeypatch.setenv("STALLWART_RULES", "")
+    monkeypatch.setenv("STALLWART_CONFIG", "")
     return home
 
 

@@ -22,7 +22,9 @@ def losses(stored, read, path=""):
     return [] if stored == read else [path]
 
 
-@pytest.mark.parametrize("file", sorted(STORED.iterdir()), ids=lambda file: file.name)
+@pytest.mark.parametrize(
+    "file", sorted([*STORED.glob("*.evidence.json"), *STORED.glob("*.diagnosis.json")]), ids=lambda file: file.name
+)
 def test_every_stored_value_is_read(file):
     data = file.read_bytes()
     value = msgspec.json.decode(data, type=Incident if "diagnosis" in file.name else Evidence)

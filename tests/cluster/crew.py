@@ -52,8 +52,10 @@ class Crew:
     def wait_to_meet(self):
         def have_met():
             leads = [json.loads(file.read_bytes()) for file in self.folder.glob(".board/lead-*")]
-            jobs = {json.loads(file.read_bytes()).get("job") for file in self.folder.glob(".board/nodes/[!.]*")}
-            return any(lead.get("members") == len(self.supervisors) and jobs == {lead.get("job")} for lead in leads)
+            own = [file for each in self.supervisors.values() for file in self.folder.glob(f".board/*/*-{each.pid}-*")]
+            jobs = [json.loads(file.read_bytes()).get("job") for file in own]
+            count = len(self.supervisors)
+            return any(lead.get("members") == count and jobs == [lead.get("job")] * count for lead in leads)
 
         def check():
             with contextlib.suppress(FileNotFoundError):
@@ -85,6 +87,6 @@ class Crew:
     def agreed(self, outcomes):
         """Return the verdict, which every node must have and exactly one must have printed."""
         assert self.output().count("--- stallwart") == 1, self.output()
-        shared = [[each.incident[key] for key in ("symptom", "headline", "culprit", "causes")] for each in outcomes]
+        shared = [[each.verdict, each.incident["headline"], each.incident["culprit"]] for each in outcomes]
         assert all(each == shared[0] for each in shared)
         return (*outcomes[0].verdict, (outcomes[0].incident["culprit"] or {}).get("host"))

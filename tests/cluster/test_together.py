@@ -100,7 +100,7 @@ def test_leftovers_of_a_killed_run_do_not_touch_the_next(crew):
         crew.supervisors.pop(index).wait()
     (crew.folder / ".board" / "nodes" / "torn").write_text('{"schema": 1, "na')
     crew.tasks(2, script(crew, 'work_until("go")\nRANK or threading.Event().wait()'), "--hang-timeout 3")
-    wait_until(lambda: "step" in crew.output(0) and "step" in crew.output(1))
+    crew.wait_to_meet()
     (crew.bench.folder / "go").touch()
     outcomes = crew.finish()
     assert crew.agreed(outcomes) == ("hang", "code.deadlock", 0, "<module>", "node0")
@@ -210,7 +210,7 @@ def test_under_mpirun_the_tasks_find_each_other_and_speak_once(crew, state_home)
     task = (
         f"exec {PYTHON} -m stallwart run --hang-timeout 3 --report report$OMPI_COMM_WORLD_RANK.json -- {' '.join(job)}"
     )
-    options = "--allow-run-as-root --oversubscribe --mca oob_tcp_if_include lo -n 3".split()
+    options = ["--allow-run-as-root", "--oversubscribe", "--mca", "oob_tcp_if_include", "lo", "-n", "3"]
     assert crew.bench.start(["mpirun", *options, "sh", "-c", task]).wait(90) == 124
     assert crew.bench.read("stderr").count("--- stallwart") == 1
     for index in range(3):

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 
 from msgspec import Struct
 
-from stallwart.diagnose.machine.nccl_network import _HOST_ONLY as HOST_ONLY
+from stallwart.diagnose.machine.nccl_network import HOST_ONLY
 from stallwart.diagnose.machine.nccl_settings import Setting, Settings, resolve
 from stallwart.diagnosis import Symptom
 from stallwart.doctor.retries import changes_for

@@ -39,8 +39,11 @@ class Board:
     def post(self, term: int, bulletin: Bulletin) -> None:
         files.replace(self._folder / f"lead-{term}", encode(bulletin))
 
-    def report(self, summary: Summary) -> None:
+    def report(self, summary: Summary) -> bool:
+        """Say whether the place for it was there already."""
+        was_there = self._nodes.is_dir()
         files.replace(self._nodes / summary.name, encode(summary))
+        return was_there
 
     def summaries(self) -> dict[str, Summary | None]:
         return {name: decode(files.read(self._nodes / name), Summary) for name in files.names_in(self._nodes)}

@@ -87,7 +87,7 @@ class Chair:
             self._pause = None
         if is_paused:
             pause = self._pause = self._pause or JobPause(self._settings, self._habits, self._say, self._placement)
-            pause.follow(self._members)
+            pause.follow(self._members, awaits_looks=self._office.awaits_answers(self._members, _ANSWER_PATIENCE))
             self._remember(pause)
         elif self._pause:
             self._pause.standstill = None
@@ -143,7 +143,9 @@ class Chair:
         elif first.status.incident:
             self._office.adopt(first.summary.host, first.status.incident, scope)
         else:
-            self._judge("failure", first, scope, older_than)
+            signals = [m.status.cancelled - m.clock_ahead for m in self._members if m.status.cancelled_by]
+            came_first = all(_time(first) < moment - 0.5 for moment in signals)
+            self._judge("failure", first, scope, older_than, despite_signals=came_first)
 
     def _time_out_of(self, first: Member) -> str | None:
         """The rank that gives up first is one that waited. Who it waited for is known from before it did."""

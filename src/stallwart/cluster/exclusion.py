@@ -13,7 +13,6 @@ from stallwart.storage import within_deadline
 MOST_REQUEUES = 5
 _OF_A_HOST = (
     "hardware.", "network.fabric", "platform.node_lost", "platform.driver_bug", "platform.fabric_manager",
-    "platform.p2p",
 )  # fmt: skip
 _HOST_NAME = re.compile(r"\w[\w.-]*")
 

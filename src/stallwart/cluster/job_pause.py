@@ -60,15 +60,16 @@ class JobPause(Pause):
     def step_seconds(self) -> float | None:
         return max(member.status.step_seconds or 0 for member in self.members) or None
 
-    def follow(self, members: list[Member]) -> None:
-        """Every running member must have a sight."""
+    def follow(self, members: list[Member], *, awaits_looks: bool) -> None:
+        """Every running member must have a sight. While new ones come in, the job is not analysed for each."""
         running = [member for member in members if member.running]
         self.members, self._length = members, min(member.age_of(member.status.progress_at) for member in running)
         idle_for = min(member.age_of(member.status.worked_at) for member in running)
         self._idle_since = max(self._idle_since, time.monotonic() - min(idle_for, self._length))
-        seen = [(m.name, m.status.looked, m.lost, m.present, m.lost and round(m.pulse.silent_for)) for m in members]
-        if seen != self._seen:
-            self._seen, self.looks = seen, {member.name: member.status.looked for member in members}
+        seen = [(member.name, member.lost, member.present) for member in members]
+        looks = {member.name: member.status.looked for member in members}
+        if seen != self._seen or self.standstill is None or (looks != self.looks and not awaits_looks):
+            self._seen, self.looks = seen, looks
             nodes = nodes_of(members, self._placement)
             self.standstill = analyse(Look(time=time.time(), window=0, root=0, processes=[]), nodes)
             self._find_what_is_unseen(self.standstill, nodes)

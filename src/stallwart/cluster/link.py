@@ -30,6 +30,7 @@ from stallwart.watch.followers import Run
 
 _TAKE_OVER_SECONDS = 5.0
 _STALLED_SECONDS = 10.0
+_LOST_ORDER_SECONDS = 90.0
 _FAREWELL_SECONDS = 1.5
 _NO_SIGHT = msgspec.Raw(b"null")
 
@@ -65,10 +66,12 @@ class Link:
         self._leadership: Leadership | None = None
         self._leader: tuple[int, Pulse] | None = None
         self._error: str | None = None
-        self._began = self._beat_at = self._reported_at = time.monotonic()
+        self._began = self._up_to_date_at = self._beat_at = self._reported_at = time.monotonic()
         self._reported: object = None
         self._wake = threading.Event()
         self._thread = threading.Thread(target=self._serve, name="link", daemon=True)
+
+    def start(self) -> None:
         self._thread.start()
 
     @property
@@ -115,7 +118,7 @@ class Link:
             began, is_last = time.monotonic(), self.status.left
             try:
                 # Time in which we were suspended or stalled ourselves is no silence of the others.
-                self._turn(min(began - turned_at, 1 + 2 * self._interval) if self._error is None else 0)
+                self.turn(min(began - turned_at, 1 + 2 * self._interval) if self._error is None else 0)
                 self._beat_at, self._error = time.monotonic(), None
                 if is_last:
                     self._say_farewell()
@@ -127,7 +130,8 @@ class Link:
             time.sleep(min(spent, self._interval))
             self._wake.wait(max(0, self._interval - spent))
 
-    def _turn(self, elapsed: float) -> None:
+    def turn(self, elapsed: float) -> None:
+        """One beat: read the bulletin, report, lead if it falls to us, and fetch the orders."""
         self._follow_leader(elapsed)
         while self._outbox and self.bulletin.job:
             self._board.pronounce(self.bulletin.job, *self._outbox[0])
@@ -163,7 +167,6 @@ class Link:
                 self.bulletin, leader=self.name, resigned=False, closed=False, interval=self._interval
             )
             if self._board.claim(term + 1, own):
-                self.was_wiped |= term == 0 and self.bulletin.members > 1
                 self._leadership = Leadership(self._board, term + 1, own, bulletin, self._orders, pulse.silent_for)
 
     def _take(self, bulletin: Bulletin) -> None:
@@ -198,7 +201,8 @@ class Link:
             status=status,
             sight=self._sight,
         )
-        self._board.report(summary)
+        if not self._board.report(summary) and self.bulletin.members > 1:
+            self.was_wiped = True
         self._reported, self._reported_at = news if self._beats > 1 else None, now
 
     def _fetch(self) -> None:
@@ -211,6 +215,10 @@ class Link:
             self._orders = [] if isinstance(order, Decision) else [*self._orders[-15:], order]
             self.inbox.append(delivery)
             self._is_over = ends_the_run(order)
+        if self._fetched >= self.bulletin.orders:
+            self._up_to_date_at = time.monotonic()
+        elif time.monotonic() - self._up_to_date_at > _LOST_ORDER_SECONDS:  # it went with a folder that was removed
+            self._fetched = self._joined_at = self._fetched + 1
         for number in {order.verdict for order in self._orders if isinstance(order, Judge)} - self.verdicts.keys():
             if job and (verdict := self._board.verdict(job, number)):
                 self.verdicts[number] = verdict

@@ -28,6 +28,8 @@ class Membership:
         now = time.monotonic()
         first = Status(ties=self.ties.kind, progress_at=now, worked_at=now, hang_timeout=0)
         self.link = Link(run, self.placement, first) if self.placement.folder else None
+        if self.link:
+            self.link.start()
         self.obeyed = 0
         self.hosts_at_fault: list[str] = []
         """Of the verdicts that the nodes have shared."""

@@ -81,7 +81,7 @@ class NodeStatus:
 
     def publish(self, standstill: Standstill | None, cancelled_by: signal.Signals | None) -> None:
         job, ties, now = self._job, self._membership.ties, time.monotonic()
-        if now - self._ties_checked_at >= _TIES_SECONDS:
+        if now - self._ties_checked_at >= _TIES_SECONDS or not (ties.ranks or self.trouble is None):
             self._check_ties(standstill)
         is_paused = self._paused_since == job.pace.last_progress
         if self._paused_since is not None and not is_paused and self.exit_status is None:

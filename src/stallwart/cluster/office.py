@@ -53,8 +53,13 @@ class Office:
         """Ask everyone for a fresh look, and say whether those are in. No cache can make an answer out of date."""
         if self._asked_at is None:
             self.bulletin.ask, self._asked_at = self.bulletin.ask + 1, time.monotonic()
+        return not self.awaits_answers(members, patience)
+
+    def awaits_answers(self, members: list[Member], patience: float) -> bool:
         late = [member for member in members if member.present and member.status.answered < self.bulletin.ask]
-        return not late or time.monotonic() - self._asked_at > patience + 4 * max(m.pulse.interval for m in late)
+        if self._asked_at is None or not late:
+            return False
+        return time.monotonic() - self._asked_at < patience + 2 * max(member.pulse.interval for member in late)
 
     def drop_question(self) -> None:
         self._asked_at = None

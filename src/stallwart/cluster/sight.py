@@ -1,6 +1,7 @@
 """Condenses a look at this node into what the others need to know."""
 
-from collections.abc import Hashable, Iterable
+import functools
+from collections.abc import Hashable
 from typing import Generic, TypeVar
 
 from stallwart.diagnose.job.activity import Activity, is_still
@@ -54,7 +55,8 @@ def _work_below(standstill: Standstill) -> str | None:
     return "printing" if standstill.look.unattributed_output else None
 
 
-def spans_of(ranks: Iterable[int]) -> Spans:
+@functools.lru_cache(maxsize=64)
+def spans_of(ranks: tuple[int, ...]) -> Spans:
     """Process groups are mostly regular, such as every eighth rank."""
     spans: list[range] = []
     for rank in ranks:
@@ -98,7 +100,7 @@ class _Tables:
             gpu_uuid=None if gpu is None else self._uuids.get(gpu),
             stack=self._stack(activity.stack if activity and not failure else last_stack),
             groups=[
-                (self.groups.index(GroupShape(g.name, g.backend, spans_of(g.ranks), g.timeout)), g.sequence)
+                (self.groups.index(GroupShape(g.name, g.backend, spans_of(tuple(g.ranks)), g.timeout)), g.sequence)
                 for g in process.groups
             ],
             records=None if process.collectives is None else self._records(process.collectives),

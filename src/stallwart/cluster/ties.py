@@ -21,6 +21,8 @@ class Ties:
 
     def update(self, look: Look, standstill: Standstill | None, *, has_group: bool) -> None:
         ranks = [process for process in look.processes if process.rank is not None and not process.ending]
+        if not (ranks or self.ranks):  # they were gone before anyone looked
+            ranks = [process for process in look.processes if process.rank is not None]
         waits = [each.wait.kind == "joining" for each in standstill.activities.values()] if standstill else []
         is_joining = any(waits) or bool(standstill and standstill.at_rendezvous)
         trains_alone = not has_group and any(process.steps for process in look.processes)

@@ -64,7 +64,7 @@ class Nvml:
             raise self._failure
         try:
             reply = json.loads(self._exchange(query, deadline))
-        except OSError as error:
+        except (OSError, ValueError) as error:  # the latter if another thread has closed us meanwhile
             raise self._give_up(NvmlUnavailable("failed", f"NVML could not be asked: {error}")) from None
         if "error" not in reply:
             return msgspec.convert(reply["result"], result)

@@ -5,7 +5,7 @@ import time
 
 from msgspec import structs
 
-from stallwart.evidence.job import Ending, Error, Look, Process
+from stallwart.evidence.job import Collective, Ending, Error, Look, Process
 from stallwart.watch.gpus import Telemetry, physical_gpus
 from stallwart.watch.listener import Listener
 from stallwart.watch.ranks import Role, assign_ranks, variables_of
@@ -27,11 +27,13 @@ class Observer:
         self.stacks = StackReader(listener, self.meter)
         self._listener = listener
         self._own_input = own_input
+        self._collectives: dict[int, list[Collective] | None] = {}
 
     def forget(self) -> None:
         """The job has moved, so what was measured is out of date."""
         self.meter.forget()
         self.stacks.forget()
+        self._collectives.clear()
 
     def settle(self, failed_at: float) -> None:
         """Put a failure behind: what the processes of that attempt have suffered so far is not shown again."""
@@ -111,7 +113,9 @@ class Observer:
         process.other_cpu_seconds, process.network_bytes = measured.other_cpu_seconds, measured.network_bytes
         process.traced, process.ran_commands = measured.traced, measured.ran_commands
         if report and report.answer:
-            process.collectives = report.answer.collectives
+            process.collectives = self._collectives[member.pid] = report.answer.collectives
+        else:  # a busy machine can delay one answer, and nothing has moved since the last
+            process.collectives = self._collectives.get(member.pid) or process.collectives
 
     def uses_gpu(self, member: Member) -> bool:
         if member.report and member.report.identity.uses_cuda:

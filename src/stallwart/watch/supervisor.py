@@ -155,7 +155,8 @@ class _Watching:
         self._thread.start()
 
     def _watch(self) -> None:
-        if self._memory is None and self._child.ended.wait(0.05) and self._child.status == 0:
+        may_be_needed = self._memory or (self._settings.max_restarts and _is_in_a_cluster(self._followers.run))
+        if not may_be_needed and self._child.ended.wait(0.05) and self._child.status == 0:
             return
         from stallwart.watch.job import Job
 
@@ -187,12 +188,15 @@ class _Watching:
                 return
 
 
+def _is_in_a_cluster(run: Run) -> bool:
+    is_scheduled = not run.environment.keys().isdisjoint(_SIGNS_OF_A_CLUSTER)
+    return bool(run.settings.job_dir or run.settings.exclude_file or run.settings.requeue or is_scheduled)
+
+
 def _make_memory(followers: Followers) -> "Memory":
     from stallwart.watch.scribe import Memory
 
-    settings = followers.run.settings
-    is_scheduled = not followers.run.environment.keys().isdisjoint(_SIGNS_OF_A_CLUSTER)
-    if not (settings.job_dir or settings.exclude_file or settings.requeue or is_scheduled):
+    if not _is_in_a_cluster(followers.run):
         return Memory(followers)
     from stallwart.cluster.membership import Membership
 

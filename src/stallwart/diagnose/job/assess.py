@@ -45,7 +45,8 @@ def assess(job: JobEvidence, knowledge: Knowledge) -> Assessment:
         result = _assess_healthy(standstill, job)
     else:
         result = _assess_hang(standstill, job, knowledge)
-    if job.nodes and (failure is None or failure.secondary or failure.status == -signal.SIGABRT):
+    may_be_a_victim = failure is None or failure.secondary or failure.status == -signal.SIGABRT
+    if job.nodes and (may_be_a_victim or any(node.cancelled_by for node in job.nodes.members)):
         result = blame_a_node(result, standstill, job)
     elif job.nodes and not result.culprit and failure:
         result.culprit = Culprit(host=host_of(failure.process, job))  # a wrapper or a launcher failed there

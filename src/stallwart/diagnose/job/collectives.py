@@ -1,6 +1,7 @@
 """Compares the ranks of one distributed job: who waits in which collective, who is late, and who disagrees."""
 
 import collections
+import functools
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -267,19 +268,25 @@ def _sequence_in(process: Process, group: Group) -> int | None:
 
 
 def _entries(process: Process, like: Collective) -> list[Collective]:
-    key = (like.group, like.backend, False)
-    return [entry for entry in process.collectives or () if (entry.group, entry.backend, entry.point_to_point) == key]
+    group, backend = like.group, like.backend
+    return [e for e in process.collectives or () if e.group == group and e.backend == backend and not e.point_to_point]
 
 
 def _comparable(process: Process, like: Collective) -> dict[int, Collective]:
     """Batched sends and receives put some releases' numbers out of step, so such a group is not compared."""
-    if any(entry.point_to_point and entry.group == like.group for entry in process.collectives or ()):
-        return {}
-    entries = _entries(process, like)
-    counts = collections.Counter(entry.sequence for entry in entries)
-    return {e.sequence: e for e in entries if counts[e.sequence] == 1 and "coalesced" not in e.operation}
+    found: dict[int, Collective] = {}
+    unclear = []
+    for entry in [entry for entry in process.collectives or () if entry.group == like.group]:
+        if entry.point_to_point:
+            return {}
+        if entry.backend == like.backend:
+            if entry.sequence in found or "coalesced" in entry.operation:
+                unclear.append(entry.sequence)
+            found[entry.sequence] = entry
+    return {sequence: entry for sequence, entry in found.items() if sequence not in unclear} if unclear else found
 
 
+@functools.lru_cache(maxsize=128)
 def _family(operation: str, *, on_gloo: bool) -> str:
     if on_gloo and operation == "barrier":
         return operation

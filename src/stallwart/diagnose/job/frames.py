@@ -29,16 +29,23 @@ def _is_machinery(file: str) -> bool:
     return bool(_PYTHONS_OWN.search(file) or _FRAMEWORK.search(file))
 
 
+@functools.lru_cache(maxsize=512)
+def _is_own(file: str) -> bool:
+    return not (_is_machinery(file) or file.startswith("<") or _INSTALLED.search(file))
+
+
 def users_frame(stack: list[Frame]) -> Frame | None:
     """Return the innermost frame of the user's code: not installed if there is one, else at least no framework's."""
+    for frame in stack:
+        if not frame.native and _is_own(frame.file):
+            return frame
     frames = [f for f in python_frames(stack) if not _is_machinery(f.file)]
     in_files = [frame for frame in frames if not frame.file.startswith("<")]
-    own = [frame for frame in in_files if not _INSTALLED.search(frame.file)]
     is_bootstrap = any(frame.function == "spawn_main" for frame in stack)  # multiprocessing starts with -c
     typed_in = (
         [] if is_bootstrap else [f for f in frames if f.file in ("<string>", "<stdin>") and f.function != "__init__"]
     )
-    return next(iter(own or typed_in or in_files), None)
+    return next(iter(typed_in or in_files), None)
 
 
 def location(stack: list[Frame]) -> str | None:

@@ -5,7 +5,7 @@ from typing import cast
 from stallwart.diagnose.job.activity import Activity
 from stallwart.diagnose.job.waits import Kind, Wait
 from stallwart.evidence.job import Collective, Ending, Error, Frame, Group, Process, Raised, Thread, Usage
-from stallwart.evidence.nodes import GroupShape, Node, Sight, Spans, Stack, Subject
+from stallwart.evidence.nodes import GroupShape, Node, Record, Sight, Spans, Stack, Subject
 
 _IDLE = Usage()
 
@@ -18,13 +18,14 @@ class RemoteProcess(Process, kw_only=True):
 
 
 class Remote:
-    """Equal stacks and groups become one object each, or the default group alone would take ranks squared."""
+    """Equal stacks, records and groups become one object each, or the default group alone would take ranks squared."""
 
     def __init__(self, nodes: list[Node], world: str) -> None:
         self.processes: list[RemoteProcess] = []
         self.activities: dict[int, Activity] = {}
         self._world = world
         self._stacks: dict[Stack, list[Frame]] = {}
+        self._records: dict[object, list[Collective]] = {}
         self._ranks: dict[Spans, list[int]] = {}
         self._groups: dict[tuple[GroupShape, int | None], Group] = {}
         self.sights = [node.sight for node in nodes if node.sight and not node.here]
@@ -34,23 +35,7 @@ class Remote:
 
     def _add(self, node: Node, sight: Sight) -> None:
         stacks = [self._frames(stack) for stack in sight.stacks]
-        records = [
-            [
-                Collective(
-                    group=record.group,
-                    backend=record.backend,
-                    sequence=each.sequence,
-                    operation=each.name,
-                    done=each.done,
-                    point_to_point=each.point_to_point,
-                    elements=each.elements,
-                    dtype=each.dtype,
-                    stack=stacks[each.stack],
-                )
-                for each in record.operations
-            ]
-            for record in sight.records
-        ]
+        records = [self._entries(record, stacks) for record in sight.records]
         for subject in sight.subjects:
             process = self._process(node, subject, stacks)
             process.groups = [self._group(sight.groups[index], sequence) for index, sequence in subject.groups]
@@ -96,6 +81,25 @@ class Remote:
             raised = Raised(type=handled.type, message=handled.message, stack=stacks[handled.stack])
             process.errors = [Error(time=handled.time - ahead, fate="handling", chain=[raised])]
         return process
+
+    def _entries(self, record: Record, stacks: list[list[Frame]]) -> list[Collective]:
+        key = record, *(id(stacks[each.stack]) for each in record.operations)
+        if (entries := self._records.get(key)) is None:
+            entries = self._records[key] = [
+                Collective(
+                    group=record.group,
+                    backend=record.backend,
+                    sequence=each.sequence,
+                    operation=each.name,
+                    done=each.done,
+                    point_to_point=each.point_to_point,
+                    elements=each.elements,
+                    dtype=each.dtype,
+                    stack=stacks[each.stack],
+                )
+                for each in record.operations
+            ]
+        return entries
 
     def _frames(self, stack: Stack) -> list[Frame]:
         if (frames := self._stacks.get(stack)) is None:

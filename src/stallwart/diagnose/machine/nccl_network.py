@@ -7,7 +7,7 @@ from stallwart.evidence.machine import Machine
 from stallwart.findings import Finding
 
 _DEFAULT_ORDER = ("ib", "^docker,lo,virbr", "docker", "lo", "virbr")
-_HOST_ONLY = ("docker", "br-", "virbr", "veth", "vmnet", "vboxnet", "lxcbr", "lxdbr", "cni", "podman", "lo")
+HOST_ONLY = ("docker", "br-", "virbr", "veth", "vmnet", "vboxnet", "lxcbr", "lxdbr", "cni", "podman", "lo")
 
 
 def matching(names: list[str], choice: str) -> list[str]:
@@ -26,12 +26,12 @@ def check_interface(machine: Machine, settings: Settings) -> Finding:
     setting = settings.effective.get("NCCL_SOCKET_IFNAME")
     setting = setting if setting and len(setting.value) > 1 else None  # NCCL ignores a shorter value
     if machine.interfaces is None:
-        if setting and all(name.startswith(_HOST_ONLY) for name in setting.value.removeprefix("=").split(",")):
+        if setting and all(name.startswith(HOST_ONLY) for name in setting.value.removeprefix("=").split(",")):
             return _unreachable(setting.value, setting, [])
         remedy = how_to_include(machine, "/sys/class/net")
         return unknown("nccl.interface", "The network interfaces are not known.", remedy)
     usable = [interface.name for interface in machine.interfaces if interface.usable]
-    outward = [name for name in usable if not name.startswith(_HOST_ONLY)]
+    outward = [name for name in usable if not name.startswith(HOST_ONLY)]
     choices = (setting.value,) if setting else _DEFAULT_ORDER
     chosen = next((names[0] for choice in choices if (names := matching(usable, choice))), None)
     if chosen is None:
