@@ -38,6 +38,8 @@ def test_failures_that_follow_a_uuid_point_to_that_gpu_and_otherwise_to_the_host
     causes, notes = diagnosed(on_four("abc", FOUR[:3]))
     assert first(causes) == ("hardware.host", "likely")
     assert "3 different GPUs" in notes
+    eight = [f"GPU-{number}" for number in range(8)]
+    assert first(diagnosed(on_four("abc", ["GPU-1", "GPU-5", "GPU-5"], eight))[0]) == ("hardware.host", "likely")
 
 
 def on_four(programs, culprits, gpus=FOUR):

@@ -5,7 +5,8 @@ from stallwart.evidence.history import Difference, Fingerprint
 from stallwart.history.fingerprint import SEEN
 from stallwart.history.records import RunRecord
 
-_PACKAGES = ("torch", "cuda", "nccl", "cudnn", "cublas")
+_PACKAGES = ("torch", "cuda")
+"""Not NCCL or cuDNN: some builds of PyTorch hold them in place of a wheel."""
 _SIZES = ("memory", "shared_memory")
 _SIZE_TOLERANCE = 0.03
 """A new kernel keeps a little more or less for itself."""

@@ -31,7 +31,8 @@ def assess_scatter(
     ours = _distinct([each for each in events if each.failure.host == host or (gpu and each.failure.gpu == gpu)])
     elsewhere = [each for each in events if each.failure.host not in (host, None) and each not in ours]
     chance = _chance_of_same_gpu(present, ours, runs)
-    if chance is not None and chance <= _WORTH_SAYING:
+    on_it = sum(each.failure.gpu == gpu for each in ours) / len(ours)
+    if chance is not None and on_it > 0.5 and chance <= (_WORTH_SAYING if on_it == 1 else _BEYOND_CHANCE):
         return _blame_the_gpu(present, ours, chance, situation, calendar)
     # A program that crashes on other hosts too says nothing of this one.
     roaming = {each.run.program for each in elsewhere}
@@ -43,12 +44,10 @@ def assess_scatter(
 
 def _distinct(events: list[Event]) -> list[Event]:
     """One line that crashes again and again is one bug. A CUDA error, though, shows wherever the job next waits."""
-    latest = {
-        each.place
-        if each.at_start or (each.failure.symptom == "native_crash" and each.failure.location)
-        else index: each
-        for index, each in enumerate(events)
-    }
+    latest: dict[object, Event] = {}
+    for index, event in enumerate(events):
+        at_its_line = event.at_start or (event.failure.symptom == "native_crash" and event.failure.location)
+        latest[event.place if at_its_line else index] = event
     return sorted(latest.values(), key=lambda each: each.failure.time)
 
 
@@ -78,9 +77,8 @@ def _blame_the_gpu(
     fact = f"{share} failures since {calendar.day(placed[0].failure.time)} were on {gpu}, though other GPUs worked too"
     odds = f"Chance alone does that {'less than 1' if chance < 0.01 else round(100 * chance)}% of the time"
     weight = STRONG if chance <= _BEYOND_CHANCE else 1.5 * HINT
-    note = f"{fact[0].upper()}{fact[1:]}. {odds}, so " + (
-        "it points to that GPU." if weight == STRONG else "it is too early to tell."
-    )
+    reading = "it points to that GPU" if weight == STRONG else "it is too early to tell"
+    note = f"{fact[0].upper()}{fact[1:]}. {odds}, so {reading}."
     if {(each.run.program, each.failure.rank) for each in own} == {(present.run.program, 0)}:
         weight, note = weight / 2, f"{note} But it always ran rank 0, which often does more: change the GPUs' order."
     clues = _for_the_card(weight, [Citation(source="history", text=fact)], situation)
