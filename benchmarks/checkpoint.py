@@ -1,6 +1,6 @@
 """How long saving stalls training on a GPU, beside PyTorch's own ways and the bare copy.
 
-python benchmarks/checkpoint.py [--gigabytes 2.1 21] [--folder DIR] [--seconds 20] [stall] [overhead] [rescue]
+python benchmarks/checkpoint.py [--gigabytes 2.1 21] [--folder DIR] [--seconds 35] [stall] [overhead] [rescue]
 """
 
 import argparse
@@ -51,7 +51,7 @@ class Training:
         self.optimizer.zero_grad()
 
     def state(self):
-        return {name: subject.state_dict() for name, subject in self.objects.items()}
+        return {name: dict(subject.state_dict()) for name, subject in self.objects.items()}
 
 
 def timed(work):
@@ -214,7 +214,7 @@ def main():
     parser.add_argument("--gigabytes", type=float, nargs="+", default=[2.1, 21] if DEVICE == "cuda" else [0.2])
     parser.add_argument("--peers-up-to", type=float, default=5, help="gigabytes")
     parser.add_argument("--folder", help="on the disk to write to")
-    parser.add_argument("--seconds", type=float, default=20)
+    parser.add_argument("--seconds", type=float, default=35)
     parser.add_argument("--batch", type=int, default=64 if DEVICE == "cuda" else 1)
     options = parser.parse_args()
     warnings.filterwarnings("ignore", "Detected an existing checkpoint")

@@ -16,7 +16,7 @@ from training import At, train
 
 from stallwart.checkpoint import Checkpointer
 
-STYLES = {"alone": {}, "ddp": {"ranks": 2}, "fsdp2": {"ranks": 2, "sharded": True}}
+STYLES = {"alone": {}, "ddp": {"ranks": 3}, "fsdp2": {"ranks": 2, "sharded": True}}
 _undisturbed = {}
 
 
@@ -69,7 +69,13 @@ class Pacing:
 
 @pytest.mark.parametrize("style", ["alone", "ddp"])
 def test_kills_at_random_moments_of_ranks_and_their_keepers(jobs, folder, style):
-    options = {"steps": 60, "width": 384, "every": 1, **STYLES[style]}  # most of its time goes to snapshots
+    options = {
+        "steps": 60,
+        "width": 384,
+        "every": 1,
+        "bare": True,
+        **STYLES[style],
+    }  # most of its time goes to snapshots
     chance, began = random.Random(style), folder.with_name("began")
     for _ in range(int(os.environ.get("STALLWART_TEST_KILLS", 5))):
         began.unlink(missing_ok=True)

@@ -44,7 +44,7 @@ def rank():
     return dist.get_rank() if dist.is_initialized() else 0
 
 
-def train(folder, steps=24, *, width=32, sharded=False, scaled=True, device="cpu", on_step=None, **options):
+def train(folder, steps=24, *, width=32, sharded=False, scaled=True, bare=False, device="cpu", on_step=None, **options):
     """`on_step(step)` is called in mid-step: after the optimizer, before the scheduler."""
     torch.manual_seed(0)
     model = net = Net(width).to(device)
@@ -60,7 +60,7 @@ def train(folder, steps=24, *, width=32, sharded=False, scaled=True, device="cpu
     scaler = torch.amp.GradScaler(device, growth_interval=5, enabled=scaled and not sharded)
     for seed in (torch.manual_seed, random.seed, numpy.random.seed):
         seed(1 + rank())
-    state = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "scaler": scaler}
+    state = {"model": net if bare else model, "optimizer": optimizer, "scheduler": scheduler, "scaler": scaler}
     with Checkpointer(folder, state, **{"every": 5, **options}) as checkpoints:
         for step in range(first := checkpoints.restore(), steps):
             tokens = torch.randint(17, (2, 8), device=device)

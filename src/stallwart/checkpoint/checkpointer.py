@@ -17,8 +17,8 @@ from stallwart.checkpoint.updates import Updates
 
 if sys.platform != "linux":
     raise ImportError("stallwart.checkpoint needs Linux or WSL 2")
-if torch.__version__ < (2, 6):
-    raise ImportError(f"stallwart.checkpoint needs PyTorch 2.6 or later, and this is {torch.__version__}")
+if torch.__version__ < (2, 7):
+    raise ImportError(f"stallwart.checkpoint needs PyTorch 2.7 or later, and this is {torch.__version__}")
 
 from stallwart.checkpoint.session import Options, Session
 

@@ -12,7 +12,8 @@ import torch
 from stallwart.checkpoint.notices import say
 from stallwart.checkpoint.store.snapshot import OTHER_RANKS, OUTLINE
 
-RANDOM = "_random"
+RANDOM, BUCKETS = "_random", "_buckets"
+"""The names of what is saved unasked."""
 Path = tuple[str | int, ...]
 _COMPILED = "_orig_mod."
 _PLAIN = (int, float, str, bool, bytes, type(None))
@@ -243,14 +244,9 @@ def holders_of(state: Mapping[str, Any]) -> dict[str, Holder]:
     if not isinstance(state, Mapping) or not state:
         raise TypeError('state must name the objects to save, as in {"model": model, "optimizer": optimizer}')
     for name in state:
-        if not isinstance(name, str) or name in ("", RANDOM, OTHER_RANKS, OUTLINE):
+        if not isinstance(name, str) or name in ("", RANDOM, BUCKETS, OTHER_RANKS, OUTLINE):
             raise ValueError(f"{name!r} cannot be a name in state")
     return {name: _holder_of(name, subject) for name, subject in state.items()}
-
-
-def with_generators(holders: Mapping[str, Holder], gpu: Any) -> dict[str, Holder]:
-    """They come last, since loading the others may draw numbers."""
-    return {**holders, RANDOM: GlobalGenerators(gpu)}
 
 
 def gpu_of(holders: Mapping[str, Holder]) -> Any:

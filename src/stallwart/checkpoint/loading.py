@@ -12,7 +12,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 from stallwart.checkpoint.capture import Outline, is_ordinary, is_sharded, tensor_number
-from stallwart.checkpoint.holders import RANDOM, Holder
+from stallwart.checkpoint.holders import BUCKETS, RANDOM, Holder
 from stallwart.checkpoint.notices import CheckpointError, say
 from stallwart.checkpoint.store.snapshot import name_for_rank
 from stallwart.checkpoint.team import Team
@@ -47,7 +47,9 @@ class Loading:
     def _prepare(self, name: str) -> list[str]:
         holder, outline = self._holders[name], self._outlines.get(name)
         if outline is None:
-            return [f"the checkpoint has only {', '.join(each for each in self._outlines if each != RANDOM)}"]
+            return [
+                f"the checkpoint has only {', '.join(each for each in self._outlines if each not in (RANDOM, BUCKETS))}"
+            ]
         kind = type(holder.subject).__name__
         if isinstance(holder.subject, torch.optim.Optimizer) and kind != outline.kind:
             return [f"it is {kind}, and {outline.kind} in the checkpoint"]

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from stallwart.checkpoint import choice
+from stallwart.checkpoint.buckets import Buckets
 from stallwart.checkpoint.claim import claim
-from stallwart.checkpoint.holders import Holder, gpu_of, with_generators
+from stallwart.checkpoint.holders import BUCKETS, RANDOM, GlobalGenerators, Holder, gpu_of
 from stallwart.checkpoint.link import Keeper, Supervisor
 from stallwart.checkpoint.notices import CheckpointError
 from stallwart.checkpoint.schedule import Schedule
@@ -32,8 +33,10 @@ class Session:
         self.step = self.first_step = 0
         self._path, self._options = path, options
         self._gpu = gpu_of(holders)
-        self._holders = with_generators(holders, self._gpu)
         self._team = team = Team(self._gpu, distributed=options.distributed)
+        self._buckets = Buckets(holders, team)
+        # The generators come last, since loading the others may draw numbers.
+        self._holders = {**holders, BUCKETS: self._buckets, RANDOM: GlobalGenerators(self._gpu)}
         with contextlib.ExitStack() as held:
             self._supervisor = held.enter_context(contextlib.closing(Supervisor()))
             run, lock = claim(path, team, self._supervisor, held)
@@ -63,6 +66,7 @@ class Session:
 
             checkpoint, manifest, damaged = found
             team.each(team.each(lambda: Loading(checkpoint, manifest, self._holders, team, self._gpu)).load)
+            self._buckets.replay()
             self.step = self.first_step = manifest["step"]
             team.led_by_first(lambda: choice.set_aside(damaged, self.step))
         self._unread = []

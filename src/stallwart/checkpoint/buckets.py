@@ -1,0 +1,90 @@
+"""Gives DDP back the layout of its gradient buckets.
+
+DDP lays them out anew after its first step, in the order in which the gradients came. From three ranks on, the layout
+decides the order of the additions, so the first step after a restart would round differently.
+"""
+
+import gc
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from stallwart.checkpoint.holders import Holder
+from stallwart.checkpoint.team import Team
+
+_OTHER_WAYS = (
+    "find_unused_parameters", "static_graph", "mixed_precision", "_comm_hooks", "_delay_all_reduce_params",
+    "_use_python_reducer",
+)  # fmt: skip
+
+
+class Buckets(Holder):
+    """The subject is the wrappers of the job's modules, by the name of a parameter."""
+
+    def __init__(self, holders: Mapping[str, Holder], team: Team) -> None:
+        super().__init__(_wrappers(holders) if team.size > 2 else {})
+        self._team = team
+        self._orders: dict[str, list[int]] = {}
+
+    def state(self) -> dict[str, list[int]]:
+        times = {name: wrapper.reducer.get_backward_stats() for name, wrapper in self.subject.items()}
+        return {name: sorted(range(len(ready)), key=ready.__getitem__) for name, ready in times.items() if any(ready)}
+
+    def load(self, state: dict[str, list[int]]) -> None:
+        self._orders = state
+
+    def replay(self) -> None:
+        """It takes collectives, so it comes when every rank has loaded."""
+        names = sorted(name for name, order in self._orders.items() if _can_replay(self.subject.get(name), order))
+        if self._team.same([zlib.crc32(repr(names).encode())])[0]:
+            for name in names:
+                _reduce_nothing(self.subject[name], self._orders[name])
+
+
+def _wrappers(holders: Mapping[str, Holder]) -> dict[str, Any]:
+    """A job may well pass the bare module, which does not know of its wrapper."""
+    names = {
+        id(parameter): f"{name}.{key}"
+        for name, holder in holders.items()
+        if isinstance(holder.subject, torch.nn.Module)
+        for key, parameter in holder.subject.named_parameters()
+    }
+    found = (each for each in gc.get_objects() if issubclass(type(each), DistributedDataParallel))
+    named = ((names.get(id(next(each.parameters(), None))), each) for each in found if _is_as_we_know_it(each))
+    return {name: wrapper for name, wrapper in named if name}
+
+
+def _is_as_we_know_it(wrapper: Any) -> bool:
+    """These parts are private. A release without them costs the last bits, and not the resumption."""
+    own, of_reducer = ("_build_params_for_reducer", "_has_rebuilt_buckets"), ("_autograd_hook", "get_backward_stats")
+    reducer = getattr(wrapper, "reducer", None)
+    return all(hasattr(wrapper, name) for name in own) and all(hasattr(reducer, name) for name in of_reducer)
+
+
+def _can_replay(wrapper: Any, order: list[int]) -> bool:
+    if wrapper is None or wrapper._has_rebuilt_buckets or any(getattr(wrapper, way, None) for way in _OTHER_WAYS):
+        return False
+    parameters, sparse = wrapper._build_params_for_reducer()
+    return len(parameters) == len(order) and not any(sparse) and not any(wrapper.reducer.get_backward_stats())
+
+
+def _reduce_nothing(wrapper: Any, order: list[int]) -> None:
+    """Tell DDP of each gradient in turn. It has to be inside a backward pass, but none of the job's hooks runs."""
+    parameters, reducer = wrapper._build_params_for_reducer()[0], wrapper.reducer
+
+    def announce(_: Any) -> None:
+        for index in order:
+            reducer._autograd_hook(index)
+
+    gradients = [parameter.grad for parameter in parameters]
+    with torch.enable_grad():
+        reducer.prepare_for_forward()
+        reducer.prepare_for_backward([])
+        trigger = torch.zeros((), device=parameters[0].device, requires_grad=True)
+        trigger.register_hook(announce)
+        trigger.backward()
+    for parameter, gradient in zip(parameters, gradients, strict=True):
+        parameter.grad = gradient
