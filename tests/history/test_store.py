@@ -174,14 +174,21 @@ def test_it_is_private_and_holds_no_secrets(bench, state_home):
     assert all(secret in outcome.stderr for secret in secrets)
     files = [file for file in state_home.rglob("*") if file.is_file()]
     assert {"history.sqlite", "evidence.json", "output.log"} <= {file.name for file in files}
-    for file in files:
-        sought = secrets[:2] if file.name == "output.log" else secrets
-        assert [secret for secret in sought if secret.encode() in file.read_bytes()] == [], file
+    assert [(file.name, secret) for file in files for secret in secrets if secret.encode() in file.read_bytes()] == []
     assert [stat.S_IMODE(path.stat().st_mode) for path in (store.database_path(), state_home / "history")] == [
         0o600,
         0o700,
     ]
     assert "refused ***" in store.find_run(None).summary
+
+
+def test_sudo_leaves_no_files_of_root_in_the_users_folder(state_home, monkeypatch):
+    if os.geteuid() == 0:
+        os.chown(state_home, 1000, 1000)
+    monkeypatch.setattr(os, "geteuid", lambda: 0)
+    monkeypatch.setenv("SUDO_UID", "1000")
+    store.save_if_possible(record(0))
+    assert (store.list_runs(), list(state_home.iterdir())) == ([], [])
 
 
 def test_saved_output_loses_its_secrets_and_nothing_else():

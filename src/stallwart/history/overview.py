@@ -36,7 +36,7 @@ def overview(reading: Reading, *, last: int | None, host: str | None) -> Overvie
     listed = [record for record in records if last is None or record.kind != "trial"]
     jobs = list(dict.fromkeys(record.job for record in listed))
     shown = set(jobs[-last:] if last else jobs)
-    runs = [record for record in listed if record.job in shown]
+    runs = [record.outline() for record in listed if record.job in shown]
     by_host: dict[str, list[RunRecord]] = {}
     for record in records:
         by_host.setdefault(record.host or "", []).append(record)

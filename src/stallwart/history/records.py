@@ -77,6 +77,9 @@ class RunRecord(Struct, kw_only=True):
         """Each host of a job records the same failure."""
         return any(failure.host == self.host for failure in self.failures)
 
+    def outline(self) -> "RunRecord":
+        return structs.replace(self, report=None, machine=None, findings=[], bisection=None)
+
     def add_diagnosis(self, diagnosis: Diagnosis) -> None:
         """Complete a record that has one diagnosis, and a failure for it unless all was well."""
         self.summary = diagnosis.headline
