@@ -23,6 +23,11 @@ def quietly(function: Callable[..., Any], *arguments: Any) -> Any:
         return None
 
 
+def hide_own_frame(error: BaseException) -> None:
+    """Call it in a wrapper, before a bare `raise`. From Python 3.11 on, the traceback then lacks the wrapper."""
+    error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+
+
 class Spy:
     """Stands in for a built-in function. Unlike a Python function it does not bind as a method, and pickles by name."""
 
@@ -36,7 +41,11 @@ class Spy:
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         quietly(self._before, *arguments, *keywords.values())
-        return self.__wrapped__(*arguments, **keywords)
+        try:
+            return self.__wrapped__(*arguments, **keywords)
+        except BaseException as error:
+            hide_own_frame(error)
+            raise
 
     def __reduce__(self) -> str:
         return self.__name__
@@ -53,7 +62,11 @@ class _NotifyingLoader:
 
     def exec_module(self, module: ModuleType) -> None:
         self._spec.loader = module.__loader__ = self._loader
-        self._loader.exec_module(module)
+        try:
+            self._loader.exec_module(module)
+        except BaseException as error:
+            hide_own_frame(error)
+            raise
         quietly(self._callback, module)
 
 

@@ -6,7 +6,7 @@ import os
 import sys
 import time
 
-from .hooks import allocate_lock, quietly
+from .hooks import allocate_lock, hide_own_frame, quietly
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -65,13 +65,16 @@ class PyTorch:
         """Batches show progress where no optimizer steps, as in evaluation. They are read from the side, at no cost."""
         import weakref
 
-        initialise = dataloader._BaseDataLoaderIter.__init__
+        base = dataloader._BaseDataLoaderIter
 
-        def initialise_and_note(iterator: Any, *arguments: Any, **keywords: Any) -> None:
-            initialise(iterator, *arguments, **keywords)
+        def create_and_note(kind: Any, *arguments: Any, **keywords: Any) -> Any:
+            create = super(base, kind).__new__
+            iterator = create(kind) if create is object.__new__ else create(kind, *arguments, **keywords)
             self._loaders = [*self._loaders[-63:], (weakref.ref(iterator), 0)]
+            return iterator
 
-        dataloader._BaseDataLoaderIter.__init__ = initialise_and_note
+        # Not __init__, whose warnings name their caller: a wrapper would be that caller.
+        base.__new__ = staticmethod(create_and_note)
 
     def batches(self) -> int:
         loaders = self._loaders
@@ -95,6 +98,9 @@ class PyTorch:
             locked = lock.acquire(timeout=1)
             try:
                 return destroy(group, *arguments, **keywords)
+            except BaseException as error:
+                hide_own_frame(error)
+                raise
             finally:
                 if locked:
                     lock.release()
