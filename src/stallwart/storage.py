@@ -5,7 +5,7 @@ import os
 import threading
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
+from typing import Generic, TypeVar
 
 import platformdirs
 
@@ -30,20 +30,31 @@ def write_whole(path: Path, data: bytes) -> None:
         draft.unlink(missing_ok=True)
 
 
-def within_deadline(work: Callable[[], Result], seconds: float = 10) -> Result:
-    """Do I/O that a stalled mount could block for ever, and raise TimeoutError, an OSError, if it does."""
-    results: list[Result] = []
-    errors: list[Exception] = []
+class Errand(Generic[Result]):
+    """A stalled file system blocks a call for good, so files are touched in a thread that can be left behind."""
 
-    def attempt() -> None:
+    def __init__(self, work: Callable[[], Result]) -> None:
+        self._work = work
+        self._results: list[Result] = []
+        self._error: Exception | None = None
+        self._thread = threading.Thread(target=self._run, name="errand", daemon=True)
+        self._thread.start()
+
+    def _run(self) -> None:
         try:
-            results.append(work())
-        except Exception as error:  # noqa: BLE001 - it is raised again in the caller's thread
-            errors.append(error)
+            self._results.append(self._work())
+        except Exception as error:  # noqa: BLE001 - `result` raises it; here it would end the watching of the job
+            self._error = error
 
-    thread = threading.Thread(target=attempt, name="storage", daemon=True)
-    thread.start()
-    thread.join(seconds)
-    if not results:
-        raise errors[0] if errors else TimeoutError(errno.ETIMEDOUT, "the file system does not answer")
-    return results[0]
+    @property
+    def done(self) -> bool:
+        return not self._thread.is_alive()
+
+    def result(self, seconds: float) -> Result:
+        """Raises TimeoutError, which is an OSError, or whatever the work raised."""
+        self._thread.join(seconds)
+        if self._error:
+            raise self._error
+        if not self._results:
+            raise TimeoutError(errno.ETIMEDOUT, f"the file system did not answer within {seconds:g} s")
+        return self._results[0]

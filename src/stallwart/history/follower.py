@@ -10,11 +10,11 @@ from msgspec import structs
 from stallwart.diagnosis import Incident, RunReport
 from stallwart.evidence.history import Failure, Outcome
 from stallwart.history import store
-from stallwart.history.deadline import Errand
 from stallwart.history.drafts import Draft, working_directory
 from stallwart.history.liveness import own_mark
 from stallwart.history.records import RunRecord
 from stallwart.history.tally import Tally
+from stallwart.storage import Errand
 from stallwart.watch.followers import Follower, Run
 
 if TYPE_CHECKING:

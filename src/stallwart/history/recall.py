@@ -7,9 +7,9 @@ from stallwart.errors import UserError
 from stallwart.evidence.history import HistoryEvidence, LastWorked, PastRun
 from stallwart.history import store
 from stallwart.history.changes import changes_on
-from stallwart.history.deadline import Errand
 from stallwart.history.differences import compare
 from stallwart.history.records import RunRecord
+from stallwart.storage import Errand
 
 RECENT_SECONDS = 90 * 86400
 MOST_RUNS = 500

@@ -11,11 +11,10 @@ from typing import Any
 
 from stallwart.errors import UserError
 from stallwart.history.database import Database, NewerStore, is_damage, opened, opened_to_read, saved_name
-from stallwart.history.deadline import Errand
 from stallwart.history.inbox import Inbox
 from stallwart.history.liveness import is_alive
 from stallwart.history.records import RunRecord, new_id
-from stallwart.storage import state_home
+from stallwart.storage import Errand, state_home
 
 PATIENCE = 2.0
 TROUBLE = (OSError, sqlite3.Error, NewerStore)

@@ -9,10 +9,9 @@ import msgspec
 
 from stallwart.diagnosis import Incident
 from stallwart.evidence.bundle import Evidence
-from stallwart.history.deadline import Errand
 from stallwart.history.scrubbing import scrubbed, scrubbed_output
 from stallwart.privacy.secrets import Scrubber
-from stallwart.storage import state_home, write_whole
+from stallwart.storage import Errand, state_home, write_whole
 from stallwart.terminal.console import to_json
 
 KEPT_RUNS = 100
