@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import get_args
 
 from msgspec import structs
 
@@ -12,11 +13,11 @@ from stallwart.cluster.office import Office
 from stallwart.cluster.placement import Placement
 from stallwart.cluster.roll import Member
 from stallwart.cluster.votes import count_votes
-from stallwart.diagnose.job.nodes import name_hosts
 from stallwart.diagnose.job.remote import RemoteProcess
 from stallwart.diagnose.job.standstill import Standstill
 from stallwart.evidence.job import Occasion
 from stallwart.evidence.nodes import Node
+from stallwart.terminal.hosts import brief_hosts
 from stallwart.watch import notices
 from stallwart.watch.aftermath import STUCK_SECONDS
 from stallwart.watch.pause import Habits
@@ -27,6 +28,7 @@ _ANSWER_PATIENCE = 30.0
 _SIGNAL_SPREAD_SECONDS = 5.0
 _TIME_OUT_TO_FAILURE_SECONDS = 120.0
 _LATECOMER_SECONDS = 10.0
+_SCOPES = get_args(Scope)
 
 
 @dataclass
@@ -93,7 +95,7 @@ class Chair:
             self._pause.standstill = None
         if hosts := [m.summary.host for m in self._members if m.silent and m.unwatched and m.name not in self._said]:
             self._said.update(member.name for member in self._members if member.silent)
-            self._say(f"nothing is heard from {name_hosts(hosts)}, but the job goes on; ranks there are not watched")
+            self._say(f"nothing is heard from {brief_hosts(hosts)}, but the job goes on; ranks there are not watched")
 
     def _remember(self, pause: JobPause) -> None:
         """NCCL aborts the operation first, so the job may move a little before it fails of a time-out."""
@@ -126,7 +128,7 @@ class Chair:
         older_than, scope = self._what_to_stop(min(map(_time, troubled)))
         if verdict := max(_trouble(member).verdict for member in troubled):
             last = self._office.last(Judge)
-            if scope != "nothing" and not (last and last.stop in (scope, "everything")):
+            if _SCOPES.index(scope) > _SCOPES.index(last.stop if last else "nothing"):
                 self._office.order(Judge(verdict=verdict, stop=scope, older_than=older_than))
             return
         if scope == "nothing" and all(_trouble(member).minor for member in troubled):
@@ -171,14 +173,16 @@ class Chair:
         )
         is_final = not may_form_anew and any(member.lost or member.status.exit_status for member in members)
         waiting = [own[0].process for own in standstill.calls.values()]
-        waiting += [
-            p for each in standstill.subjects if isinstance(p := each.process, RemoteProcess) and p.subject.failure
-        ]
         if any(process.rank is not None and (is_final or process.started_at < failed_at) for process in waiting):
             return 0 if is_final else time.time() - failed_at, self._allowed("ranks")
         last = self._office.last(Judge)
         is_left_over = is_final and (bool(waiting) or (last is not None and last.stop == "ranks"))
-        return 0, self._allowed("everything" if is_left_over or pause.verdict() else "nothing")
+        if is_left_over or pause.verdict():
+            return 0, self._allowed("everything")
+        lingers = any(
+            isinstance(each := s.process, RemoteProcess) and each.subject.failure for s in standstill.subjects
+        )
+        return 0, self._allowed("failed_ranks" if lingers else "nothing")
 
     def _allowed(self, scope: Scope) -> Scope:
         return "nothing" if any(member.status.warn_only for member in self._members) else scope
@@ -203,10 +207,10 @@ class Chair:
         untold = troubled and not any(_trouble(member).verdict for member in troubled) and not office.last(Cancelled)
         failed = any(member.status.exit_status or member.lost for member in members)
         is_early = nodes_of(members, self._placement).absent and time.monotonic() - self._began < _LATECOMER_SECONDS
-        is_settled = not (failed and (untold or is_early)) and not office.awaits_verdict
-        may_restart = failed and all(member.status.restarts for member in members if member.present)
+        restarts = all(member.status.restarts for member in members if member.present)
+        is_settled = not ((failed and untold) or ((failed or restarts) and is_early) or office.awaits_verdict)
         if is_settled and (speaker := next((member for member in members if member.present), None)):
-            office.order(Ended(speaker=speaker.name, failed=failed, may_restart=may_restart))
+            office.order(Ended(speaker=speaker.name, failed=failed, may_restart=failed and restarts))
             self._stood = None
 
     def _holder(self, standstill: Standstill, members: list[Member]) -> Member | None:

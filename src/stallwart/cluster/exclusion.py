@@ -8,7 +8,7 @@ from pathlib import Path
 from stallwart.cluster import files
 from stallwart.diagnosis import Diagnosis
 from stallwart.evidence.nodes import Nodes
-from stallwart.storage import within_deadline
+from stallwart.storage import Errand
 
 MOST_REQUEUES = 5
 _OF_A_HOST = (
@@ -42,7 +42,7 @@ def record(hosts: list[str], chosen: Path | None, job_folder: Path | None, say: 
         files.replace(path.resolve(), f"{','.join(names)}\n".encode())
 
     try:
-        within_deadline(add)
+        Errand(add).result(10)
         say(f"{', '.join(hosts)} added to {path}, for sbatch --exclude")
     except OSError as error:
         say(f"{', '.join(hosts)} could not be added to {path}: {error.strerror}")

@@ -5,10 +5,11 @@ from collections.abc import Callable
 
 from stallwart.cluster.placement import Placement
 from stallwart.cluster.roll import Member
-from stallwart.diagnose.job.nodes import name_hosts, never_joined
+from stallwart.diagnose.job.nodes import never_joined
 from stallwart.diagnose.job.standstill import UNSEEN_RANKS, Standstill, analyse
 from stallwart.evidence.job import Look
 from stallwart.evidence.nodes import Nodes
+from stallwart.terminal.hosts import brief_hosts
 from stallwart.watch.pause import Habits, Pause
 from stallwart.watch.settings import Settings
 
@@ -86,9 +87,9 @@ class JobPause(Pause):
         worked = [member for member in lost if member.status.worked_at > member.status.progress_at]
         busy = [member.summary.host for member in worked if member.age_of(member.status.worked_at) < _LAST_LOOK_SECONDS]
         if unwatched := [node.host for node in nodes.members if node.standing == "unwatched"]:
-            standstill.out_of_sight = f"the ranks on {name_hosts(unwatched)} are not being watched"
+            standstill.out_of_sight = f"the ranks on {brief_hosts(unwatched)} are not being watched"
         elif busy:  # a large checkpoint can stall the very file system that carries its reports
-            standstill.out_of_sight = f"{name_hosts(busy)} was at work when last heard"
+            standstill.out_of_sight = f"{brief_hosts(busy)} was at work when last heard"
         elif self._holds_two_jobs(standstill):
             standstill.out_of_sight = "several jobs share this job folder"
             standstill.mismatch, standstill.departed = None, []

@@ -16,6 +16,8 @@ from stallwart.watch.followers import Run
 if TYPE_CHECKING:
     from stallwart.cluster.chair import Chair
 
+_LEAVING_SECONDS = 15.0
+
 
 class Leadership:
     def __init__(
@@ -31,19 +33,26 @@ class Leadership:
         self.has_had_company = False
         self._board, self._forerunner, self._past = board, forerunner, past
         self._roll = Roll(board, {forerunner.leader: silent_for} if forerunner else None)
+        self._office: Office | None = None
         self._chair: Chair | None = None
         self._began = time.monotonic()
 
     def beat(self, elapsed: float, run: Run, placement: Placement, say: Callable[[str], None]) -> None:
         bulletin = self.bulletin
         self._roll.call(elapsed)
+        since_the_end = self._office.seconds_since_the_end if self._office else 0
+        if since_the_end and (since_the_end > _LEAVING_SECONDS or not self._roll.anyone_is_leaving):
+            # A command that merely shares the folder leads, and has outlasted the job. The next one starts afresh.
+            self._roll.strike_the_absent()
+            self._office, self._chair, self._past, bulletin.job = None, None, [], os.urandom(6).hex()
         bulletin.job = bulletin.job or self._find_job()
         members = self._roll.members(bulletin.job) if bulletin.job else []
         self.has_had_company |= any(member.name != bulletin.leader for member in members)
         bulletin.members = max(1, len(members))
         bulletin.coupled = any(member.status.ties == "coupled" for member in members)
         bulletin.urgent = bulletin.job is None
-        if bulletin.coupled and any(member.present for member in members):
+        is_over = self._office is not None and self._office.seconds_since_the_end > 0
+        if bulletin.coupled and not is_over and any(member.present for member in members):
             bulletin.urgent = self._preside(members, run, placement, say)
 
     def resign(self, *, run_is_over: bool) -> None:
@@ -56,8 +65,8 @@ class Leadership:
         if self._chair is None:
             from stallwart.cluster.chair import Chair
 
-            office = Office(self._board, self.bulletin, self._past, run.environment)
-            self._chair = Chair(office, run.settings, placement, say)
+            self._office = Office(self._board, self.bulletin, self._past, run.environment)
+            self._chair = Chair(self._office, run.settings, placement, say)
         return self._chair.preside(members)
 
     def _find_job(self) -> str | None:

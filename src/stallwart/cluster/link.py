@@ -1,6 +1,7 @@
 """One supervisor's line to the others. Its thread does all the I/O, so a stalled folder stalls nothing else."""
 
 import collections
+import contextlib
 import re
 import threading
 import time
@@ -112,6 +113,15 @@ class Link:
         return interval_for("urgent" if self.bulletin.urgent else self._tempo, self.bulletin.members)
 
     def _serve(self) -> None:
+        try:
+            self._beat_until_left()
+        finally:
+            if not self.status.left:  # through an error of ours, which must not pass for the death of this node
+                self.status, self._reported = structs.replace(self.status, aloof=True), None
+                with contextlib.suppress(OSError):
+                    self._report()
+
+    def _beat_until_left(self) -> None:
         turned_at = time.monotonic()
         while True:
             self._wake.clear()
@@ -173,6 +183,7 @@ class Link:
         if bulletin.job != self.bulletin.job:  # what was ordered before we came is not meant for us
             self._fetched, self._orders = bulletin.orders, []
             self.inbox.clear()
+            self.verdicts.clear()
             self._joined_at = bulletin.orders
         self.bulletin = structs.replace(bulletin)
         if bulletin.job and bulletin.coupled and bulletin.members > 1:

@@ -1,7 +1,11 @@
 """This supervisor's place in a job of many, from the first attempt to the last word."""
 
+import contextlib
+import functools
+import shutil
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 from stallwart.cluster import exclusion
 from stallwart.cluster.link import Link
@@ -10,8 +14,11 @@ from stallwart.cluster.placement import placement_of
 from stallwart.cluster.ties import Ties
 from stallwart.cluster.wiring import Wires
 from stallwart.diagnosis import RunReport
+from stallwart.storage import Errand
 from stallwart.watch.followers import Run
 
+_KEPT_JOBS = 100
+_IN_USE_SECONDS = 86400
 _ENDINGS = {
     "time_limit": "Slurm ended the job at its time limit",
     "preemption": "Slurm pre-empted the job",
@@ -59,3 +66,16 @@ class Membership:
             exclusion.record(report.hosts_at_fault, run.settings.exclude_file, self.placement.folder, say)
         if run.settings.requeue and report.exit_status and not was_signalled:
             exclusion.requeue(report.hosts_at_fault, environment, say)
+        if self.placement.folder and not run.settings.job_dir:
+            with contextlib.suppress(OSError):
+                Errand(functools.partial(_prune, self.placement.folder.parent)).result(2)
+
+
+def _prune(jobs: Path) -> None:
+    """Keep the last folders with incidents, as many without, and any that may still be in use."""
+    used = {job: max(each.stat().st_mtime for each in (job, *job.iterdir())) for job in jobs.iterdir()}
+    troubled = {job for job in used if any(job.glob("incident-*"))}
+    for kind in (troubled, used.keys() - troubled):
+        for job in sorted(kind, key=used.__getitem__)[:-_KEPT_JOBS]:
+            if used[job] < time.time() - _IN_USE_SECONDS:
+                shutil.rmtree(job, ignore_errors=True)

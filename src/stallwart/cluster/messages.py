@@ -15,7 +15,7 @@ from stallwart.evidence.nodes import Nodes
 SCHEMA = 1
 OWN, ABORTED, CONSEQUENCE = range(3)
 """How likely a failure is to be the node's own. NCCL's watchdog aborts a rank for the faults of others."""
-Scope = Literal["nothing", "ranks", "everything"]
+Scope = Literal["nothing", "failed_ranks", "ranks", "everything"]
 Message = TypeVar("Message")
 
 

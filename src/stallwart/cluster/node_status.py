@@ -127,7 +127,8 @@ class NodeStatus:
     def _tempo(self, status: Status, paused_for: float) -> Tempo:
         if status.ties == "independent" and self._link.bulletin.job:
             return "healthy"
-        is_new = self._link.bulletin.job is None or (status.paused and paused_for < _URGENT_SECONDS)
+        has_halted = status.paused or status.exit_status is not None
+        is_new = self._link.bulletin.job is None or (has_halted and paused_for < _URGENT_SECONDS)
         if is_new or status.cancelled_by or (status.trouble and not status.trouble.verdict):
             return "urgent"
-        return "paused" if status.paused or status.trouble or status.exit_status is not None else "healthy"
+        return "paused" if has_halted or status.trouble else "healthy"

@@ -9,7 +9,7 @@ from stallwart.cluster.link import Delivery, Link
 from stallwart.cluster.membership import Membership
 from stallwart.cluster.messages import Cancelled, Ended, Judge
 from stallwart.cluster.node_status import NodeStatus
-from stallwart.diagnose.job.failures import principal_failures
+from stallwart.diagnose.job.failures import failure_of, principal_failures
 from stallwart.diagnose.job.standstill import Standstill, analyse
 from stallwart.evidence.job import Look
 from stallwart.recover.teardown import GRACE_SECONDS
@@ -191,7 +191,7 @@ class NodeWatcher(Watcher):
             detected_at = self._aftermath.detected_at if self._aftermath and order.occasion == "failure" else None
             case = speaking.diagnose_job(self.scribe, order, look, dossier.nodes, host, detected_at)
         if order.stop != "nothing" and not self.job.settings.warn_only:
-            if case or (order.speaker is None and self.link.leads):
+            if order.stop != "failed_ranks" and (case or (order.speaker is None and self.link.leads)):
                 headline = f"{case.incident.headline}. Stopping" if case else "The job cannot go on; stopping"
                 self.job.voice.say(f"{headline} it on every node.")
             self._stop(order)
@@ -220,7 +220,8 @@ class NodeWatcher(Watcher):
         else:
             born_before = time.time() - order.older_than
             ranks = [each for each in self.job.observer.glance().processes if each.rank is not None and not each.ending]
-            if doomed := [each for each in ranks if each.started_at < born_before]:
+            old = [each for each in ranks if each.started_at < born_before]
+            if doomed := [each for each in old if order.stop == "ranks" or failure_of(each)]:
                 self._end_ranks(self._aftermath, doomed)
 
     def _adopt(self, number: int) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import TypeVar
 
 from stallwart.cluster.board import Board
-from stallwart.cluster.messages import Bulletin, Decision, Dossier, Judge, Order, Scope, Verdict
+from stallwart.cluster.messages import Bulletin, Decision, Dossier, Judge, Order, Scope, Verdict, ends_the_run
 from stallwart.cluster.roll import Member
 from stallwart.diagnosis import Incident
 
@@ -20,6 +20,7 @@ class Office:
         """Those of this attempt, and when they were given."""
         self._asked_at: float | None = None
         self._pronounced = 0
+        self._ended_at: float | None = None
         for order in past:
             self._note(order)
 
@@ -42,7 +43,12 @@ class Office:
             self.bulletin.orders, self._asked_at = number, None
             self._note(given)
 
+    @property
+    def seconds_since_the_end(self) -> float:
+        return time.monotonic() - self._ended_at if self._ended_at else 0
+
     def _note(self, order: Order) -> None:
+        self._ended_at = time.monotonic() if ends_the_run(order) else None
         self._orders = [] if isinstance(order, Decision) else [*self._orders[-15:], (order, time.monotonic())]
 
     @property

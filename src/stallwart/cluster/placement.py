@@ -46,6 +46,7 @@ def placement_of(environment: Mapping[str, str], command: Sequence[str], job_dir
 
     text = " ".join(command)
     nodes = _NODES_OPTION.search(text) or _NODES_OPTION.search(f"--nnodes={environment.get('PET_NNODES')}")
+    nodes = nodes or _NODES_OPTION.search("--nnodes=1" if "--standalone" in text.split() else "")
     least, most = (int(nodes[1]), int(nodes[2] or nodes[1])) if nodes else (None, 1)
     node = _NODE_OPTION.search(text)
     task, tasks = int(node[1]) if node else number("NODE_RANK"), least

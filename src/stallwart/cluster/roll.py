@@ -52,6 +52,12 @@ class Member:
     def running(self) -> bool:
         return self.present and self.status.exit_status is None
 
+    @property
+    def belongs(self) -> bool:
+        """One that is gone counts only if it was part of a job: it may have been any command that shared the folder."""
+        ties = self.status.ties
+        return ties == "coupled" or (ties == "unknown" and (self.present or bool(self.summary.tasks)))
+
     def age_of(self, moment: float) -> float:
         return self.summary.now - moment
 
@@ -113,16 +119,20 @@ class Roll:
         """Return those who belong to this run, and clear away what earlier ones have left."""
         found = []
         for member in list(self._known.values()):
-            if member.summary.job == job or (member.pulse.live and not member.silent):
+            if member.summary.job == job or (member.pulse.live and member.running):
                 found.append(member)
             elif member.pulse.silent_for > _LEFTOVER_SECONDS or (member.status.left and member.summary.job):
                 self.strike(member)
-        found = [member for member in found if member.status.ties != "independent"]
+        found = [member for member in found if member.belongs]
         self._note_progress(found)
         return sorted(self._without_replaced(found), key=lambda m: (m.status.ranks[:1], m.summary.task or 0, m.name))
 
+    @property
+    def anyone_is_leaving(self) -> bool:
+        return any(each.present and not (each.running or each.missing) for each in self._known.values())
+
     def strike_the_absent(self) -> None:
-        for member in [member for member in self._known.values() if member.silent or member.status.left]:
+        for member in [each for each in self._known.values() if each.silent or each.status.left or each.missing]:
             self.strike(member)
 
     def strike(self, member: Member) -> None:
@@ -147,6 +157,6 @@ class Roll:
         if not gone or sizes != {len({rank for member in running for rank in member.status.ranks})}:
             return members
         for member in gone:
-            if member.status.ranks and not member.present:
+            if not member.present:
                 self.strike(member)
-        return [member for member in members if member.running or not member.status.ranks]
+        return [member for member in members if member.running or (member.present and not member.status.ranks)]

@@ -2,7 +2,7 @@
 
 from stallwart.cluster.messages import Decision
 from stallwart.cluster.roll import Member
-from stallwart.diagnose.job.nodes import name_hosts
+from stallwart.terminal.hosts import brief_hosts
 
 
 def count_votes(members: list[Member]) -> Decision | None:
@@ -13,7 +13,7 @@ def count_votes(members: list[Member]) -> Decision | None:
     gone = [member for member in members if not member.present]
     if gone and not any(member.summary.elastic for member in members):
         lost = [member.summary.host for member in gone if not member.status.left]
-        hosts = name_hosts(lost or [member.summary.host for member in gone])
+        hosts = brief_hosts(lost or [member.summary.host for member in gone])
         return Decision(reason=f"{hosts} is lost" if lost else f"the supervisor on {hosts} has ended")
     if len(votes) < len(members) - len(gone):
         return None

@@ -13,7 +13,7 @@ from stallwart.diagnose.job.frames import location
 from stallwart.diagnose.job.holdups import describe
 from stallwart.diagnose.job.nodes import blame_a_node
 from stallwart.diagnose.job.order import first_failure, read, unfinished_errors
-from stallwart.diagnose.job.parties import Parties, blame, host_of, who, who_first
+from stallwart.diagnose.job.parties import Parties, blame, who, who_first
 from stallwart.diagnose.job.remote import RemoteProcess
 from stallwart.diagnose.job.stalls import assess_stall, blame_departure, list_subjects
 from stallwart.diagnose.job.standstill import Standstill, analyse, other_python_threads
@@ -49,7 +49,8 @@ def assess(job: JobEvidence, knowledge: Knowledge) -> Assessment:
     if job.nodes and (may_be_a_victim or any(node.cancelled_by for node in job.nodes.members)):
         result = blame_a_node(result, standstill, job)
     elif job.nodes and not result.culprit and failure:
-        result.culprit = Culprit(host=host_of(failure.process, job))  # a wrapper or a launcher failed there
+        result.culprit = Culprit(host=job.host)  # a wrapper or a launcher failed here
+        result.headline = f"{result.headline} on {job.host}"
     describe_job(job, result)
     add_gpu_evidence(job, result)
     result.clues = result.clues + clues_from_workarounds(job)
@@ -147,6 +148,8 @@ def _assess_failure(failure: Failure, standstill: Standstill, job: JobEvidence, 
     if peers or job.nodes:
         list_subjects(standstill, parties)
     result.parties = parties.finish()
+    if job.nodes and process.rank is not None:  # a launcher whose ranks have all ended is of no interest
+        result.parties = [party for party in result.parties if party.ranks or party.role == "waiting"]
     if process.pid in standstill.activities and process.finished:
         result.notes.append(_lingering(standstill.activities[process.pid]))
     return result
@@ -159,7 +162,9 @@ def _signature(failure: Failure) -> tuple[str, str | None]:
 def _finished_before(peer: Process, failure: Failure) -> bool:
     """A rank closes its connections on its way out, a little before its end is seen."""
     left_at = peer.left_group_at or (peer.ending.time if peer.ending and not peer.ending.by_us else None)
-    return failure_of(peer) is None and left_at is not None and (peer.finished or left_at < failure.time + 0.2)
+    if left_at is None:
+        return peer.finished and peer.ending is None and failure_of(peer) is None
+    return failure_of(peer) is None and (peer.finished or left_at < failure.time + 0.2)
 
 
 def _lingering(activity: Activity) -> str:

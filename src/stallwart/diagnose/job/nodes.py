@@ -5,9 +5,8 @@ from stallwart.diagnose.job.standstill import RENDEZVOUS, Standstill
 from stallwart.diagnosis import Citation, Culprit, Party
 from stallwart.evidence.job import JobEvidence
 from stallwart.evidence.nodes import Node, Nodes
+from stallwart.terminal.hosts import brief_hosts
 from stallwart.terminal.text import duration, name_ranks, shorten
-
-_MOST_NAMED = 8
 
 
 def blame_a_node(result: Assessment, standstill: Standstill, job: JobEvidence) -> Assessment:
@@ -37,25 +36,19 @@ def never_joined(standstill: Standstill) -> bool:
 
 def describe_missing(standstill: Standstill, nodes: Nodes) -> str | None:
     if lost := [node for node in nodes.members if node.standing == "lost"]:
-        return f"nothing has been heard from {name_hosts([node.host for node in lost])} since"
+        return f"nothing has been heard from {brief_hosts([node.host for node in lost])} since"
     if never_joined(standstill):
         return f"{name_absent(nodes, standstill.unseen_ranks)} has not joined"
     hosts = [] if standstill.awaited else cut_off_hosts(nodes)[0]
-    return f"the network does not reach {name_hosts(hosts)}" if len(hosts) == 1 else None
+    return f"the network does not reach {brief_hosts(hosts)}" if len(hosts) == 1 else None
 
 
 def name_absent(nodes: Nodes, unseen_ranks: list[int]) -> str:
     if nodes.absent_names:
-        return name_hosts(nodes.absent_names)
+        return brief_hosts(nodes.absent_names)
     if unseen_ranks:
         return f"the node of {shorten(name_ranks(unseen_ranks), 80)}"
     return f"{nodes.absent} of {nodes.absent + len(nodes.members)} nodes"
-
-
-def name_hosts(hosts: list[str]) -> str:
-    names = list(dict.fromkeys(hosts))
-    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
-    return ", ".join(names[:_MOST_NAMED]) + more
 
 
 def _has_trained(standstill: Standstill) -> bool:
@@ -70,7 +63,7 @@ def _blame(nodes: list[Node], state: str, clues: list[Clue], result: Assessment)
         party.role = "other" if party.role == "culprit" else party.role
         if blamed.intersection(party.ranks):
             party.ranks, party.pids, party.place = [rank for rank in party.ranks if rank not in blamed], [], None
-    party = Party(role="culprit", ranks=ranks, name=None if ranks else "node", place=name_hosts(hosts), state=state)
+    party = Party(role="culprit", ranks=ranks, name=None if ranks else "node", place=brief_hosts(hosts), state=state)
     return Assessment(
         symptom=result.symptom or "comm_error",
         headline=result.headline,
@@ -81,7 +74,7 @@ def _blame(nodes: list[Node], state: str, clues: list[Clue], result: Assessment)
 
 
 def _cancelled(nodes: list[Node], result: Assessment) -> Assessment:
-    hosts, number = name_hosts([node.host for node in nodes]), nodes[0].cancelled_by
+    hosts, number = brief_hosts([node.host for node in nodes]), nodes[0].cancelled_by
     clue = Clue(
         cause="scheduler.stopped",
         weight=DECISIVE,
@@ -95,13 +88,13 @@ def _cancelled(nodes: list[Node], result: Assessment) -> Assessment:
 
 def _lost(lost: list[Node], result: Assessment, standstill: Standstill) -> Assessment:
     assert standstill.nodes
-    members, hosts = standstill.nodes.members, name_hosts([node.host for node in lost])
+    members, hosts = standstill.nodes.members, brief_hosts([node.host for node in lost])
     silence = f"silent for {duration(min(node.silent_for for node in lost))}"
     evidence = [Citation(source=hosts, text=f"{silence} in the job's folder, where the others go on reporting")]
     if alive := {node.host for node in members if node.standing == "heard"} & {node.host for node in lost}:
         # Other tasks there still report, so the host is not the trouble.
         tasks = [node for node in lost if node.host in alive]
-        summary = f"A task on {name_hosts(sorted(alive))} was killed or frozen together with its supervisor."
+        summary = f"A task on {brief_hosts(sorted(alive))} was killed or frozen together with its supervisor."
         remedy = "Find what ended it: `sacct -j JOB`, or `dmesg` on that host for the OOM killer."
         clues = [
             Clue(cause="scheduler.stopped", weight=2.5 * HINT, evidence=evidence, summary=summary, remedy=remedy),
@@ -119,7 +112,7 @@ def _lost(lost: list[Node], result: Assessment, standstill: Standstill) -> Asses
 
 def _absent(nodes: Nodes, result: Assessment, standstill: Standstill) -> Assessment:
     name = name_absent(nodes, standstill.unseen_ranks)
-    present = name_hosts([node.host for node in nodes.members])
+    present = brief_hosts([node.host for node in nodes.members])
     clue = Clue(
         cause="config.rendezvous",
         weight=STRONG + HINT,
@@ -166,5 +159,5 @@ def _cut_off(nodes: Nodes, result: Assessment) -> Assessment | None:
     clue.summary = "The network has split the job's nodes."
     clue.remedy = "Have the switches and cables between these nodes checked."
     if hosts:
-        clue.summary = f"The connection between {name_hosts(hosts)} is cut. Nothing shows at which end."
+        clue.summary = f"The connection between {' and '.join(hosts)} is cut. Nothing shows at which end."
     return Assessment(symptom=result.symptom, headline=result.headline, clues=[clue], parties=result.parties)
