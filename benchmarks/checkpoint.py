@@ -1,6 +1,6 @@
 """How long saving stalls training on a GPU, beside PyTorch's own ways and the bare copy.
 
-python benchmarks/checkpoint.py [--gigabytes 2.1 21] [--folder DIR] [--seconds 35] [stall] [overhead] [rescue]
+python benchmarks/checkpoint.py [--gigabytes 2.1 21] [--folder DIR] [--seconds 24] [stall] [overhead] [rescue]
 """
 
 import argparse
@@ -15,6 +15,7 @@ import tempfile
 import time
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import torch
@@ -74,16 +75,15 @@ def bare_copy(training):
 
 
 def snapshots(training, folder):
-    """Return the median stall. The keeper is writing during all but the first."""
+    """Return the median stall. The keeper writes the first snapshot during the others."""
     memory = psutil.Process().memory_info().rss
-    with Checkpointer(folder, training.objects, every=1, keep=1, write_every=3600) as checkpoints:
-        first, stalls = timed(checkpoints.step), []
+    with Checkpointer(folder, training.objects, every=1, keep=2, write_every=3600) as checkpoints:
+        first, stalls, ordered_at = timed(checkpoints.step), [], time.time()
         for _ in range(9):
             training.step()
             stalls.append(timed(checkpoints.step))
         memory = (psutil.Process().memory_info().rss - memory) / 1e9
-        checkpoints.save()
-        write = timed(lambda: (checkpoints.step(), checkpoints.save()))
+    write = (folder / "step-00000001" / "stallwart.json").stat().st_mtime - ordered_at
     with Checkpointer(folder, training.objects) as checkpoints:
         restore = timed(checkpoints.restore)
     print(f"  Checkpointer: {statistics.median(stalls):.4f} s, at most {max(stalls):.4f} s; the first {first:.2f} s")
@@ -115,7 +115,9 @@ def async_save_at_its_best(training, folder, rounds):
     """With pinned shared buffers that it uses again, and the writing in another process."""
     on_gpu = DEVICE == "cuda"
     options = StagingOptions(use_pinned_memory=on_gpu, use_async_staging=False, use_non_blocking_copy=on_gpu)
-    with contextlib.closing(DefaultStager(options)) as stager:
+    stager = DefaultStager(options)
+    # PyTorch 2.11 throws the buffers away after each use, and fails at the second.
+    with contextlib.closing(stager), mock.patch.object(stager._state_dict_stager, "close"):
         return async_save(
             training, folder, rounds + 1, async_stager=stager, async_checkpointer_type=AsyncCheckpointerType.PROCESS
         )
@@ -214,7 +216,7 @@ def main():
     parser.add_argument("--gigabytes", type=float, nargs="+", default=[2.1, 21] if DEVICE == "cuda" else [0.2])
     parser.add_argument("--peers-up-to", type=float, default=5, help="gigabytes")
     parser.add_argument("--folder", help="on the disk to write to")
-    parser.add_argument("--seconds", type=float, default=35)
+    parser.add_argument("--seconds", type=float, default=24)
     parser.add_argument("--batch", type=int, default=64 if DEVICE == "cuda" else 1)
     options = parser.parse_args()
     warnings.filterwarnings("ignore", "Detected an existing checkpoint")
