@@ -1,7 +1,10 @@
 """The entry point."""
 
+import contextlib
+import io
 import os
 import sys
+from typing import NoReturn
 
 from stallwart.cli.shortcuts import take_shortcut
 from stallwart.errors import UserError
@@ -10,6 +13,9 @@ from stallwart.terminal.text import printable
 
 def main() -> None:
     arguments = sys.argv[1:]
+    is_run = arguments[:1] == ["run"]
+    if not is_run:  # a job gets the streams as they are
+        _make_streams_writable()
     try:
         if arguments and (status := take_shortcut(arguments[0], arguments[1:])) is not None:
             sys.exit(status)
@@ -18,9 +24,26 @@ def main() -> None:
         build_app(arguments)(prog_name="stallwart")
     except KeyboardInterrupt:
         sys.exit(130)
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python would complain of it once more as it ends
-        sys.exit(1)
     except UserError as error:
-        print(f"stallwart: {printable(str(error), keep_lines=True)}", file=sys.stderr)
-        sys.exit(error.exit_status)
+        _fail(str(error), error.exit_status)
+    except OSError as error:  # a closed pipe, a full disk, a working folder that is gone
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python would complain of it once more as it ends
+        if isinstance(error, BrokenPipeError):
+            sys.exit(1)
+        _fail(": ".join(str(part) for part in (error.filename, error.strerror or error) if part), 125 if is_run else 1)
+
+
+def _make_streams_writable() -> None:
+    """Neither a closed stream nor a character that the locale lacks is a reason to fail."""
+    for name in ("stdout", "stderr"):
+        stream = getattr(sys, name)
+        if stream is None:
+            setattr(sys, name, open(os.devnull, "w", errors="replace"))  # noqa: SIM115
+        elif isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+
+
+def _fail(message: str, status: int) -> NoReturn:
+    with contextlib.suppress(OSError):
+        print(f"stallwart: {printable(message, keep_lines=True)}", file=sys.stderr)
+    sys.exit(status)

@@ -41,4 +41,4 @@ def require_place_for(option: str, file: Path) -> None:
 
 def require_linux(command: str) -> None:
     if sys.platform != "linux":
-        raise UserError(f"`stallwart {command}` needs Linux or WSL; `stallwart explain` works here")
+        raise UserError(f"`stallwart {command}` needs Linux or WSL; explain, report, history and diff read files here")

@@ -1,5 +1,7 @@
 """Output for people and for programs."""
 
+import contextlib
+import os
 import sys
 from typing import IO, TYPE_CHECKING
 
@@ -18,7 +20,12 @@ def make_console(file: IO[str] | None = None) -> "Console":
 
     file = file or sys.stdout
     width = None if file.isatty() else _WIDTH_IN_FILES
-    return Console(file=file, width=width, markup=False, emoji=False, highlight=False)
+    console = Console(file=file, width=width, markup=False, emoji=False, highlight=False)
+    if width is None and console.is_dumb_terminal:  # which Rich takes to have 80 columns, without asking
+        with contextlib.suppress(OSError, ValueError):
+            columns, lines = os.get_terminal_size(file.fileno())
+            console.size = (columns or 80, lines or 25)
+    return console
 
 
 def show(console: "Console", *parts: "RenderableType") -> None:

@@ -70,7 +70,10 @@ def command(
 
     Exits 0 when the search has ended, with or without a cure, and 3 when it is unfinished.
 
-    Example: stallwart bisect --hang-timeout 30 -- torchrun --nproc-per-node 2 train.py
+    Examples:
+        stallwart bisect --hang-timeout 30 -- torchrun --nproc-per-node 2 train.py
+        stallwart bisect --reset 'rm -rf checkpoints' -- python train.py
+        stallwart bisect --plan -- python train.py
     """
     require_linux("bisect")
     from stallwart.bisect.custom import users_switches

@@ -1,4 +1,4 @@
-"""stallwart explain"""
+"""`stallwart explain`."""
 
 from pathlib import Path
 from typing import Annotated
@@ -26,5 +26,11 @@ def command(
     """Say from a job's logs what failed first, on which rank, why, and what to do.
 
     Pass all that you have: dmesg, nvidia-smi, collect_env, py-spy and flight-recorder dumps are recognised by content.
+
+    Examples:
+        stallwart explain slurm-123.out dmesg.txt
+        stallwart explain --hung logs/
+        kubectl logs job/train | stallwart explain
+        stallwart explain "Xid 79"
     """
     explain(inputs or [], rules or [], hung=hung, as_json=as_json)

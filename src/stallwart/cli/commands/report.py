@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from stallwart.cli.options import require_linux, require_place_for
+from stallwart.cli.options import require_place_for
 from stallwart.errors import UserError
 from stallwart.storage import write_whole
 from stallwart.terminal.text import printable, size
@@ -38,9 +38,11 @@ def command(
 
     Tokens and passwords are removed, and names are replaced. Read it before you publish it.
 
-    Example: stallwart report --output report.html
+    Examples:
+        stallwart report --output bug.md
+        stallwart report 12 --output run.html
+        stallwart report --output evidence.tar.gz
     """
-    require_linux("report")
     from stallwart.report.writing import make_report
 
     gc.disable()  # a large job's timelines are millions of small objects, none in a cycle

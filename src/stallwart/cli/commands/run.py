@@ -17,7 +17,10 @@ def command(job: list[str], **options: Any) -> None:
 
     Exits with the job's own status, or 124 after stopping a hang.
 
-    Example: stallwart run -- torchrun --nproc-per-node 4 train.py
+    Examples:
+        stallwart run -- torchrun --nproc-per-node 4 train.py
+        stallwart run --hang-timeout 2m --max-restarts 3 -- python train.py
+        stallwart run --warn-only -- accelerate launch train.py
     """
     require_linux("run")
     given: dict[str, Any] = {}
