@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from stallwart.alerts.orders import Alert
 from stallwart.diagnosis import Incident
-from stallwart.report.wording import describe_culprit
+from stallwart.terminal.naming import describe_culprit
 from stallwart.terminal.text import printable, shorten
 
 _CHAT_MARKUP = re.compile(r"<(?=[!@#]|\w+:)|@(?=\w)|\](?=\()")

@@ -7,9 +7,10 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from stallwart.diagnosis import Cause, Citation, Culprit, Diagnosis, Party
+from stallwart.diagnosis import Cause, Citation, Diagnosis, Party
 from stallwart.terminal.console import labelled, show
-from stallwart.terminal.text import name_ranks, printable, shorten
+from stallwart.terminal.naming import describe_culprit, name_party, source_of
+from stallwart.terminal.text import printable, shorten
 
 MOST_CAUSES = 3
 MOST_CITATIONS = 4
@@ -27,7 +28,7 @@ def _parts(diagnosis: Diagnosis) -> Iterator[RenderableType]:
     if diagnosis.parties:
         yield from ("", party_table(diagnosis.parties))
     elif diagnosis.culprit:
-        yield from ("", labelled("", _describe_culprit(diagnosis.culprit), indent=1))
+        yield from ("", labelled("", printable(describe_culprit(diagnosis.culprit, "   ")), indent=1))
     yield from _culprit_stack(diagnosis.parties)
     cited: set[Citation] = set()
     for position, cause in enumerate(diagnosis.causes[:MOST_CAUSES]):
@@ -42,7 +43,7 @@ def _parts(diagnosis: Diagnosis) -> Iterator[RenderableType]:
 
 def party_table(parties: list[Party]) -> RenderableType:
     rows = [
-        [_name(party), party.place or "", shorten(party.state, 200), party.location or ""]
+        [name_party(party), party.place or "", shorten(party.state, 200), party.location or ""]
         for party in parties[:MOST_PARTIES]
     ]
     used = [column for column in range(4) if any(row[column] for row in rows)]
@@ -56,31 +57,14 @@ def party_table(parties: list[Party]) -> RenderableType:
     return Padding(table, (0, 0, 0, 2), expand=False)
 
 
-def _name(party: Party) -> str:
-    if party.name or party.ranks:
-        return party.name or shorten(name_ranks(party.ranks), 60)
-    return f"pid {party.pids[0]}" if party.pids else "the job"
-
-
 def _culprit_stack(parties: list[Party]) -> Iterator[RenderableType]:
     culprit = next((party for party in parties if party.role == "culprit" and len(party.stack) > 1), None)
     if culprit:
-        yield from ("", Text(f"  Stack of {printable(_name(culprit))}, innermost first:", style="dim"))
+        yield from ("", Text(f"  Stack of {printable(name_party(culprit))}, innermost first:", style="dim"))
         for frame in culprit.stack[:MOST_FRAMES]:
             yield labelled("", printable(shorten(frame, 200)), indent=3)
         if len(culprit.stack) > MOST_FRAMES:
             yield Text(f"    and {len(culprit.stack) - MOST_FRAMES} more", style="dim")
-
-
-def _describe_culprit(culprit: Culprit) -> str:
-    parts = [
-        None if culprit.rank is None else f"rank {culprit.rank}",
-        culprit.host,
-        None if culprit.pid is None else f"pid {culprit.pid}",
-        culprit.gpu,
-        culprit.location,
-    ]
-    return printable("   ".join(part for part in parts if part))
 
 
 def _cause(cause: Cause, evidence: list[Citation], *, in_full: bool) -> Iterator[RenderableType]:
@@ -95,6 +79,5 @@ def _cause(cause: Cause, evidence: list[Citation], *, in_full: bool) -> Iterator
 
 
 def cite(citation: Citation, indent: int) -> RenderableType:
-    source = citation.source if citation.line is None else f"{citation.source}:{citation.line}"
-    text = Text(printable(f"{source}: {shorten(citation.text.strip(), 300)}"), style="dim")
+    text = Text(printable(f"{source_of(citation)}: {shorten(citation.text.strip(), 300)}"), style="dim")
     return labelled(Text("|", style="dim"), text, indent)
