@@ -84,6 +84,9 @@ def make_plan(
         elif not switches[twin].causes:
             switches[twin] = structs.replace(switch, is_users=True, only_if_suspected=False)
     _check(switches, [*only, *skip])
+    typed = [each.name for each in switches if any(_is_same(each, one) for one in own if one.name.startswith("own-"))]
+    if only and not any(_matches(name, only) for name in typed):
+        only = [*only, *typed]  # nobody types a --switch to have it left out
     chosen = [each for each in switches if _matches(each.name, only or ["*"]) and not _matches(each.name, skip)]
     if not chosen:
         raise UserError("--skip leaves no switch to try")
