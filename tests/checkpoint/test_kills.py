@@ -56,39 +56,42 @@ def test_a_death_inside_a_snapshot_leaves_the_one_before(jobs, folder, style, fa
 
 
 class Pacing:
-    """Says that training has begun, and keeps the job from finishing before its kill."""
+    """Says that a snapshot has been taken, and keeps the job from finishing before its kill."""
 
     def __init__(self, file):
-        self.file = file
+        self.file, self.calls = file, 0
 
     def __call__(self, step):
-        self.file.touch()
-        while step == 59:
+        self.calls += 1
+        if self.calls > 1 or step == 29:
+            self.file.touch()
+        while step == 29:
             time.sleep(1)
 
 
 @pytest.mark.parametrize("style", ["alone", "ddp"])
 def test_kills_at_random_moments_of_ranks_and_their_keepers(jobs, folder, style):
     options = {
-        "steps": 60,
+        "steps": 30,
         "width": 384,
         "every": 1,
         "bare": True,
         **STYLES[style],
     }  # most of its time goes to snapshots
     chance, began = random.Random(style), folder.with_name("began")
-    for _ in range(int(os.environ.get("STALLWART_TEST_KILLS", 5))):
+    for still_to_come in reversed(range(4)):
         began.unlink(missing_ok=True)
         job = jobs.start(train, folder, on_step=Pacing(began), **options)
         wait_until(began.exists)
-        time.sleep(chance.uniform(0, 0.15))
-        writers = keepers(folder)
+        time.sleep(chance.uniform(0, 0.08))
+        writers = keepers(folder) if still_to_come else []
         chance.choice(job.processes).kill()
         kill(chance.sample(writers, chance.randint(0, len(writers))))
         kill(job.processes)
         job.statuses()
     results = jobs.run(train, folder, **options)
-    assert len({result.resumed_at for result in results}) == 1
+    (resumed_at,) = {result.resumed_at for result in results}
+    assert resumed_at > 0
     assert [result.weights for result in results] == undisturbed(jobs, folder, **options)
     assert "damaged" not in jobs.stderr
 

@@ -220,7 +220,7 @@ def test_outside_the_model_only_a_new_infinity_in_many_numbers_is_refused(folder
 
 
 @pytest.mark.parametrize("update", ["fused", "by hand"])
-def test_a_break_in_mid_step_saves_no_half_of_it(folder, update):
+def test_a_break_in_mid_step_saves_no_half_of_it(folder, capsys, update):
     model = torch.nn.Linear(2, 2)
     optimizer = torch.optim.Adam(model.parameters(), fused=True)
     with Checkpointer(folder, {"model": model, "optimizer": optimizer}, every=2) as checkpoints:
@@ -231,6 +231,7 @@ def test_a_break_in_mid_step_saves_no_half_of_it(folder, update):
                 break
             checkpoints.step()
     assert steps_on_disk(folder) == [2]
+    assert "step 3 is not saved, as the weights have changed since" in capsys.readouterr().err
     assert not optimizer._optimizer_step_pre_hooks
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from stallwart.checkpoint.holders import Holder
+from stallwart.checkpoint.holder import Holder
 from stallwart.checkpoint.team import Team
 
 _OTHER_WAYS = (

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from stallwart.checkpoint import inspection
-from stallwart.checkpoint.holders import Holder, Path, leaves
+from stallwart.checkpoint.holder import Holder, Path, leaves
 from stallwart.checkpoint.memory import Buffer
 from stallwart.checkpoint.notices import CheckpointError
 from stallwart.checkpoint.store import snapshot

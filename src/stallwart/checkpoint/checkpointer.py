@@ -82,7 +82,7 @@ class Checkpointer:
         Called again later, it goes back to the newest snapshot.
         """
         if (session := self._open()).step > session.first_step:
-            self._end(orderly=True, between_steps=False)
+            self._end(orderly=True, with_last_step=False)
         step = self._open().restore()
         self._updates.note_boundary()
         return step
@@ -101,7 +101,7 @@ class Checkpointer:
         """Save the last step and wait for the disk. With `failed`, a step may be half done, so the last snapshot is."""
         self._closed = True
         if self._session:
-            self._end(orderly=not failed, between_steps=not failed and not self._updates.since_boundary())
+            self._end(orderly=not failed, with_last_step=not failed)
 
     def _open(self) -> Session:
         if self._closed or (self._session and not self._session.is_open):
@@ -114,17 +114,17 @@ class Checkpointer:
             self._finalizer = weakref.finalize(self, _close_forgotten, self._session)
         return self._session
 
-    def _end(self, *, orderly: bool, between_steps: bool) -> None:
+    def _end(self, *, orderly: bool, with_last_step: bool) -> None:
         session, self._session = self._session, None
         self._finalizer.detach()
         self._updates.close()
         if session and session.is_open:
-            session.close(orderly=orderly, between_steps=between_steps)
+            session.close(orderly=orderly, with_last_step=with_last_step, mid_step=self._updates.since_boundary())
 
 
 def _close_forgotten(session: Session) -> None:
     if session.is_open:
-        session.close(orderly=False, between_steps=False)
+        session.close(orderly=False)
 
 
 def _count(name: str, value: Any) -> int:

@@ -6,7 +6,7 @@ import torch
 
 from stallwart.checkpoint import inspection
 from stallwart.checkpoint.capture import Piece, is_ordinary
-from stallwart.checkpoint.holders import Holder
+from stallwart.checkpoint.holder import Holder
 from stallwart.checkpoint.notices import Warnings
 
 

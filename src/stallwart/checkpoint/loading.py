@@ -12,7 +12,8 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 from stallwart.checkpoint.capture import Outline, is_ordinary, is_sharded, tensor_number
-from stallwart.checkpoint.holders import BUCKETS, RANDOM, Holder
+from stallwart.checkpoint.holder import Holder
+from stallwart.checkpoint.holders import BUCKETS, RANDOM
 from stallwart.checkpoint.notices import CheckpointError, say
 from stallwart.checkpoint.store.snapshot import name_for_rank
 from stallwart.checkpoint.team import Team

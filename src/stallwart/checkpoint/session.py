@@ -9,9 +9,11 @@ from typing import NamedTuple
 from stallwart.checkpoint import choice
 from stallwart.checkpoint.buckets import Buckets
 from stallwart.checkpoint.claim import claim
-from stallwart.checkpoint.holders import BUCKETS, RANDOM, GlobalGenerators, Holder, gpu_of
+from stallwart.checkpoint.generators import GlobalGenerators
+from stallwart.checkpoint.holder import Holder
+from stallwart.checkpoint.holders import BUCKETS, RANDOM, gpu_of
 from stallwart.checkpoint.link import Keeper, Supervisor
-from stallwart.checkpoint.notices import CheckpointError
+from stallwart.checkpoint.notices import CheckpointError, say
 from stallwart.checkpoint.schedule import Schedule
 from stallwart.checkpoint.sigterm import Sigterm
 from stallwart.checkpoint.snapshots import Snapshots
@@ -124,29 +126,32 @@ class Session:
         failed = self._team.most([int(keeper.failed)])[0]
         return not failed and (snapshots.newest_step or self.first_step) == self.step > 0
 
-    def close(self, *, orderly: bool, between_steps: bool) -> None:
+    def close(self, *, orderly: bool, with_last_step: bool = False, mid_step: bool = False) -> None:
         """After a failure there is no collective, since the other ranks may be dead."""
         try:
             self._supervisor.tell("reached", step=self.step)
-            if orderly:
-                self._save_last_step(between_steps)
+            if with_last_step:
+                self._save_last_step(mid_step)
             self._sigterm.saving = True
             self._keeper.dismiss(orderly=orderly)
         finally:
             self.abandon()
             self._sigterm.release()
 
-    def _save_last_step(self, between_steps: bool) -> None:
+    def _save_last_step(self, mid_step: bool) -> None:
         if self._team.is_disbanded:
-            if between_steps and self.step > (self._snapshots.newest_step or self.first_step):
+            if not mid_step and self.step > (self._snapshots.newest_step or self.first_step):
                 self._sigterm.saving = True
                 self._keeper.wait(vouch=True)
                 self._snapshots.take(self.step, confer=False)
             return
-        mid_step, last, first = self._team.most([int(not between_steps), self.step, -self.step])
+        changed, last, first = self._team.most([int(mid_step), self.step, -self.step])
         self._sigterm.saving = True
-        if not mid_step and last == -first:
+        if not changed and last == -first:
             self.save()
+        elif self._team.rank == 0 and last > (self._snapshots.newest_step or self.first_step):
+            reason = "the weights have changed since" if changed else "not every rank has made it"
+            say(f"warning: step {last} is not saved, as {reason}")
 
     def abandon(self, *, forked: bool = False) -> None:
         """Let go of everything. A keeper that has not been dismissed takes that for a death."""

@@ -10,7 +10,7 @@ import torch
 
 from stallwart.checkpoint.capture import Capture
 from stallwart.checkpoint.divergence import Divergence
-from stallwart.checkpoint.holders import Holder
+from stallwart.checkpoint.holder import Holder
 from stallwart.checkpoint.link import Keeper
 from stallwart.checkpoint.memory import Buffer, has_room_for
 from stallwart.checkpoint.notices import Warnings, size

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import torch
 
-from stallwart.checkpoint.holders import Holder
+from stallwart.checkpoint.holder import Holder
 
 _WATCHED = 4
 
