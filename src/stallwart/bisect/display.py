@@ -27,6 +27,7 @@ _OUTCOMES: dict[Outcome, tuple[str, str]] = {
     "too_slow": ("too slow", "yellow"),
     "not_applied": ("not applied", "yellow"),
 }
+_LEAST_ROOM, _NUMBER_WIDTH = 30, 6
 _NAME_WIDTH = 16
 
 
@@ -71,7 +72,11 @@ class Progress:
     def after_trial(self, trial: Trial) -> None:
         word, style = _OUTCOMES[trial.outcome]
         line = Text.assemble(self._label(trial.number, trial.switch), " ", (word, style), " ")
-        line.append(_details(trial, room=self._console.width - len(line)))
+        room = self._console.width - len(line)
+        if room < _LEAST_ROOM:
+            line.append("\n" + " " * _NUMBER_WIDTH)
+            room = self._console.width - _NUMBER_WIDTH
+        line.append(_details(trial, room))
         self.clear()
         _show(self._console, line)
         if location := true_location(self._session):
