@@ -35,7 +35,7 @@ class Driver:
 
     def _follow(self):
         shown = None
-        while not self._ended.wait(0.05):
+        while not self._ended.wait(0.1):
             gpus = [self._card(index, name) for index, name in enumerate(self._names)]
             if shown != (shown := {"gpus": gpus, "nvmlSystemGetDriverVersion": self._version}):
                 self._fake_nvml(**shown)
