@@ -12,6 +12,7 @@ from stallwart.privacy.names import Anonymiser
 from stallwart.privacy.secrets import REMOVED, Scrubber
 from stallwart.privacy.structures import labelled_text, map_labelled
 from stallwart.report.dossier import Dossier
+from stallwart.report.surroundings import installed
 
 
 def conceal(dossier: Dossier, *, keep_names: bool) -> Dossier:
@@ -28,7 +29,8 @@ def conceal(dossier: Dossier, *, keep_names: bool) -> Dossier:
     dossier = map_labelled(dossier, scrubbed)
     if not keep_names:
         commands = [("", " ".join(record.command)) for record in (dossier.run, *dossier.remedies) if record]
-        anonymiser = Anonymiser([*labelled_text(dossier), *commands, *_this_account()])
+        versions = [("version", text) for text in installed(dossier).values()]  # 4.12.0.88 is no address
+        anonymiser = Anonymiser([*labelled_text(dossier), *commands, *versions, *_this_account()])
         dossier = map_labelled(dossier, functools.cache(anonymiser.labelled))
     dossier.names_kept = keep_names
     return dossier

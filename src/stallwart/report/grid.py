@@ -48,7 +48,7 @@ class Grid:
         return (self.end - self.start) / self.columns
 
 
-def make_grid(parts: list[tuple[Timeline, Stretch]]) -> Grid | None:
+def make_grid(parts: list[tuple[Timeline, Stretch]], *, ended_well: bool = False) -> Grid | None:
     """Raises UserError if a timeline is damaged."""
     parts = [(timeline, stretch) for timeline, stretch in parts if stretch.end - stretch.start >= 1]
     if not parts:
@@ -60,7 +60,7 @@ def make_grid(parts: list[tuple[Timeline, Stretch]]) -> Grid | None:
     for timeline, stretch in parts:
         if slots := stretch.unpack():
             times = timeline.began_at + np.array([stretch.start, *(slot.end for slot in slots)])
-            _add(grid, timeline, slots, _Columns(np.maximum.accumulate(times), edges))
+            _add(grid, timeline, slots, _Columns(np.maximum.accumulate(times), edges), ended_well)
     whole_job = grid.lanes.pop(WHOLE_JOB, None)
     if whole_job and not any(np.nansum(lane.rate) for lane in grid.lanes.values()):
         grid.lanes = {WHOLE_JOB: Lane(np.sign(whole_job.rate), whole_job.stall)}  # it moves or not, but has no pace
@@ -82,14 +82,21 @@ class _Columns:
         return np.where(self.covered > 0, reduced, np.nan)
 
 
-def _add(grid: Grid, timeline: Timeline, slots: list[Slot], columns: _Columns) -> None:
+def _add(grid: Grid, timeline: Timeline, slots: list[Slot], columns: _Columns, ended_well: bool) -> None:
     counts = {rank: _table([slot.ranks.get(rank, (0, 0)) for slot in slots], 2).T for rank in timeline.ranks}
+    pauses = np.array([slot.pause for slot in slots], float)
     if not any(steps.any() for steps, _ in counts.values()):
-        pauses = np.array([slot.pause for slot in slots], float)
         lengths = np.diff(columns.times)
-        grid.lanes[WHOLE_JOB] = _lane(np.where(pauses < np.maximum(lengths, 1), lengths, 0), pauses, columns)
-    for rank, (steps, pauses) in counts.items():
-        lane = _lane(steps, pauses, columns)
+        moved = np.where(pauses < np.maximum(lengths, 1), lengths, 0)
+        grid.lanes[WHOLE_JOB] = _lane(moved, _stalls(moved, pauses), np.zeros(len(slots), bool), columns)
+    stalls = {rank: _stalls(*count) for rank, count in counts.items()}
+    # Where no rank steps although batches or collectives go on, the job evaluates.
+    evaluating = np.all([stall > 0 for stall in stalls.values()], axis=0) & ~_without_progress(
+        pauses, columns.times[1:]
+    )
+    for rank, (steps, _) in counts.items():
+        finishing = ended_well & (np.cumsum(steps) == steps.sum())
+        lane = _lane(steps, stalls[rank], evaluating | finishing, columns)
         known = grid.lanes.get(rank, lane)  # in an elastic job, a rank can move to another supervisor
         grid.lanes[rank] = Lane(np.fmax(known.rate, lane.rate), np.fmax(known.stall, lane.stall))
     used = [card for card in timeline.gpus if card.ranks is not None]
@@ -106,7 +113,14 @@ def _table(rows: Sequence[Sequence[float]], width: int) -> Values:
     return np.fromiter(itertools.chain.from_iterable(rows), float, len(rows) * width).reshape(-1, width)
 
 
-def _lane(steps: Values, pauses: Values, columns: _Columns) -> Lane:
+def _without_progress(pauses: Values, ends: Values) -> NDArray[np.bool_]:
+    """Mark the slots of each pause of the whole job, also those before it had grown long."""
+    began = np.where(pauses >= _SHORTEST_STALL, ends - pauses, np.inf)
+    return np.less_equal(np.minimum.accumulate(began[::-1])[::-1], ends)
+
+
+def _stalls(steps: Values, pauses: Values) -> Values:
+    """Return the length of the pause that each slot is part of, where that is unusual; else 0."""
     stepped = steps > 0
     gaps = pauses[:-1][stepped[1:]]
     unusual = max(_SHORTEST_STALL, 3 * float(np.median(gaps)) + 2 if gaps.size else 0)
@@ -115,13 +129,18 @@ def _lane(steps: Values, pauses: Values, columns: _Columns) -> Lane:
     longest = np.zeros(spell[-1] + 1)
     np.maximum.at(longest, spell[~stepped], pauses[~stepped])
     length = np.where(stepped, pauses, longest[spell])
-    stall = np.where(length >= unusual, length, 0)
+    return np.where(length >= unusual, length, 0)
+
+
+def _lane(steps: Values, stall: Values, excused: NDArray[np.bool_], columns: _Columns) -> Lane:
+    stepped = steps > 0
+    spell = np.cumsum(stepped)
     # A step that takes several slots is spread over them.
     is_knot = np.concatenate([[True], stepped | (stall > 0) | (spell == 0) | (spell == spell[-1])])
     total = np.concatenate([[0], np.cumsum(steps)])
     done = np.diff(np.interp(columns.edges, columns.times[is_knot], total[is_knot]))
     rate = np.where(columns.covered > 0, done / np.maximum(columns.covered, 1e-9), np.nan)
-    return Lane(rate, np.nan_to_num(columns.reduce(np.fmax, stall)))
+    return Lane(rate, np.nan_to_num(columns.reduce(np.fmax, np.where(excused, 0, stall))))
 
 
 def _readings(bands: Values, columns: _Columns) -> Readings:

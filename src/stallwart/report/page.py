@@ -67,7 +67,8 @@ def _prose(text: str) -> Markup:
 
 
 def _whole_run(dossier: Dossier) -> Chart | None:
-    grid = make_grid([(timeline, timeline.whole) for timeline in dossier.timelines])
+    ended_well = dossier.run is not None and dossier.run.exit_status == 0
+    grid = make_grid([(timeline, timeline.whole) for timeline in dossier.timelines], ended_well=ended_well)
     return make_chart(grid, dossier.entries, _suspect(dossier, dossier.main)) if grid else None
 
 

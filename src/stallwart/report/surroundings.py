@@ -38,10 +38,14 @@ def _facts(dossier: Dossier) -> dict[str, str]:
     return (dossier.run.fingerprint if dossier.run else {}) | (fingerprint_of(machine) if machine else {})
 
 
+def installed(dossier: Dossier) -> dict[str, str]:
+    """Return the versions of libraries and packages, by their names in the fingerprint."""
+    return {name: text for name, text in _facts(dossier).items() if name.startswith(("library.", "package."))}
+
+
 def versions(dossier: Dossier) -> Section:
     facts = _facts(dossier)
-    names = [name for name in _VERSIONS if name in facts]
-    names += sorted(name for name in facts if name.startswith(("library.", "package.")))
+    names = [name for name in _VERSIONS if name in facts] + sorted(installed(dossier))
     rows = [(label_of(name), facts[name]) for name in names] + [("Stallwart (of this report)", __version__)]
     return Section("Versions", [Table((), rows), *([] if names else [_NO_SNAPSHOT])])
 
