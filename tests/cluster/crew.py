@@ -55,7 +55,7 @@ class Crew:
             own = [file for each in self.supervisors.values() for file in self.folder.glob(f".board/*/*-{each.pid}-*")]
             jobs = [json.loads(file.read_bytes()).get("job") for file in own]
             count = len(self.supervisors)
-            return any(lead.get("members") == count and jobs == [lead.get("job")] * count for lead in leads)
+            return any(lead.get("members", 1) == count and jobs == [lead.get("job")] * count for lead in leads)
 
         def check():
             with contextlib.suppress(FileNotFoundError):

@@ -181,7 +181,7 @@ def test_a_stalled_or_removed_folder_stops_and_blames_nobody(crew):
     job = script(crew, 'work_until("go")\nwhile not Path("end").exists(): time.sleep(0.1)')
     crew.tasks(2, job, "--hang-timeout 2", env={"LD_PRELOAD": str(library)})
     crew.wait_to_meet()
-    shutil.rmtree(crew.folder, ignore_errors=True)
+    crew.folder.rename(crew.bench.folder / "removed")
     wait_until(lambda: "has vanished" in crew.output())
     crew.wait_to_meet()
     (crew.bench.folder / "stalled").touch()
@@ -201,6 +201,17 @@ def test_jobs_that_merely_share_the_folder_are_left_apart(crew):
     (crew.bench.folder / "end").touch()
     [other] = crew.finish(1)
     assert (other.status, other.report["incidents"], other.report["attempts"]) == (0, [], 1)
+
+
+def test_a_command_beside_a_job_in_its_folder_outlasts_its_end(crew):
+    crew.start(9, script(crew, 'while not Path("end").exists(): time.sleep(0.1)'))
+    crew.wait_to_meet()
+    bystander = crew.supervisors.pop(9)
+    crew.tasks(2, [PYTHON, "-c", "import threading; threading.Event().wait()"], "--hang-timeout 5")
+    assert [outcome.status for outcome in crew.finish()] == [124, 124]
+    (crew.bench.folder / "end").touch()
+    assert bystander.wait(30) == 0
+    assert json.loads(crew.bench.read("report9.json"))["incidents"] == []
 
 
 def test_under_mpirun_the_tasks_find_each_other_and_speak_once(crew, state_home):

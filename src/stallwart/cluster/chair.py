@@ -65,6 +65,10 @@ class Chair:
                 office.order(decision)
             return True
         self._follow_pause()
+        standstill = self._pause.standstill if self._pause and not office.last(Judge) else None
+        office.bulletin.idle = standstill is not None and not (
+            standstill.working or standstill.excuse or standstill.out_of_sight
+        )
         self._replace_silent_speaker()
         troubled = [member for member in members if member.status.trouble]
         if office.last(Cancelled):

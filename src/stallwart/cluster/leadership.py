@@ -48,8 +48,12 @@ class Leadership:
         bulletin.job = bulletin.job or self._find_job()
         members = self._roll.members(bulletin.job) if bulletin.job else []
         self.has_had_company |= any(member.name != bulletin.leader for member in members)
+        coupled = [member for member in members if member.status.ties == "coupled"]
+        ranks = {rank for member in coupled for rank in member.status.ranks}
+        bulletin.complete = len(ranks) >= max((member.status.world_size or 1 for member in coupled), default=1)
+        members = coupled if bulletin.complete else members
         bulletin.members = max(1, len(members))
-        bulletin.coupled = any(member.status.ties == "coupled" for member in members)
+        bulletin.coupled = bool(coupled)
         bulletin.urgent = bulletin.job is None
         is_over = self._office is not None and self._office.seconds_since_the_end > 0
         if bulletin.coupled and not is_over and any(member.present for member in members):

@@ -212,7 +212,7 @@ class Link:
             status=status,
             sight=self._sight,
         )
-        if not self._board.report(summary) and self.bulletin.members > 1:
+        if not self._board.report(summary) and self._beats > 1 and status.ties == "coupled":
             self.was_wiped = True
         self._reported, self._reported_at = news if self._beats > 1 else None, now
 

@@ -98,7 +98,11 @@ class Bulletin(Struct, kw_only=True, omit_defaults=True):
     interval: float = 0
     members: int = 1
     coupled: bool = False
+    complete: bool = False
+    """Every rank is accounted for, so a command with no known ties is no part of the job."""
     urgent: bool = False
+    idle: bool = False
+    """Nobody is known to work, so a verdict may be on its way."""
     ask: int = 0
     """Rises when the leader wants a fresh, close look from everyone."""
     orders: int = 0

@@ -22,7 +22,7 @@ from stallwart.watch.watcher import Watcher
 _POLL_SECONDS = 0.05
 _MEETING_SECONDS = 12.0
 _LINGER_SECONDS = 10.0
-"""Long enough to learn that the others hang because this node has finished."""
+"""Long enough to learn that the others stand still, perhaps because this node has finished."""
 _VERDICT_SECONDS = 90.0
 _RECOVERED_SECONDS = 10.0
 
@@ -43,10 +43,15 @@ class NodeWatcher(Watcher):
         self._problem: str | None = None
 
     @property
+    def _is_apart(self) -> bool:
+        kind = self.membership.ties.kind
+        return kind == "independent" or (kind == "unknown" and self.link.bulletin.complete)
+
+    @property
     def in_company(self) -> bool:
         bulletin, ties = self.link.bulletin, self.membership.ties
         has_peers = bulletin.members > 1 or ((self.membership.placement.tasks or 0) > 1 and not ties.has_group)
-        return bulletin.coupled and has_peers and ties.kind != "independent" and self.link.problem is None
+        return bulletin.coupled and has_peers and not self._is_apart and self.link.problem is None
 
     @property
     def is_cut_off(self) -> bool:
@@ -89,7 +94,7 @@ class NodeWatcher(Watcher):
         while link.notices:
             self.job.voice.say(link.notices.popleft())
         self._say_if_out_of_touch()
-        if self.membership.ties.kind != "independent":
+        if not self._is_apart:
             status.note_failure(self._aftermath, self._covering_verdict())
         status.publish(self._stall.standstill if self._stall else None, self.cancelled_by)
 
@@ -133,7 +138,7 @@ class NodeWatcher(Watcher):
             super()._act_on(stall)
         elif failures := principal_failures(standstill.look):
             self._open(failures[0])
-        if self.membership.ties.kind != "independent" and self.link.bulletin.coupled:
+        if not self._is_apart and self.link.bulletin.coupled:
             self._show(stall, standstill)
 
     def _show(self, stall: Stall, standstill: Standstill) -> None:
@@ -167,7 +172,7 @@ class NodeWatcher(Watcher):
 
     def _obey(self, delivery: Delivery) -> None:
         order, membership = delivery.order, self.membership
-        if membership.ties.kind == "independent":
+        if self._is_apart:
             return
         if isinstance(order, Judge):
             self._obey_judge(order, delivery)
@@ -239,8 +244,8 @@ class NodeWatcher(Watcher):
         assert status is not None
         failed = status != 0 or self.stopped_the_job
         look = job.observer.look() if self._aftermath and job.tree.alive() else job.observer.glance()
-        self._wait_to_meet(patient=failed or bool(job.settings.max_restarts))
-        if self.link.bulletin.coupled and self.membership.ties.kind != "independent":
+        self._wait_to_meet()
+        if self.link.bulletin.coupled and not self._is_apart:
             self._status.show(analyse(look), is_pause=False)
         if self.in_company:
             if failed or self.cancelled_by:
@@ -251,12 +256,12 @@ class NodeWatcher(Watcher):
             self._say_if_out_of_touch()
             self._say_last_words()
 
-    def _wait_to_meet(self, *, patient: bool) -> None:
-        """A job may fail at once, before its supervisors have found each other."""
+    def _wait_to_meet(self) -> None:
+        """A job may end at once, before its supervisors have found each other."""
         link, expects_peers = self.link, self.membership.placement.distributed
-        while patient and expects_peers and link.age < _MEETING_SECONDS and not (self.cancelled_by or link.problem):
+        while expects_peers and link.age < _MEETING_SECONDS and not (self.cancelled_by or link.problem):
             self._status.publish(None, None)
-            if link.bulletin.coupled or self.membership.ties.kind == "independent":
+            if link.bulletin.coupled or self._is_apart:
                 return
             time.sleep(_POLL_SECONDS)
 
@@ -267,6 +272,7 @@ class NodeWatcher(Watcher):
             self._exchange()
             trouble = self._status.trouble
             is_open = self._awaited or (trouble and not (trouble.verdict or trouble.minor or self._all_cancelled))
+            began = time.monotonic() if self.link.bulletin.idle and not self.cancelled_by else began
             waited = time.monotonic() - max(began, self._verdict[1])
             may_restart = self.job.settings.max_restarts and not self.cancelled_by
             if waited > (_VERDICT_SECONDS if is_open else _LINGER_SECONDS) and not may_restart:

@@ -13,7 +13,7 @@ from stallwart.evidence.job import Look, Process, Thread
 from stallwart.evidence.nodes import Nodes, Sight
 
 # Threads that libraries leave about, and that never release anyone.
-_BYSTANDERS = ("tqdm/_monitor.py", "multiprocessing/queues.py", "_utils/pin_memory.py")
+_BYSTANDERS = ("tqdm/_monitor.py", "multiprocessing/queues.py", "_utils/pin_memory.py", "checkpoint/sigterm.py")
 RENDEZVOUS = "the launcher's rendezvous"
 UNSEEN_RANKS = "some ranks of the job are not among these processes"
 
