@@ -2,21 +2,17 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import get_args
 
-from msgspec import structs
-
+from stallwart.cluster.commission import Stood, commission, commission_earlier, holder
 from stallwart.cluster.job_pause import JobPause, nodes_of
-from stallwart.cluster.messages import OWN, Cancelled, Dossier, Ended, Judge, Scope, Trouble
+from stallwart.cluster.messages import OWN, Cancelled, Ended, Judge, Scope, Trouble
 from stallwart.cluster.office import Office
 from stallwart.cluster.placement import Placement
 from stallwart.cluster.roll import Member
 from stallwart.cluster.votes import count_votes
 from stallwart.diagnose.job.remote import RemoteProcess
-from stallwart.diagnose.job.standstill import Standstill
 from stallwart.evidence.job import Occasion
-from stallwart.evidence.nodes import Node
 from stallwart.terminal.hosts import brief_hosts
 from stallwart.watch import notices
 from stallwart.watch.aftermath import STUCK_SECONDS
@@ -29,19 +25,6 @@ _SIGNAL_SPREAD_SECONDS = 5.0
 _TIME_OUT_TO_FAILURE_SECONDS = 120.0
 _LATECOMER_SECONDS = 10.0
 _SCOPES = get_args(Scope)
-
-
-@dataclass
-class Stood:
-    """How the job stood before anything failed."""
-
-    standstill: Standstill
-    names: list[str]
-    looks: dict[str, float | None]
-    length: float
-    was_stuck: bool
-    near_time_out: bool
-    at: float
 
 
 class Chair:
@@ -65,23 +48,22 @@ class Chair:
                 office.order(decision)
             return True
         self._follow_pause()
-        standstill = self._pause.standstill if self._pause and not office.last(Judge) else None
-        office.bulletin.idle = standstill is not None and not (
-            standstill.working or standstill.excuse or standstill.out_of_sight
-        )
+        office.bulletin.idle = self._pause is not None and self._pause.is_idle and not office.last(Judge)
         self._replace_silent_speaker()
         troubled = [member for member in members if member.status.trouble]
-        if office.last(Cancelled):
-            pass
-        elif all(member.status.cancelled_by for member in members if member.present):
+        if not office.last(Cancelled):
+            self._consider(troubled)
+        if not any(member.running for member in members):
+            self._conclude(troubled)
+        return office.is_asking or bool(office.awaits_verdict) or not any(member.running for member in members)
+
+    def _consider(self, troubled: list[Member]) -> None:
+        if all(member.status.cancelled_by for member in self._members if member.present):
             self._on_cancellation(troubled)
         elif troubled:
             self._on_failure(troubled)
         else:
             self._on_pause()
-        if not any(member.running for member in members):
-            self._conclude(troubled)
-        return office.is_asking or bool(office.awaits_verdict) or not any(member.running for member in members)
 
     def _follow_pause(self) -> None:
         running = [member for member in self._members if member.running]
@@ -120,7 +102,7 @@ class Chair:
             return  # it has its verdict
         if verdict := pause.verdict():
             if self._office.has_answers(self._members, _ANSWER_PATIENCE):
-                self._judge(verdict, self._holder(pause.standstill, self._members), self._allowed("everything"))
+                self._judge(verdict, holder(pause.standstill, self._members), self._allowed("everything"))
             return
         self._office.drop_question()
         if pause.notice_due():
@@ -145,7 +127,7 @@ class Chair:
 
     def _judge_failure(self, first: Member, scope: Scope, older_than: float) -> None:
         if (timed_out := self._time_out_of(first)) and self._stood:
-            self._judge_earlier(self._stood, timed_out, scope, older_than)
+            commission_earlier(self._office, self._members, self._stood, timed_out, scope, older_than)
         elif first.status.incident:
             self._office.adopt(first.summary.host, first.status.incident, scope)
         else:
@@ -170,7 +152,7 @@ class Chair:
         standstill = pause.standstill if pause else None
         if pause is None or standstill is None or standstill.working or standstill.excuse:
             return 0, "nothing"
-        if pause.idle_for < STUCK_SECONDS or any(node.standing == "unwatched" for node in _nodes(standstill)):
+        if pause.idle_for < STUCK_SECONDS or pause.unwatched:
             return 0, "nothing"
         may_form_anew = any(member.summary.elastic for member in members) or any(
             process.restartable for process in standstill.look.processes
@@ -202,7 +184,7 @@ class Chair:
             first = min(earlier, key=lambda member: (_trouble(member).grade, _time(member)))
             self._judge("failure", first, "nothing", despite_signals=True)
         elif stood and stood.was_stuck and is_untold and time.monotonic() - stood.at < _ANSWER_PATIENCE:
-            self._judge_earlier(stood, None, "nothing", 0)
+            commission_earlier(self._office, self._members, stood, None, "nothing", 0)
         reason = self._office.why_ending(warned=present[0].status.cancelled_by != "SIGTERM")
         self._office.order(Cancelled(speaker=present[0].name, reason=reason))
 
@@ -217,18 +199,6 @@ class Chair:
             office.order(Ended(speaker=speaker.name, failed=failed, may_restart=failed and restarts))
             self._stood = None
 
-    def _holder(self, standstill: Standstill, members: list[Member]) -> Member | None:
-        """Return the member with the process at fault. It has that process's output, kernel log and GPU."""
-        odd = [call.process for call in standstill.mismatch.odd] if standstill.mismatch else []
-        suspects = odd or standstill.departed or [activity.process for activity in standstill.awaited]
-        nodes = [process.node for process in suspects[:1] if isinstance(process, RemoteProcess)]
-        pairs = zip(members, _nodes(standstill), strict=True)
-        return next((member for member, node in pairs if nodes and node is nodes[0]), None)
-
-    def _speaker(self, wanted: Member | None) -> Member:
-        present = [member for member in self._members if member.present]
-        return wanted if wanted and wanted in present else present[0]
-
     def _judge(
         self,
         occasion: Occasion,
@@ -238,43 +208,21 @@ class Chair:
         *,
         despite_signals: bool = False,
     ) -> None:
-        speaker, nodes, pause = self._speaker(wanted), nodes_of(self._members, self._placement), self._pause
-        for member, node in zip(self._members, nodes.members, strict=True):
-            node.here, node.cancelled_by = member is speaker, None if despite_signals else node.cancelled_by
-        order = Judge(verdict=0, speaker=speaker.name, occasion=occasion, stop=stop, older_than=older_than)
-        if pause:
-            order.stalled_for, order.idle_for, order.last_work = pause.length, pause.idle_for, pause.last_work
-        self._office.ask_for_verdict(order, Dossier(nodes=nodes, looked=speaker.status.looked))
-
-    def _judge_earlier(self, stood: Stood, timed_out: str | None, stop: Scope, older_than: float) -> None:
-        by_name = {member.name: member for member in self._members}
-        assert stood.standstill.nodes
-        then = [by_name.get(name) or self._members[0] for name in stood.names]
-        speaker = self._speaker(self._holder(stood.standstill, then))
-        members = [
-            structs.replace(node, here=name == speaker.name)
-            for name, node in zip(stood.names, _nodes(stood.standstill), strict=True)
-        ]
-        nodes = structs.replace(stood.standstill.nodes, members=members, timed_out=timed_out)
-        order = Judge(
-            verdict=0,
-            speaker=speaker.name,
-            occasion="stall",
-            stop=stop,
-            older_than=older_than,
-            stalled_for=stood.length,
+        nodes, order = (
+            nodes_of(self._members, self._placement),
+            Judge(occasion=occasion, stop=stop, older_than=older_than),
         )
-        self._office.ask_for_verdict(order, Dossier(nodes=nodes, looked=stood.looks.get(speaker.name)))
+        for node in nodes.members if despite_signals else ():
+            node.cancelled_by = None
+        if pause := self._pause:
+            order.stalled_for, order.idle_for, order.last_work = pause.length, pause.idle_for, pause.last_work
+        commission(self._office, self._members, wanted, nodes, order)
 
     def _replace_silent_speaker(self) -> None:
         order = self._office.awaits_verdict
         present = {member.name: member for member in self._members if member.present}
         if order and present and order.speaker not in present:
             self._judge(order.occasion, None, order.stop, order.older_than)
-
-
-def _nodes(standstill: Standstill) -> list[Node]:
-    return standstill.nodes.members if standstill.nodes else []
 
 
 def _trouble(member: Member) -> Trouble:

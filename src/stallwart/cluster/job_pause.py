@@ -44,6 +44,7 @@ class JobPause(Pause):
         self.members: list[Member] = []
         self.looks: dict[str, float | None] = {}
         """Which look of each member the standstill shows."""
+        self.unwatched: list[str] = []
         self._placement = placement
         self._length = 0.0
         self._idle_since = float("-inf")
@@ -77,17 +78,21 @@ class JobPause(Pause):
         self._weigh_look()
 
     @property
-    def deserved_a_notice(self) -> bool:
+    def is_idle(self) -> bool:
         standstill = self.standstill
-        is_stuck = standstill and not (standstill.working or standstill.excuse or standstill.out_of_sight)
-        return bool(is_stuck) and self.idle_for >= self._notice_after
+        return standstill is not None and not (standstill.working or standstill.excuse or standstill.out_of_sight)
+
+    @property
+    def deserved_a_notice(self) -> bool:
+        return self.is_idle and self.idle_for >= self._notice_after
 
     def _find_what_is_unseen(self, standstill: Standstill, nodes: Nodes) -> None:
         lost = [member for member in self.members if member.lost]
         worked = [member for member in lost if member.status.worked_at > member.status.progress_at]
         busy = [member.summary.host for member in worked if member.age_of(member.status.worked_at) < _LAST_LOOK_SECONDS]
-        if unwatched := [node.host for node in nodes.members if node.standing == "unwatched"]:
-            standstill.out_of_sight = f"the ranks on {brief_hosts(unwatched)} are not being watched"
+        self.unwatched = [node.host for node in nodes.members if node.standing == "unwatched"]
+        if self.unwatched:
+            standstill.out_of_sight = f"the ranks on {brief_hosts(self.unwatched)} are not being watched"
         elif busy:  # a large checkpoint can stall the very file system that carries its reports
             standstill.out_of_sight = f"{brief_hosts(busy)} was at work when last heard"
         elif self._holds_two_jobs(standstill):

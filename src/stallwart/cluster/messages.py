@@ -114,7 +114,7 @@ class Bulletin(Struct, kw_only=True, omit_defaults=True):
 class Judge(Struct, kw_only=True, omit_defaults=True, tag=True):
     """One node is to diagnose, and all are to take its verdict."""
 
-    verdict: int
+    verdict: int = 0
     speaker: str | None = None
     """None if the verdict has been asked for before."""
     occasion: Occasion = "failure"

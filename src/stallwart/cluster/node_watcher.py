@@ -5,6 +5,7 @@ import time
 from msgspec import structs
 
 from stallwart.cluster import speaking
+from stallwart.cluster.contact import MEETING_SECONDS, Contact
 from stallwart.cluster.link import Delivery, Link
 from stallwart.cluster.membership import Membership
 from stallwart.cluster.messages import Cancelled, Ended, Judge
@@ -20,7 +21,6 @@ from stallwart.watch.stall import Stall
 from stallwart.watch.watcher import Watcher
 
 _POLL_SECONDS = 0.05
-_MEETING_SECONDS = 12.0
 _LINGER_SECONDS = 10.0
 """Long enough to learn that the others stand still, perhaps because this node has finished."""
 _VERDICT_SECONDS = 90.0
@@ -39,8 +39,8 @@ class NodeWatcher(Watcher):
         """The verdicts that another node is to give."""
         self._verdict: tuple[int, float] = 0, 0.0
         """The latest, and when it was asked for."""
-        self._all_cancelled = self._said_alone = False
-        self._problem: str | None = None
+        self._all_cancelled = False
+        self._contact = Contact(link, membership.ties, job.voice.say)
 
     @property
     def _is_apart(self) -> bool:
@@ -93,7 +93,7 @@ class NodeWatcher(Watcher):
             self._adopt(number)
         while link.notices:
             self.job.voice.say(link.notices.popleft())
-        self._say_if_out_of_touch()
+        self._contact.say_what_has_changed()
         if not self._is_apart:
             status.note_failure(self._aftermath, self._covering_verdict())
         status.publish(self._stall.standstill if self._stall else None, self.cancelled_by)
@@ -106,30 +106,6 @@ class NodeWatcher(Watcher):
         if failure is None or (self._status.trouble and self._status.trouble.verdict == number):
             return number
         return 0 if has_recovered or (is_new and failure.process.restartable) else number
-
-    def _say_if_out_of_touch(self) -> None:
-        link, ties, host = self.link, self.membership.ties, self.membership.placement.host
-        problem = link.problem if ties.kind == "coupled" else None
-        if problem and not self._problem:
-            self.job.voice.say(
-                f"the job's folder {link.folder} is out of reach from {host}: {problem}. This node is watched alone, "
-                "and is not stopped while it may be waiting for another."
-            )
-        elif self._problem and not link.problem:
-            self.job.voice.say(f"the job's folder is within reach from {host} again")
-        self._problem = problem
-        if link.was_wiped:
-            link.was_wiped = False
-            self.job.voice.say(
-                f"the job's folder {link.folder} has vanished and was made anew; no node is blamed for it"
-            )
-        is_alone = link.bulletin.members == 1 and ties.kind == "coupled" and ties.has_group and not problem
-        if is_alone and link.age > _MEETING_SECONDS and not self._said_alone:
-            self._said_alone = True
-            self.job.voice.say(
-                f"no other node reports in {link.folder}, so {host} is watched alone. "
-                "Give every node one --job-dir on a file system that they share."
-            )
 
     def _act_on(self, stall: Stall) -> None:
         standstill = stall.standstill
@@ -253,13 +229,13 @@ class NodeWatcher(Watcher):
             if self._see_it_through(status or int(failed)):
                 return
         if not (self._verdict[0] and self.scribe.incidents):
-            self._say_if_out_of_touch()
+            self._contact.say_what_has_changed()
             self._say_last_words()
 
     def _wait_to_meet(self) -> None:
         """A job may end at once, before its supervisors have found each other."""
         link, expects_peers = self.link, self.membership.placement.distributed
-        while expects_peers and link.age < _MEETING_SECONDS and not (self.cancelled_by or link.problem):
+        while expects_peers and link.age < MEETING_SECONDS and not (self.cancelled_by or link.problem):
             self._status.publish(None, None)
             if link.bulletin.coupled or self._is_apart:
                 return

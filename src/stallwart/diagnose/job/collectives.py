@@ -1,61 +1,22 @@
 """Compares the ranks of one distributed job: who waits in which collective, who is late, and who disagrees."""
 
-import collections
-import functools
-from dataclasses import dataclass, field
-from typing import NamedTuple
-
 from stallwart.diagnose.job.activity import Activity, is_still
-from stallwart.diagnose.job.frames import location, users_frame
-from stallwart.evidence.job import Collective, Frame, Group, Process
+from stallwart.diagnose.job.calls import (
+    Call,
+    Mismatch,
+    difference_in_group,
+    entries_like,
+    family,
+    first_difference,
+    odd_ones,
+    recorded_call,
+)
+from stallwart.diagnose.job.frames import location
+from stallwart.evidence.job import Collective, Group, Process
 
-_FAMILIES = {
-    "all_reduce": ("allreduce", "barrier"),  # NCCL's barrier is an all-reduce, and can be matched by one
-    "all_gather": ("allgather",),
-    "reduce_scatter": ("reducescatter",),
-    "all_to_all": ("alltoall",),
-}
-_SAME_SIZE_EVERYWHERE = ("all_reduce", "broadcast", "all_gather")  # NCCL records an uneven gather as broadcasts
+__all__ = ["Call", "Mismatch", "World", "first_difference", "group_calls"]
+
 GroupKey = tuple[str, int, int | None]
-
-
-@dataclass(eq=False)
-class Call:
-    """An operation that one rank is in."""
-
-    process: Process
-    operation: str | None
-    stack: list[Frame]
-    group: Group | None = None
-    sequence: int | None = None
-    entry: Collective | None = None
-    blocked: bool = True
-    """Its main thread is seen to wait. Otherwise the operation is merely pending."""
-    late: list[Process] = field(default_factory=list)
-    """The members in sight that have not issued it, alive or not. Calls that are alike share the list, so for a send
-    or a receive it can include the caller."""
-
-    @property
-    def point_to_point(self) -> bool:
-        return self.entry.point_to_point if self.entry else self.operation in ("send", "recv")
-
-    @property
-    def joins(self) -> bool:
-        return self.operation in ("init_process_group", "new_group")
-
-    def __str__(self) -> str:
-        name = self.operation or "a collective"
-        number = "" if self.sequence is None or self.point_to_point else f" #{self.sequence}"
-        default = self.process.groups[0].name if self.process.groups else None
-        return f"{name}{number}" + (f" in group {self.group.name}" if self.group and self.group.name != default else "")
-
-
-class Mismatch(NamedTuple):
-    calls: list[Call]
-    odd: list[Call]
-    """Those that differ from the rest; empty when no side is more suspect than the other."""
-    proven: bool
-    sizes_differ: bool = False
 
 
 class World:
@@ -94,7 +55,7 @@ class World:
                 oldest.setdefault((entry.group, entry.backend), entry)
         if oldest:
             entries = sorted(oldest.values(), key=lambda entry: entry.issued_at or 0)
-            return [_recorded_call(process, entry, groups[entry.group], stack, blocked) for entry in entries]
+            return [recorded_call(process, entry, groups[entry.group], stack, blocked) for entry in entries]
         ahead = [group for group in process.groups if self._is_ahead(process, group)]
         unrecorded = process.collectives is None and (wait.kind == "collective" or (wait.kind == "gpu" and ahead))
         if unrecorded or wait.operation:
@@ -124,7 +85,7 @@ class World:
             wanted = "recv" if (call.operation or "").startswith("send") else "send"
             return any((other.operation or "").startswith((wanted, "coalesced")) for other in theirs)
         if call.entry and peer.collectives is not None:
-            return any(entry.sequence >= call.entry.sequence for entry in _entries(peer, call.entry)[::-1])
+            return any(entry.sequence >= call.entry.sequence for entry in entries_like(peer, call.entry)[::-1])
         if call.group and call.sequence is not None and not theirs:
             has_left = peer.ending is not None or peer.left_group_at is not None
             return has_left and (_sequence_in(peer, call.group) or 0) >= call.sequence
@@ -142,7 +103,7 @@ class World:
             assert call.entry
             assert call.group
             members = [self.members[rank] for rank in call.group.ranks if rank in self.members]
-            if found := _difference_in_group([each for each in members if each.threads], call.entry, call.group):
+            if found := difference_in_group([each for each in members if each.threads], call.entry, call.group):
                 return found
         return None
 
@@ -162,7 +123,7 @@ class World:
                 return None
         firsts = [own[0] for own in self.calls.values()]
         proven = all(call.entry or call.point_to_point for call in calls)
-        return Mismatch(firsts, _odd_ones(firsts, [str(call) for call in firsts]), proven)
+        return Mismatch(firsts, odd_ones(firsts, [str(call) for call in firsts]), proven)
 
     def _mismatch_in_stacks(self) -> Mismatch | None:
         """Without a flight recorder: stacks that show different operations, or different lines."""
@@ -170,7 +131,7 @@ class World:
         if not self._everyone_is_blocked() or any(call.entry or call.point_to_point for call in calls):
             return None
         on_gloo = {group.backend for call in calls for group in call.process.groups} == {"gloo"}
-        kinds = [_family(call.operation or "", on_gloo=on_gloo) for call in calls]
+        kinds = [family(call.operation or "", on_gloo=on_gloo) for call in calls]
         if len(set(kinds)) < 2:
             return None
         # A stack that names no operation is in DDP's or FSDP's own code. That is proof only against a direct call
@@ -180,7 +141,7 @@ class World:
             in_backward and not {"all_reduce", "reduce_scatter", "all_gather"} & set(kinds)
         )
         one_group = all(len(call.process.groups) == 1 for call in calls)
-        return Mismatch(calls, _odd_ones(calls, kinds), differ and one_group)
+        return Mismatch(calls, odd_ones(calls, kinds), differ and one_group)
 
     def departed(self) -> list[Process]:
         """Return the ranks that have ended, or are ending, although a blocked one still needs them."""
@@ -226,35 +187,8 @@ def group_calls(calls: list[Call], *, with_place: bool = True, with_size: bool =
     return alike
 
 
-def first_difference(ranks: list[Process]) -> Mismatch | None:
-    """Compare the recorded histories of ranks that need not be alive."""
-    likes = {(entry.group, entry.backend): entry for process in ranks for entry in process.collectives or ()}
-    return next(filter(None, (_difference_in_group(ranks, like, None) for like in likes.values())), None)
-
-
-def _difference_in_group(members: list[Process], like: Collective, group: Group | None) -> Mismatch | None:
-    histories = [(member, _comparable(member, like)) for member in members]
-    kinds = {(e.sequence, e.operation, e.elements, e.dtype) for _, history in histories for e in history.values()}
-    variety = collections.Counter(kind[0] for kind in kinds)
-    for sequence in sorted(sequence for sequence, count in variety.items() if count > 1):
-        calls = [
-            _recorded_call(member, history[sequence], group, member.threads[0].stack if member.threads else [], True)
-            for member, history in histories
-            if sequence in history
-        ]
-        if found := _compare(calls):
-            return found
-    return None
-
-
 def _innermost_file(call: Call) -> str:
     return next((frame.file for frame in call.stack if not frame.native), "")
-
-
-def _recorded_call(process: Process, entry: Collective, group: Group | None, stack: list[Frame], blocked: bool) -> Call:
-    stack = entry.stack if users_frame(entry.stack) else stack  # a backward pass issues its collectives without frames
-    operation = "barrier" if "barrier" in entry.operation else entry.operation.strip("_").removesuffix("_base")
-    return Call(process, operation, stack, group, entry.sequence, entry, blocked)
 
 
 def _may_share_group(first: Call, second: Call) -> bool:
@@ -265,70 +199,3 @@ def _may_share_group(first: Call, second: Call) -> bool:
 
 def _sequence_in(process: Process, group: Group) -> int | None:
     return next((own.sequence for own in process.groups if own.name == group.name), None)
-
-
-def _entries(process: Process, like: Collective) -> list[Collective]:
-    group, backend = like.group, like.backend
-    return [e for e in process.collectives or () if e.group == group and e.backend == backend and not e.point_to_point]
-
-
-def _comparable(process: Process, like: Collective) -> dict[int, Collective]:
-    """Batched sends and receives put some releases' numbers out of step, so such a group is not compared."""
-    found: dict[int, Collective] = {}
-    unclear = []
-    for entry in [entry for entry in process.collectives or () if entry.group == like.group]:
-        if entry.point_to_point:
-            return {}
-        if entry.backend == like.backend:
-            if entry.sequence in found or "coalesced" in entry.operation:
-                unclear.append(entry.sequence)
-            found[entry.sequence] = entry
-    return {sequence: entry for sequence, entry in found.items() if sequence not in unclear} if unclear else found
-
-
-@functools.lru_cache(maxsize=128)
-def _family(operation: str, *, on_gloo: bool) -> str:
-    if on_gloo and operation == "barrier":
-        return operation
-    bare = operation.replace("_", "")
-    return next(
-        (family for family, names in _FAMILIES.items() if any(name in bare for name in names)), operation.strip("_")
-    )
-
-
-def _compare(calls: list[Call]) -> Mismatch | None:
-    entries = [call.entry for call in calls if call.entry]
-    kinds = [_family(entry.operation, on_gloo=entry.backend != "nccl") for entry in entries]
-    if len(set(kinds)) > 1:
-        return Mismatch(calls, _odd_ones(calls, kinds), proven=True)
-    sizes = [str(entry.elements) for entry in entries]
-    dense = not any("sparse" in entry.operation for entry in entries)
-    comparable = kinds[0] == "all_reduce" or len({entry.dtype for entry in entries}) == 1
-    if kinds[0] in _SAME_SIZE_EVERYWHERE and dense and comparable and len(set(sizes)) > 1:
-        sizes_differ = len({call.operation for call in calls}) == 1
-        return Mismatch(calls, _odd_ones(calls, sizes), proven=True, sizes_differ=sizes_differ)
-    return None
-
-
-def _odd_ones(calls: list[Call], kinds: list[str]) -> list[Call]:
-    """The minority is at fault. Between equal sides, it is the one whose call the job has made least often."""
-    sides: dict[str, list[Call]] = {}
-    for call, kind in zip(calls, kinds, strict=True):
-        sides.setdefault(kind, []).append(call)
-    ranked = sorted(sides.values(), key=lambda side: (len(side), _habit(side[0])))
-    if len(ranked) < 2 or (len(ranked[0]), _habit(ranked[0][0])) == (len(ranked[1]), _habit(ranked[1][0])):
-        return []
-    return ranked[0]
-
-
-def _habit(call: Call) -> int:
-    if call.entry is None:
-        return int(call.operation is None)  # DDP's own calls are the habit
-    alike = [
-        entry
-        for entry in _entries(call.process, call.entry)
-        if entry.sequence < call.entry.sequence
-        and (entry.operation, entry.elements, location(entry.stack))
-        == (call.entry.operation, call.entry.elements, location(call.entry.stack))
-    ]
-    return len(alike)
