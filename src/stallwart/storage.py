@@ -1,5 +1,6 @@
 """Where state lives, and how files get there whole."""
 
+import contextlib
 import errno
 import os
 import threading
@@ -16,18 +17,35 @@ def state_home() -> Path:
     return Path(os.environ.get("STALLWART_HOME") or platformdirs.user_state_dir("stallwart")).absolute()
 
 
-def write_whole(path: Path, data: bytes) -> None:
-    """Replace a file so that a reader, a full disk or a kill never leaves half of it."""
+def write_whole(path: Path, data: bytes, *, durably: bool = False) -> None:
+    """Replace a file so that a reader, a full disk or a kill never leaves half of it.
+
+    With `durably`, it also outlasts a machine that freezes or switches off.
+    """
     if path.exists() and not path.is_file():
         path.write_bytes(data)  # a pipe or a device such as /dev/stdout must not be replaced
         return
     path = path.resolve()
-    draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+    draft = path.with_name(f".{os.urandom(8).hex()}.tmp")  # pids repeat from host to host
     try:
         draft.write_bytes(data)
+        if durably:
+            sync(draft)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+    if durably:
+        sync(path.parent)
+
+
+def sync(path: Path) -> None:
+    """Put a file, or the names in a folder, on the disk. Not every file system can."""
+    with contextlib.suppress(OSError):
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 class Errand(Generic[Result]):
@@ -50,9 +68,14 @@ class Errand(Generic[Result]):
     def done(self) -> bool:
         return not self._thread.is_alive()
 
-    def result(self, seconds: float) -> Result:
-        """Raises TimeoutError, which is an OSError, or whatever the work raised."""
+    def wait(self, seconds: float) -> bool:
+        """Say whether it is done by then."""
         self._thread.join(seconds)
+        return self.done
+
+    def result(self, seconds: float = 0) -> Result:
+        """Raises TimeoutError, which is an OSError, or whatever the work raised."""
+        self.wait(seconds)
         if self._error:
             raise self._error
         if not self._results:

@@ -1,7 +1,6 @@
 """Notes on disk which phase is running: a machine that freezes or switches off leaves no other result."""
 
 import contextlib
-import os
 import socket
 import time
 from pathlib import Path
@@ -9,7 +8,7 @@ from pathlib import Path
 import msgspec
 
 from stallwart.evidence.stress import UnfinishedRun
-from stallwart.storage import state_home, write_whole
+from stallwart.storage import state_home, sync, write_whole
 
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
@@ -38,19 +37,9 @@ class Journal:
         with contextlib.suppress(OSError):
             entry = _Entry(1, _BOOT_ID.read_text(), UnfinishedRun(phase=phase, phase_began_at=time.time()))
             self._path.parent.mkdir(parents=True, exist_ok=True)
-            write_whole(self._path, msgspec.json.encode(entry))
-            _flush(self._path, self._path.parent)
+            write_whole(self._path, msgspec.json.encode(entry), durably=True)
 
     def end(self) -> None:
         with contextlib.suppress(OSError):
             self._path.unlink()
-            _flush(self._path.parent)
-
-
-def _flush(*paths: Path) -> None:
-    for path in paths:
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+            sync(self._path.parent)
