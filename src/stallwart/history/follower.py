@@ -65,7 +65,7 @@ class Recorder(Follower):
         self._writing = Errand(lambda: store.deposit(self._draft.finish(record, sighting)))
         if earlier:
             with contextlib.suppress(OSError):
-                earlier.result(0)  # an error of ours is raised here, where it is told to the user
+                earlier.result()  # an error of ours is raised here, where it is told to the user
 
     @property
     def _is_stalled(self) -> bool:

@@ -1,8 +1,8 @@
 """Takes the snapshot of a machine."""
 
 import copy
+import functools
 import os
-import threading
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -15,6 +15,7 @@ from stallwart.evidence.machine import Machine, blank_machine
 from stallwart.machine import gpus, host, kernel_messages, limits, nccl_files, pci, software
 from stallwart.machine import root as machine_root
 from stallwart.machine.files import Files
+from stallwart.storage import Errand
 
 ROOT_VARIABLE = machine_root.ROOT_VARIABLE
 NVML_DEADLINE = 6.0
@@ -90,27 +91,23 @@ def _encodable(value: object) -> object:
 
 def _collect(base: Machine, collectors: dict[str, Collector], deadline: float) -> Machine:
     """Run the collectors side by side, each on its own copy: a stalled file system must cost only its own part."""
-    finished: dict[str, Machine] = {}
 
-    def run(name: str) -> None:
+    def run(name: str) -> Machine:
         part = copy.deepcopy(base)
         try:
             collectors[name](part)
         except Exception as error:  # noqa: BLE001 - a sandbox can make any call fail, and the other parts still count
             part.unfinished[name] = f"{type(error).__name__}: {error}"
-        finished[name] = part
+        return part
 
-    threads = [threading.Thread(target=run, args=(name,), daemon=True) for name in collectors]
-    for thread in threads:
-        thread.start()
+    errands = {name: Errand(functools.partial(run, name)) for name in collectors}
     end = time.monotonic() + deadline
-    for thread in threads:
-        thread.join(max(0, end - time.monotonic()))
     machine = copy.deepcopy(base)
-    for name in collectors:
-        if (part := finished.get(name)) is None:
+    for name, errand in errands.items():
+        if not errand.wait(end - time.monotonic()):
             machine.unfinished[name] = f"no answer within {deadline:g} s"
             continue
+        part = errand.result()
         for field in base.__struct_fields__:
             if (value := getattr(part, field)) != getattr(base, field):
                 known = getattr(machine, field)

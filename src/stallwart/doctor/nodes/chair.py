@@ -9,10 +9,11 @@ from typing import Literal, TypeVar
 
 from stallwart.diagnose.fleet.plan import choose_backend, most_rounds, pairs_for
 from stallwart.doctor.children import START_DEADLINE
-from stallwart.doctor.nodes.folder import Folder, FolderTrouble, in_background, polls
+from stallwart.doctor.nodes.folder import Folder, FolderTrouble, polls
 from stallwart.doctor.nodes.messages import LONGEST_TEST, Half, Match, Member, Minutes, Order
 from stallwart.doctor.nodes.seat import Agenda, Seat
 from stallwart.evidence.fleet import Attendance, Backend, Fleet, Node, Pair, PairTest, Readiness, fleet_of
+from stallwart.storage import Errand
 from stallwart.terminal.hosts import host_order
 from stallwart.terminal.text import printable
 
@@ -33,8 +34,8 @@ class Chair:
         self._tokens: dict[str, str] = {}
         self._nodes: dict[str, Node] = {}
         self._missed_tasks: list[int] = []
-        self._beating = in_background(self._beat)
-        self.result = in_background(self._hold)
+        self._beating = Errand(self._beat)
+        self.holding = Errand(self._hold)
 
     def close(self, state: Literal["reported", "abandoned"], status: int = 0) -> None:
         if self._closed.is_set():
@@ -71,7 +72,7 @@ class Chair:
 
     def _collect(self, name: str, kind: type[T], found: dict[str, T]) -> bool:
         """Read the files that are new, and say whether there were any."""
-        if self._beating.done():
+        if self._beating.done:
             self._beating.result()
             raise Superseded
         before = len(found)

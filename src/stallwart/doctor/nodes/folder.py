@@ -1,36 +1,21 @@
 """The shared folder, with a deadline on every call, since a stalled mount never returns one."""
 
 import shutil
-import threading
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import TypeVar
 
 import msgspec
 
 from stallwart.cluster import files
+from stallwart.storage import Errand
 
 T = TypeVar("T")
 
 
 class FolderTrouble(Exception):
     pass
-
-
-def in_background(work: Callable[[], T]) -> Future[T]:
-    """Unlike an executor's thread, this one cannot keep the process from ending."""
-    future: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(work())
-        except Exception as error:  # noqa: BLE001 - raised again to whoever asks for the result
-            future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return future
 
 
 def polls(seconds: float) -> Iterator[None]:
@@ -70,7 +55,8 @@ class Folder:
         self._call(lambda: shutil.rmtree(path, ignore_errors=True) if path.is_dir() else files.remove(path))
 
     def _call(self, work: Callable[[], T]) -> T:
-        if not wait([call := in_background(work)], self._deadline).done:
+        call = Errand(work)
+        if not call.wait(self._deadline):
             raise FolderTrouble(f"it did not answer within {self._deadline:g} s")
         try:
             return call.result()

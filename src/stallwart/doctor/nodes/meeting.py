@@ -76,7 +76,7 @@ class Attendee:
         last, changed = None, time.monotonic()
         while True:
             for _ in polls(math.inf):
-                if chair and chair.result.done():
+                if chair and chair.holding.done:
                     return self._conclude(chair)
                 asked = time.monotonic()
                 minutes = self.folder.read(f"{meeting}.json", Minutes)
@@ -92,7 +92,7 @@ class Attendee:
             self._obey(f"{meeting}/{done}", token)
 
     def _conclude(self, chair: Chair) -> Minutes:
-        fleet, status = chair.result.result(), 2
+        fleet, status = chair.holding.result(), 2
         try:
             status = self.report(fleet)
         finally:  # after a closed pipe or a full disk, another chair would only report again
