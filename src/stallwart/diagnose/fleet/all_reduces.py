@@ -8,13 +8,13 @@ from typing import Any
 from stallwart.diagnose.fleet.links import FAULTS, Fault, Links, pair_of
 from stallwart.diagnose.fleet.wording import how_to_exclude, rate
 from stallwart.diagnose.machine.facts import listed, unknown
+from stallwart.diagnose.machine.trials import VERBS
 from stallwart.diagnosis import Citation
 from stallwart.evidence.fleet import Fleet, Pair, can_test
 from stallwart.findings import Finding
 from stallwart.terminal.hosts import brief_hosts, host_order
 from stallwart.terminal.text import shorten
 
-_VERBS = {"wrong": "gives wrong data", "hung": "hangs", "error": "fails"}
 _MOST_LINKS = 6
 _PATH = "Check the routes, firewall rules and switch ports between them."
 
@@ -82,7 +82,7 @@ def _symptom(pairs: list[Pair], links: Links) -> str:
     """Return what the all-reduce does on these links, such as "hangs"."""
     outcomes = {test.outcome for pair in pairs for test in links.tests[pair]}
     faults = {links.faults[pair] for pair in pairs}
-    words = [verb for outcome, verb in _VERBS.items() if outcome in outcomes]
+    words = [verb for outcome, verb in VERBS.items() if outcome in outcomes]
     words = [f"sometimes {' or '.join(words)}"] if _worst(pairs, links) == "flaky" else words
     if "slow" in faults:
         best = max(links.rates[pair] for pair in pairs if links.faults[pair] == "slow")

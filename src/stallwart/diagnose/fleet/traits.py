@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from stallwart.diagnose.machine.facts import dotted, nccl_version
-from stallwart.diagnose.machine.nccl_network import _DEFAULT_ORDER, matching
+from stallwart.diagnose.machine.nccl_network import chosen_interface
 from stallwart.diagnose.machine.nccl_settings import resolve
 from stallwart.evidence.fleet import Adapter, Node, RdmaPort
 from stallwart.evidence.machine import Machine
@@ -27,11 +27,7 @@ class Trait(NamedTuple):
 
 
 def nccl_interface(machine: Machine) -> str | None:
-    """Return the one that NCCL would start on."""
-    asked = resolve(machine)[0].value("NCCL_SOCKET_IFNAME") or ""
-    usable = [interface.name for interface in machine.interfaces or [] if interface.usable]
-    choices = (asked,) if len(asked) > 1 else _DEFAULT_ORDER
-    return next((names[0] for choice in choices if (names := matching(usable, choice))), None)
+    return chosen_interface(machine, resolve(machine)[0])
 
 
 def _counted(values: Iterable[str]) -> str:

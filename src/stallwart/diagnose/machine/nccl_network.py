@@ -22,18 +22,31 @@ def matching(names: list[str], choice: str) -> list[str]:
     return [name for name in names if named(name) != avoid]
 
 
-def check_interface(machine: Machine, settings: Settings) -> Finding:
+def chosen_interface(machine: Machine, settings: Settings) -> str | None:
+    """Return the one that NCCL would start on."""
+    setting = _interface_setting(settings)
+    choices = (setting.value,) if setting else _DEFAULT_ORDER
+    return next((names[0] for choice in choices if (names := matching(_usable(machine), choice))), None)
+
+
+def _interface_setting(settings: Settings) -> Setting | None:
     setting = settings.effective.get("NCCL_SOCKET_IFNAME")
-    setting = setting if setting and len(setting.value) > 1 else None  # NCCL ignores a shorter value
+    return setting if setting and len(setting.value) > 1 else None  # NCCL ignores a shorter value
+
+
+def _usable(machine: Machine) -> list[str]:
+    return [interface.name for interface in machine.interfaces or [] if interface.usable]
+
+
+def check_interface(machine: Machine, settings: Settings) -> Finding:
+    setting = _interface_setting(settings)
     if machine.interfaces is None:
         if setting and all(name.startswith(HOST_ONLY) for name in setting.value.removeprefix("=").split(",")):
             return _unreachable(setting.value, setting, [])
         remedy = how_to_include(machine, "/sys/class/net")
         return unknown("nccl.interface", "The network interfaces are not known.", remedy)
-    usable = [interface.name for interface in machine.interfaces if interface.usable]
+    usable, chosen = _usable(machine), chosen_interface(machine, settings)
     outward = [name for name in usable if not name.startswith(HOST_ONLY)]
-    choices = (setting.value,) if setting else _DEFAULT_ORDER
-    chosen = next((names[0] for choice in choices if (names := matching(usable, choice))), None)
     if chosen is None:
         return _no_interface(setting, outward or usable)
     if outward and chosen not in outward:

@@ -23,7 +23,7 @@ NAMES: dict[TrialKind, str] = {
     "all_reduce": "The all-reduce with a process for each GPU",
     "all_reduce_one_process": "The all-reduce in one process",
 }
-_VERBS = {"wrong": "gives wrong data", "hung": "hangs", "error": "fails"}
+VERBS = {"wrong": "gives wrong data", "hung": "hangs", "error": "fails"}
 _CURES: dict[Retry, tuple[str, str]] = {  # the most telling first
     "files_overridden": ("with the settings of NCCL's files overridden", "config.nccl"),
     "environment_cleared": ("without the NCCL variables of the environment", "config.nccl"),
@@ -40,7 +40,7 @@ def check_trials(machine: Machine, knowledge: Knowledge) -> Iterator[Finding]:
         first_tries = [trial for trial in machine.trials if trial.kind == kind and trial.retry is None]
         failures: dict[Retry | None, list[Trial]] = defaultdict(list)
         for trial in first_tries:
-            if trial.outcome in _VERBS:
+            if trial.outcome in VERBS:
                 cure = cure_of(machine, trial)
                 failures[cure.retry if cure else None].append(trial)
         yield from (_failure(machine, trials, knowledge) for trials in failures.values())
@@ -108,7 +108,7 @@ def _passed(trials: list[Trial]) -> Finding:
 def _failure(machine: Machine, trials: list[Trial], knowledge: Knowledge) -> Finding:
     first = trials[0]
     cures = [cure for trial in trials if (cure := cure_of(machine, trial))]
-    verbs = " or ".join(dict.fromkeys(_VERBS[trial.outcome] for trial in trials))
+    verbs = " or ".join(dict.fromkeys(VERBS[trial.outcome] for trial in trials))
     finding = Finding(
         check=f"active.{first.kind}",
         status="fail",
@@ -182,7 +182,7 @@ def _uncured(machine: Machine, trial: Trial, knowledge: Knowledge) -> tuple[str 
         return "hardware.gpu", "Remove any overclock, then run `stallwart stress` to tell the GPU from the host."
     if trial.kind == "compute" and trial.outcome == "hung":
         return "platform.driver_bug", "Look for Xid lines in `sudo dmesg`, then reboot."
-    copies = [each for each in machine.trials if each.kind == "peer_copy" and each.outcome in _VERBS]
+    copies = [each for each in machine.trials if each.kind == "peer_copy" and each.outcome in VERBS]
     if trial.kind != "peer_copy" and any(set(copy.gpus) <= set(trial.gpus) for copy in copies):
         return "platform.p2p", _p2p_remedy(machine)
     return None, "Try a longer `--timeout`, look for Xid lines in `sudo dmesg`, and run `stallwart stress`."
