@@ -208,7 +208,7 @@ def test_it_prunes_itself_but_remembers_when_a_command_last_worked(monkeypatch):
     for each in made:
         store.deposit(each)
     store.take_in()
-    assert sorted(each.number for each in store.list_runs(with_trials=True)) == [2, 3, *range(14, 24), 39, 40]
+    assert sorted(each.number for each in store.survey_runs().records) == [2, 3, *range(14, 24), 39, 40]
     assert 0 < query("SELECT sum(bytes) FROM details")[0][0] <= 300
 
 

@@ -159,9 +159,9 @@ def survey_runs(*, in_full: bool = False) -> Reading:
     return reading
 
 
-def list_runs(*, in_full: bool = True, with_trials: bool = False) -> list[RunRecord]:
-    """Return the records of every kind, the newest first. Without `in_full` they lack `records.DETAILS`."""
-    return [each for each in reversed(survey_runs(in_full=in_full).records) if with_trials or each.kind != "trial"]
+def list_runs(*, in_full: bool = True) -> list[RunRecord]:
+    """Return the records of every kind but trials, the newest first. Without `in_full` they lack `records.DETAILS`."""
+    return [each for each in reversed(survey_runs(in_full=in_full).records) if each.kind != "trial"]
 
 
 def find_run(name: str | None) -> RunRecord:

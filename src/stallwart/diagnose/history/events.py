@@ -4,18 +4,13 @@ import collections
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
+from stallwart.diagnosis import Symptom
 from stallwart.evidence.history import Failure, PastRun
 
 Family = Literal["crash", "hang"]
 FAMILIES: tuple[Family, ...] = ("crash", "hang")
-_BY_SYMPTOM: dict[str, Family] = {
-    "cuda_fault": "crash",
-    "native_crash": "crash",
-    "wrong_result": "crash",
-    "hang": "hang",
-    "comm_timeout": "hang",
-    "comm_error": "hang",
-}
+CRASHES: tuple[Symptom, ...] = ("cuda_fault", "native_crash", "wrong_result")
+HANGS: tuple[Symptom, ...] = ("hang", "comm_timeout", "comm_error")
 _NOT_THE_MACHINE = ("code.", "resource.", "scheduler.", "install.", "config.rendezvous")
 _AT_RANDOM = ("code.deadlock", "code.dataloader")
 _SAME_INCIDENT_SECONDS = 60.0
@@ -28,7 +23,8 @@ class Event(NamedTuple):
 
     @property
     def family(self) -> Family | None:
-        return _BY_SYMPTOM.get(self.failure.symptom)
+        symptom = self.failure.symptom
+        return "crash" if symptom in CRASHES else "hang" if symptom in HANGS else None
 
     @property
     def is_unexplained(self) -> bool:

@@ -4,13 +4,11 @@ from typing import NamedTuple
 
 from stallwart.diagnose.assessment import CPU_ONLY, HINT, Assessment, Clue
 from stallwart.diagnose.history.aspects import MAJOR, NOTABLE, aspect_of, describe, importance
-from stallwart.diagnose.history.events import Event
+from stallwart.diagnose.history.events import CRASHES, HANGS, Event
 from stallwart.diagnose.history.wording import Calendar, listed
 from stallwart.diagnosis import Citation
 from stallwart.evidence.history import Difference, LastWorked
 
-_COMMUNICATION = ("hang", "comm_timeout", "comm_error")
-_FAULT = ("cuda_fault", "native_crash", "wrong_result")
 _START = ("startup_failure",)
 
 
@@ -26,22 +24,22 @@ class _Suspect(NamedTuple):
 
 
 _SUSPECTS = (
-    _Suspect(("driver", "iommu", "acs", "boot_options", "bios", "p2p"), "platform.p2p", _COMMUNICATION),
-    _Suspect(("driver",), "platform.driver_bug", _COMMUNICATION + _FAULT, stands_alone=True),
+    _Suspect(("driver", "iommu", "acs", "boot_options", "bios", "p2p"), "platform.p2p", HANGS),
+    _Suspect(("driver",), "platform.driver_bug", HANGS + CRASHES, stands_alone=True),
     _Suspect(("driver", "cuda", "kernel"), "install.driver_mismatch", _START),
     _Suspect(("driver",), "platform.fabric_manager", _START),
-    _Suspect(("gpus", "torch"), "install.arch_unsupported", _START + _FAULT),
-    _Suspect(("torch", "cud", "nccl", "cublas", "library", "package"), "install.library_conflict", _START + _FAULT),
+    _Suspect(("gpus", "torch"), "install.arch_unsupported", _START + CRASHES),
+    _Suspect(("torch", "cud", "nccl", "cublas", "library", "package"), "install.library_conflict", _START + CRASHES),
     _Suspect(("torch", "cudnn", "package"), "code.kernel_bug", ("cuda_fault",)),
-    _Suspect(("setting.NCCL_",), "config.nccl", _COMMUNICATION, stands_alone=True),
-    _Suspect(("setting.NCCL_P2P_DISABLE",), "platform.p2p", _COMMUNICATION, stands_alone=True, unset=True),
-    _Suspect(("setting.NCCL_IB_DISABLE",), "network.fabric", _COMMUNICATION, stands_alone=True, unset=True),
-    _Suspect(("setting.NCCL_SHM_DISABLE",), "resource.shared_memory", _COMMUNICATION, unset=True),
-    _Suspect(("setting.CUDA_LAUNCH_BLOCKING",), "platform.wsl", _COMMUNICATION, unset=True),
-    _Suspect(("setting.NCCL_SOCKET_IFNAME",), "config.network_interface", _COMMUNICATION),
-    _Suspect(("kernel", "driver"), "platform.wsl", _COMMUNICATION + _FAULT + _START),
-    _Suspect(("clocks",), "hardware.overclock", _COMMUNICATION + _FAULT),
-    _Suspect(("bios", "microcode", "memory", "cpu"), "hardware.host", _FAULT),
+    _Suspect(("setting.NCCL_",), "config.nccl", HANGS, stands_alone=True),
+    _Suspect(("setting.NCCL_P2P_DISABLE",), "platform.p2p", HANGS, stands_alone=True, unset=True),
+    _Suspect(("setting.NCCL_IB_DISABLE",), "network.fabric", HANGS, stands_alone=True, unset=True),
+    _Suspect(("setting.NCCL_SHM_DISABLE",), "resource.shared_memory", HANGS, unset=True),
+    _Suspect(("setting.CUDA_LAUNCH_BLOCKING",), "platform.wsl", HANGS, unset=True),
+    _Suspect(("setting.NCCL_SOCKET_IFNAME",), "config.network_interface", HANGS),
+    _Suspect(("kernel", "driver"), "platform.wsl", HANGS + CRASHES + _START),
+    _Suspect(("clocks",), "hardware.overclock", HANGS + CRASHES),
+    _Suspect(("bios", "microcode", "memory", "cpu"), "hardware.host", CRASHES),
 )
 _STRIKE_AT_ONCE = ("platform.p2p", "config.", "install.")
 _NEED_NO_GPU = ("install.library_conflict", "hardware.host")
