@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 from hypothesis import settings
+from supervised import Bench
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -51,6 +52,14 @@ def stallwart():
         return subprocess.run(command, check=False, **options)
 
     return run
+
+
+@pytest.fixture
+def bench(tmp_path):
+    bench = Bench(tmp_path)
+    yield bench
+    bench.clear()
+    print(bench.read("stderr")[-6000:])  # shown when the test fails
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from forked_jobs import keepers, steps_on_disk
-from supervised import Bench, wait_until
+from supervised import wait_until
 from training import train
 
 from stallwart.recover.attempt import Attempt, got_further, seconds_lost
@@ -31,13 +31,11 @@ with Checkpointer("ckpt", {{"weights": weights}}, every=10, write_every=3600) as
 
 
 @pytest.fixture
-def bench(tmp_path):
-    bench = Bench(tmp_path)
+def bench(bench, tmp_path):
     yield bench
-    bench.clear()
+    bench.clear()  # first, or a rank would start another keeper
     for keeper in keepers(tmp_path):
         keeper.kill()
-    print(bench.read("stderr")[-6000:])
 
 
 def job(bench, fault):

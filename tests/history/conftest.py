@@ -2,7 +2,6 @@ import json
 import sys
 
 import pytest
-from supervised import Bench
 
 from stallwart.cli.main import main
 
@@ -14,13 +13,6 @@ PLACES = {
     "gpu0": "proc/driver/nvidia/gpus/0000:01:00.0/information",
     "gpu1": "proc/driver/nvidia/gpus/0000:02:00.0/information",
 }
-
-
-@pytest.fixture
-def bench(tmp_path):
-    bench = Bench(tmp_path)
-    yield bench
-    bench.clear()
 
 
 @pytest.fixture
