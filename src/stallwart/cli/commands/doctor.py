@@ -96,8 +96,14 @@ def command(
 
     Exits 0 when nothing failed (there may be warnings), 1 on a failure, 3 when nothing asked for could be checked.
 
-    For all nodes of a Slurm job: srun stallwart doctor --nodes --active
+    Examples:
+        stallwart doctor
+        stallwart doctor --active
+        stallwart doctor --save machine.json
+        srun stallwart doctor --nodes --active
     """
+    if not compare:
+        require_linux("doctor")
     from stallwart.diagnose.knowledge import load_knowledge
     from stallwart.diagnose.machine import judge_machine
     from stallwart.findings import exit_status
@@ -128,7 +134,6 @@ def command(
 
         raise typer.Exit(report(read_saved(files)))
     if nodes:
-        require_linux("doctor --nodes")
         from stallwart.doctor.nodes.seat import Agenda, take_seat
         from stallwart.doctor.nodes.session import check_nodes
 

@@ -8,13 +8,13 @@ from typing import Annotated
 
 import typer
 
+from stallwart.cli.options import require_linux
 from stallwart.errors import UserError
 from stallwart.evidence.stress import StressTest
 from stallwart.stress.settings import ALL_TESTS, Settings
 
 DEFAULT_SECONDS, SELF_TEST_SECONDS = 100.0, 5.0
 MOST_SECONDS = 366 * 86400
-_SIGNALS = {signal.SIGINT: "Ctrl-C", signal.SIGTERM: "SIGTERM", signal.SIGHUP: "SIGHUP"}
 
 
 def command(
@@ -55,7 +55,13 @@ def command(
     """Test GPU memory, compute, transfers and host memory, then all together, and say which part is at fault.
 
     Takes about two minutes. Exits 0 when nothing failed, 1 on a failure, 3 when nothing could be tested.
+
+    Examples:
+        stallwart stress
+        stallwart stress --hours 8
+        stallwart stress --only host-memory
     """
+    require_linux("stress")
     from stallwart.diagnose.knowledge import load_knowledge
     from stallwart.machine.interpreter import find_python
     from stallwart.stress.display import progress_display
@@ -78,9 +84,10 @@ def command(
     knowledge = load_knowledge()  # a mistake in the user's rules must show now, not after hours
     with progress_display(make_console(sys.stderr)) as update:
         session = Session(settings, update)
-        for number in _SIGNALS:
+        names: dict[int, str] = {signal.SIGINT: "Ctrl-C", signal.SIGTERM: "SIGTERM", signal.SIGHUP: "SIGHUP"}
+        for number in names:
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup means what it says
-                signal.signal(number, lambda received, _: session.stop(_SIGNALS[signal.Signals(received)]))
+                signal.signal(number, lambda received, _: session.stop(names[received]))
         stress = session.run()
     outcome = conclude(stress, settings.python, knowledge)
     if as_json:
