@@ -6,7 +6,6 @@ import shutil
 import sys
 from pathlib import Path
 
-import pytest
 from forked_calls import COMMANDS, call_all
 
 STORED = Path(__file__).with_name("stored")
@@ -24,7 +23,6 @@ READ_FILES = [
 ]
 
 
-@pytest.mark.xfail(strict=True, reason="diagnose/job uses the signals of this system, and report/conceal.py needs pwd")
 def test_files_are_read_as_on_linux_and_the_rest_says_that_it_needs_linux(stallwart, tmp_path, state_home):
     # The number of SIGBUS is another on macOS, and Windows has none.
     stallwart("run", "--", sys.executable, "-c", "import os; print('Größe'); os.kill(os.getpid(), 7)", cwd=tmp_path)

@@ -83,3 +83,9 @@ def test_wrong_options_are_explained(plan_for):
         plan_for(skip=["p2p"])
     with pytest.raises(UserError, match="no switch to try"):
         plan_for(skip=["*"])
+
+
+def test_only_keeps_the_typed_switches_unless_it_chooses_among_them(plan_for):
+    typed = own("A=1", "B=2")
+    assert list(changes(plan_for(own=typed, only=["blocking"]))) == ["own-1", "own-2", "blocking"]
+    assert list(changes(plan_for(own=typed, only=["own-2"]))) == ["own-2"]

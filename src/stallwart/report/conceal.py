@@ -3,8 +3,8 @@
 import contextlib
 import functools
 import os
-import pwd
 import socket
+import sys
 from collections.abc import Iterator
 
 from stallwart.privacy.labels import is_secret
@@ -38,6 +38,9 @@ def conceal(dossier: Dossier, *, keep_names: bool) -> Dossier:
 
 def _this_account() -> Iterator[tuple[str, str]]:
     yield "host", socket.gethostname()
-    yield from ((name, os.environ.get(name, "")) for name in ("USER", "LOGNAME", "SUDO_USER"))
-    with contextlib.suppress(KeyError):  # a container's user may have no name
-        yield "user", pwd.getpwuid(os.getuid()).pw_name
+    yield from ((name, os.environ.get(name, "")) for name in ("USER", "LOGNAME", "USERNAME", "SUDO_USER"))
+    if sys.platform != "win32":
+        import pwd
+
+        with contextlib.suppress(KeyError):  # a container's user may have no name
+            yield "user", pwd.getpwuid(os.getuid()).pw_name

@@ -8,7 +8,8 @@ from stallwart.history.records import RunRecord
 from stallwart.report import failure, surroundings
 from stallwart.report.blocks import Block, Code, Section, Table
 from stallwart.report.dossier import Dossier
-from stallwart.report.wording import count, describe_culprit, moment, span
+from stallwart.report.wording import count, moment, span
+from stallwart.terminal.naming import describe_culprit
 from stallwart.terminal.text import shorten
 
 _OUTCOMES = {

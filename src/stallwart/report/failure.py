@@ -9,7 +9,8 @@ from stallwart.evidence.job import Error, Process
 from stallwart.evidence.log import LogEvidence
 from stallwart.report.blocks import Block, Listing, Section
 from stallwart.report.dossier import Dossier, Entry
-from stallwart.report.wording import count, moment, name_party
+from stallwart.report.wording import count, moment
+from stallwart.terminal.naming import name_party
 from stallwart.terminal.text import shorten
 
 _MOST_STACKS = 16

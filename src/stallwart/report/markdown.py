@@ -7,7 +7,8 @@ from stallwart.diagnosis import Incident
 from stallwart.report import content
 from stallwart.report.blocks import Block, Code, Listing, Section, Table
 from stallwart.report.dossier import Dossier
-from stallwart.report.wording import count, describe_culprit, name_party, quote
+from stallwart.report.wording import count, quote
+from stallwart.terminal.naming import describe_culprit, name_party
 from stallwart.terminal.text import printable, shorten
 
 LIMIT = 60_000

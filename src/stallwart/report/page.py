@@ -15,6 +15,7 @@ from stallwart.report.blocks import Code, Listing, Table
 from stallwart.report.charts import Chart, make_chart
 from stallwart.report.dossier import Dossier, Entry
 from stallwart.report.grid import make_grid
+from stallwart.terminal.naming import name_party
 from stallwart.terminal.text import name_ranks, printable, shorten
 
 _MOST_EARLIER = 10
@@ -34,7 +35,8 @@ def render_page(dossier: Dossier) -> str:
     )
     environment.filters |= {"prose": _prose, "shorten": shorten}
     environment.tests["a"] = isinstance
-    environment.globals |= {"words": wording, "Code": Code, "Listing": Listing, "Table": Table, "squares": _squares}
+    environment.globals |= {"words": wording, "name_party": name_party}
+    environment.globals |= {"Code": Code, "Listing": Listing, "Table": Table, "squares": _squares}
     files = resources.files("stallwart.report") / "templates"
     style, script = ((files / name).read_text("utf-8") for name in ("page.css", "pointer.js"))
     shown = dossier.entries[-1 - _MOST_EARLIER :]

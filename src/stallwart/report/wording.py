@@ -1,31 +1,10 @@
-"""Phrases that the page, the Markdown and the alerts share."""
+"""Phrases that the page and the Markdown share."""
 
 import time
 
-from stallwart.diagnosis import Citation, Culprit, Party
-from stallwart.terminal.text import duration, name_ranks, shorten
-
-
-def describe_culprit(culprit: Culprit) -> str:
-    parts = [
-        None if culprit.rank is None else f"rank {culprit.rank}",
-        culprit.host,
-        None if culprit.pid is None else f"pid {culprit.pid}",
-        culprit.gpu,
-        culprit.location,
-    ]
-    return ", ".join(part for part in parts if part)
-
-
-def name_party(party: Party) -> str:
-    if party.name or not party.ranks:
-        return party.name or (f"pid {party.pids[0]}" if party.pids else "the job")
-    named = name_ranks(party.ranks)
-    return named if len(named) <= 40 else f"{len(party.ranks):,} ranks: {named[6:36].rpartition(',')[0]},..."
-
-
-def source_of(citation: Citation) -> str:
-    return citation.source if citation.line is None else f"{citation.source}:{citation.line}"
+from stallwart.diagnosis import Citation
+from stallwart.terminal.naming import source_of
+from stallwart.terminal.text import duration, shorten
 
 
 def quote(citation: Citation) -> str:

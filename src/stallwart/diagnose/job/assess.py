@@ -1,7 +1,5 @@
 """One assessment of a watched job, whether it failed or stands still."""
 
-import signal
-
 from msgspec import structs
 
 from stallwart.diagnose.assessment import DECISIVE, HINT, STRONG, Assessment, Clue
@@ -15,6 +13,7 @@ from stallwart.diagnose.job.nodes import blame_a_node
 from stallwart.diagnose.job.order import first_failure, read, unfinished_errors
 from stallwart.diagnose.job.parties import Parties, blame, who, who_first
 from stallwart.diagnose.job.remote import RemoteProcess
+from stallwart.diagnose.job.signals import Signal
 from stallwart.diagnose.job.stalls import assess_stall, blame_departure, list_subjects
 from stallwart.diagnose.job.standstill import Standstill, analyse, other_python_threads
 from stallwart.diagnose.knowledge import Knowledge
@@ -24,8 +23,8 @@ from stallwart.evidence.job import JobEvidence, Process
 from stallwart.terminal.text import duration, name_ranks, shorten
 
 _CRASH_SUSPECTS = {
-    signal.SIGBUS: {"resource.shared_memory": 2 * HINT, "resource.storage": HINT},
-    signal.SIGILL: {"install.arch_unsupported": 2 * HINT, "hardware.host": HINT},
+    Signal.SIGBUS: {"resource.shared_memory": 2 * HINT, "resource.storage": HINT},
+    Signal.SIGILL: {"install.arch_unsupported": 2 * HINT, "hardware.host": HINT},
 }
 _USUAL_CRASH_SUSPECTS = {"code.exception": 1.5 * HINT, "install.library_conflict": HINT, "hardware.host": 0.6 * HINT}
 
@@ -45,7 +44,7 @@ def assess(job: JobEvidence, knowledge: Knowledge) -> Assessment:
         result = _assess_healthy(standstill, job)
     else:
         result = _assess_hang(standstill, job, knowledge)
-    may_be_a_victim = failure is None or failure.secondary or failure.status == -signal.SIGABRT
+    may_be_a_victim = failure is None or failure.secondary or failure.status == -Signal.SIGABRT
     if job.nodes and (may_be_a_victim or any(node.cancelled_by for node in job.nodes.members)):
         result = blame_a_node(result, standstill, job)
     elif job.nodes and not result.culprit and failure:
@@ -125,7 +124,7 @@ def _assess_failure(failure: Failure, standstill: Standstill, job: JobEvidence, 
     is_victim = failure.secondary and failure.kind == "error" and process.rank is not None
     result = Assessment(
         symptom=symptom,
-        tentative=failure.kind == "exit" or failure.status == -signal.SIGABRT,
+        tentative=failure.kind == "exit" or failure.status == -Signal.SIGABRT,
         headline=_headline(symptom, failure, blamed=not is_victim),
         tags=set(failure.reading.tags) if failure.reading else set(),
     )
@@ -176,7 +175,7 @@ def _lingering(activity: Activity) -> str:
 
 def _timed_out_waiting(failure: Failure, job: JobEvidence) -> Assessment | None:
     """The rank that gives up first is one that waited. Who it waited for is known from before it did."""
-    aborted = failure.status == -signal.SIGABRT and failure.kind == "crash"  # NCCL's watchdog ends a rank so
+    aborted = failure.status == -Signal.SIGABRT and failure.kind == "crash"  # NCCL's watchdog ends a rank so
     is_timeout = failure.reading is not None and failure.reading.symptom == "comm_timeout"
     cut_short = aborted or (failure.reading is not None and failure.reading.symptom == "comm_error")
     if job.earlier_look is None or not (cut_short or is_timeout):
@@ -206,7 +205,7 @@ def _symptom(failure: Failure, job: JobEvidence) -> Symptom:
 
 
 def _killed_for_memory(failure: Failure, job: JobEvidence) -> bool:
-    return bool(job.oom_kills) and failure.status in (-signal.SIGKILL, None)
+    return bool(job.oom_kills) and failure.status in (-Signal.SIGKILL, None)
 
 
 def _headline(symptom: Symptom, failure: Failure, *, blamed: bool) -> str:
@@ -238,7 +237,7 @@ def _clues(failure: Failure, job: JobEvidence) -> list[Clue]:
     place = location(failure.stack)
     evidence = [Citation(source=who(failure.process), text=failure.text + (f" at {place}" if place else ""))]
     if failure.kind == "crash":
-        suspects = _CRASH_SUSPECTS.get(signal.Signals(-(failure.status or 0)), _USUAL_CRASH_SUSPECTS)
+        suspects = _CRASH_SUSPECTS.get(Signal(-(failure.status or 0)), _USUAL_CRASH_SUSPECTS)
         clues = [Clue(cause=cause, weight=weight, evidence=evidence) for cause, weight in suspects.items()]
         if suspects is _USUAL_CRASH_SUSPECTS:
             clues[0].summary = f"Native code crashed{f', called from {place}' if place else ''}."
@@ -252,7 +251,7 @@ def _clues(failure: Failure, job: JobEvidence) -> list[Clue]:
     summary = "A signal ended it, from a person, a script, a scheduler or a memory watchdog such as earlyoom."
     remedy = "Resume from the last checkpoint, and find the sender: `sacct -j JOB`, or `journalctl` at that time."
     clues = [Clue(cause="scheduler.stopped", weight=2 * HINT, evidence=evidence, summary=summary, remedy=remedy)]
-    if job.oom_kills is None and failure.status in (-signal.SIGKILL, None):
+    if job.oom_kills is None and failure.status in (-Signal.SIGKILL, None):
         clues.append(Clue(cause="resource.host_memory", weight=2.5 * HINT, evidence=evidence))
     return clues
 

@@ -1,16 +1,16 @@
 """Says which processes have failed, and how."""
 
-import signal
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
 from stallwart.diagnose.job.frames import frames_in_message
+from stallwart.diagnose.job.signals import Signal
 from stallwart.evidence.job import Error, Frame, Look, Process, Raised
 
 if TYPE_CHECKING:
     from stallwart.diagnose.logs import ErrorReading
 
-_CRASH_SIGNALS = {signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL}
+_CRASH_SIGNALS = {Signal.SIGSEGV, Signal.SIGABRT, Signal.SIGBUS, Signal.SIGFPE, Signal.SIGILL}
 
 
 @dataclass
@@ -38,7 +38,7 @@ class Failure:
     @property
     def secondary(self) -> bool:
         """Whether it looks like the result of something else."""
-        return self.reading.secondary if self.reading else self.status in (-signal.SIGTERM, -signal.SIGINT)
+        return self.reading.secondary if self.reading else self.status in (-Signal.SIGTERM, -Signal.SIGINT)
 
     @property
     def text(self) -> str:
@@ -48,7 +48,7 @@ class Failure:
             return "ended without a word"
         if self.status >= 0:
             return f"exited with status {self.status}"
-        name = next((each.name for each in signal.Signals if each == -self.status), f"signal {-self.status}")
+        name = next((each.name for each in Signal if each == -self.status), f"signal {-self.status}")
         return f"{'crashed with' if self.kind == 'crash' else 'killed by'} {name}"
 
 
@@ -64,7 +64,7 @@ def failure_of(process: Process) -> Failure | None:
         return None
     if ending.status is None:  # only a probe's silence shows that such an end was not an orderly one
         return Failure(process, ending.time, "killed") if process.probed and not ending.orderly else None
-    if ending.status > 0 or ending.status == -signal.SIGPIPE:  # its reader has had enough
+    if ending.status > 0 or ending.status == -Signal.SIGPIPE:  # its reader has had enough
         return Failure(process, ending.time, "exit")
     return Failure(process, ending.time, "crash" if -ending.status in _CRASH_SIGNALS else "killed")
 

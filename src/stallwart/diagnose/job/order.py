@@ -1,8 +1,7 @@
 """Finds the failure that came first, and tells it from its consequences."""
 
-import signal
-
 from stallwart.diagnose.job.failures import Failure, ancestors, failure_of, latest_episode, peers_of
+from stallwart.diagnose.job.signals import Signal
 from stallwart.diagnose.knowledge import Knowledge
 from stallwart.diagnose.logs import read_error
 from stallwart.evidence.job import Look, Process
@@ -62,7 +61,7 @@ def _behind_relay(relay: Failure, look: Look) -> Failure | None:
         and 0 <= relay.time - failure.time + 0.5 < _RELAY_SECONDS
         and any(ancestor is relay.process for ancestor in ancestors(process, look))
         and (failure.kind != "exit" or process.python)
-        and failure.status not in (-signal.SIGTERM, -signal.SIGPIPE)
+        and failure.status not in (-Signal.SIGTERM, -Signal.SIGPIPE)
     ]
     return max(below, key=lambda failure: (failure.kind != "exit", failure.time), default=None)
 
