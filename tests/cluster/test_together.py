@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 from crew import JOB
-from supervised import build_library, wait_until
+from supervised import JOBS, build_library, wait_until
 
 PYTHON = sys.executable
 STALLING_MOUNT = r"""
@@ -51,6 +51,22 @@ def test_a_dead_job_is_ended_with_no_option_set(crew, scene, symptom, cause, fun
     assert crew.agreed(outcomes) == (symptom, cause, 1, function, "node1")
     assert all(outcome.status for outcome in outcomes)
     assert not crew.bench.processes()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("scenario", "cause", "function"),
+    [
+        ("deadlock", "code.deadlock", "take_lock_twice"),
+        ("different_sizes", "code.collective_mismatch", "reduce_one"),
+        ("index_out_of_range", "code.device_assert", "index_out_of_range"),
+    ],
+)
+def test_with_nccl_every_node_names_the_rank_and_its_gpu(crew, scenario, cause, function):
+    crew.tasks(3, [PYTHON, JOBS / "ddp.py", scenario, "--cuda"], "--hang-timeout 10")
+    outcomes = crew.finish()
+    assert crew.agreed(outcomes)[1:] == (cause, 1, function, "node1")
+    assert outcomes[0].incident["culprit"]["gpu"].startswith("GPU-")
 
 
 def test_a_time_out_is_blamed_on_the_rank_that_was_waited_for(crew):

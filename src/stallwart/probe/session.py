@@ -10,7 +10,7 @@ import time
 
 from .channel import Channel
 from .failures import Failures
-from .hooks import get_ident, quietly
+from .hooks import Spy, get_ident, quietly
 from .pytorch import PyTorch
 
 TYPE_CHECKING = False
@@ -128,6 +128,8 @@ class Session:
 
     def watch_groups(self, c10d: ModuleType) -> None:
         self.pytorch.watch_groups(c10d, self._on_leaving_group)
+        # init_process_group calls this first. A rank that a bare os.fork() made has lost our thread.
+        quietly(Spy, c10d, "_check_valid_timeout", lambda *_: self.start_reporter())
 
     def _on_leaving_group(self) -> None:
         self.announce()

@@ -123,6 +123,8 @@ class Recovery:
         failed, untested = readiness.test_gpus(gpus, python, self._pause)
         if untested or not gpus:
             job.voice.say("the GPUs could not be tested before the restart; `stallwart doctor --active` says why")
+        elif not failed:
+            job.voice.say(f"GPU {','.join(str(gpu.index) for gpu in gpus)} passed a short test computation")
         for bad, fault in failed.items():
             spares = set(self._replace(watcher, indices, bad, fault)) - set(indices)
             self._test_gpus(watcher, sorted(spares))
