@@ -11,7 +11,7 @@ from stallwart.diagnose.knowledge import Knowledge, built_in_knowledge, load_kno
 from stallwart.diagnosis import Diagnosis, Symptom
 from stallwart.errors import UserError
 from stallwart.evidence.bundle import Evidence
-from stallwart.evidence.job import JobEvidence, Look, Occasion
+from stallwart.evidence.job import JobEvidence, Look, Occasion, Process
 from stallwart.evidence.machine import Machine
 from stallwart.logs.scan import scan_bytes
 from stallwart.machine.kernel_log import KernelLogUnreadable, read_kernel_log
@@ -30,6 +30,11 @@ def knowledge_for_a_job() -> tuple[Knowledge, list[str]]:
         return built_in_knowledge(), [f"Your own rules were left out: {error}"]
 
 
+def _compiles(process: Process) -> bool:
+    """torch.compile gives its workers a PYTHONPATH of its own, which the user cannot help."""
+    return any("/_inductor/compile_worker/" in frame.file for frame in process.threads[0].stack)
+
+
 def job_evidence(observer: Observer, look: Look, occasion: Occasion, stalled_for: float) -> JobEvidence:
     telemetry = observer.telemetry
     since = look.time - stalled_for - _MARGIN_SECONDS
@@ -37,7 +42,7 @@ def job_evidence(observer: Observer, look: Look, occasion: Occasion, stalled_for
     on_gpu = any(process.uses_gpu for process in look.processes)
     if telemetry.failure and on_gpu:
         gaps.append(f"The GPUs could not be read. {telemetry.failure}.")
-    unprobed = [process for process in look.processes if process.python and process.threads and not process.probed]
+    unprobed = [p for p in look.processes if p.python and p.threads and not p.probed and not _compiles(p)]
     if unprobed and occasion != "attach":
         gaps.append(
             f"The probe did not load in {unprobed[0].name}, so it was watched from outside only. "

@@ -10,7 +10,7 @@ from stallwart.diagnose.job.holdups import describe
 from stallwart.diagnose.job.nodes import describe_missing
 from stallwart.diagnose.job.parties import who
 from stallwart.diagnose.job.remote import RemoteProcess
-from stallwart.diagnose.job.standstill import Standstill
+from stallwart.diagnose.job.standstill import Standstill, is_loader_worker
 from stallwart.diagnosis import Diagnosis
 from stallwart.findings import Finding
 from stallwart.terminal.console import make_console
@@ -81,7 +81,8 @@ def describe_standstill(standstill: Standstill) -> str:
     place = location(focus.stack) or location(awaited.stack)
     state = describe(focus) + (f" at {place}" if place else "")
     if focus is not awaited:
-        state = f"{awaited.wait.text}: {who(focus.process)} is {state}"
+        below = f"its worker (pid {focus.process.pid})" if is_loader_worker(focus) else who(focus.process)
+        state = f"{awaited.wait.text}: {below} is {state}"
     others = [(worker, work) for worker, work in standstill.workers if worker not in (awaited, focus)]
     if others and len(others) == len(standstill.workers):
         state += f", while {who(others[0][0].process)} is {others[0][1]}"

@@ -15,6 +15,10 @@ _FAMILIES = {
     "all_to_all": ("alltoall",),
 }
 _SAME_SIZE_EVERYWHERE = ("all_reduce", "broadcast", "all_gather")  # NCCL records an uneven gather as broadcasts
+_ELEMENT_BYTES = {
+    "Bool": 1, "Byte": 1, "Char": 1, "Short": 2, "Half": 2, "BFloat16": 2, "Int": 4, "Float": 4, "Long": 8, "Double": 8,
+}  # fmt: skip
+_MOST_CALLS_SINCE_SLIP = 8
 
 
 @dataclass(eq=False)
@@ -66,15 +70,28 @@ def difference_in_group(members: list[Process], like: Collective, group: Group |
     histories = [(member, _comparable(member, like)) for member in members]
     kinds = {(e.sequence, e.operation, e.elements, e.dtype) for _, history in histories for e in history.values()}
     variety = collections.Counter(kind[0] for kind in kinds)
-    for sequence in sorted(sequence for sequence, count in variety.items() if count > 1):
-        calls = [
+
+    def calls_at(sequence: int) -> list[Call]:
+        return [
             recorded_call(member, history[sequence], group, member.threads[0].stack if member.threads else [], True)
             for member, history in histories
             if sequence in history
         ]
-        if found := _compare(calls):
-            return found
+
+    for sequence in sorted(sequence for sequence, count in variety.items() if count > 1):
+        if found := _compare(calls_at(sequence)):
+            earlier = (calls_at(sequence - back) for back in range(1, _MOST_CALLS_SINCE_SLIP + 1))
+            is_routine = all(map(_habit, found.odd or found.calls))
+            return next(filter(None, map(_slip, earlier if is_routine else ())), found)
     return None
+
+
+def _slip(calls: list[Call]) -> Mismatch | None:
+    """An extra call can pair up with a routine one of its kind. Only the next ones clash, and both are routine."""
+    places = [location(call.entry.stack) or "" for call in calls if call.entry]
+    odd = odd_ones(calls, places) if all(places) else []
+    is_new = odd and not any(map(_habit, odd)) and any(map(_habit, calls))
+    return Mismatch(calls, odd, proven=True) if is_new else None
 
 
 def recorded_call(process: Process, entry: Collective, group: Group | None, stack: list[Frame], blocked: bool) -> Call:
@@ -119,9 +136,14 @@ def _compare(calls: list[Call]) -> Mismatch | None:
         return Mismatch(calls, odd_ones(calls, kinds), proven=True)
     sizes = [str(entry.elements) for entry in entries]
     dense = not any("sparse" in entry.operation for entry in entries)
-    comparable = kinds[0] == "all_reduce" or len({entry.dtype for entry in entries}) == 1
+    one_type = len({entry.dtype for entry in entries}) == 1
+    comparable = kinds[0] == "all_reduce" or one_type
+    in_bytes = [(entry.elements or 0) * _ELEMENT_BYTES.get(entry.dtype or "", 0) for entry in entries]
+    if not comparable and all(in_bytes):  # these only move bytes, of whatever type
+        comparable, sizes = True, list(map(str, in_bytes))
     if kinds[0] in _SAME_SIZE_EVERYWHERE and dense and comparable and len(set(sizes)) > 1:
-        sizes_differ = len({call.operation for call in calls}) == 1
+        one_place = len({location(call.stack) for call in calls}) == 1
+        sizes_differ = len({call.operation for call in calls}) == 1 and (one_type or one_place)
         return Mismatch(calls, odd_ones(calls, sizes), proven=True, sizes_differ=sizes_differ)
     return None
 

@@ -139,7 +139,7 @@ def _subjects(activities: list[Activity], root: int) -> list[Activity]:
     trainers = [each for each in activities if each.process.steps]
     pids = {each.process.pid for each in activities}
     tops = [each for each in activities if each.process.pid == root] or [
-        each for each in activities if each.process.parent not in pids
+        each for each in activities if each.process.parent not in pids and not _is_idle_helper(each)
     ]
     return ranks or trainers or tops
 
