@@ -190,6 +190,12 @@ def test_closed_standard_streams_stay_closed(bench):
     assert bench.finish(bench.start(["sh", "-c", '"$@" <&- >&- 2>&-', "-", *bench.command(job)])).status == 5
 
 
+def test_with_stderr_closed_no_diagnosis_gets_into_the_output_of_the_job(bench):
+    job = bench.command([sys.executable, "-c", "print('result'); 1 / 0"])
+    outcome = bench.finish(bench.start(["sh", "-c", '"$@" 2>&-', "-", *job]))
+    assert (outcome.status, outcome.stdout) == (1, "result\n")
+
+
 def test_the_job_outlives_a_killed_supervisor_with_its_output(bench):
     job = bench.script("""
         import os, time

@@ -16,6 +16,8 @@ def main() -> None:
     is_run = arguments[:1] == ["run"]
     if not is_run:  # a job gets the streams as they are
         _make_streams_writable()
+    elif sys.stderr is None:  # print would fall back on the job's stdout, and a file would take descriptor 2
+        sys.stderr = io.StringIO()
     try:
         if arguments and (status := take_shortcut(arguments[0], arguments[1:])) is not None:
             sys.exit(status)
