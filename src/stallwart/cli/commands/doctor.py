@@ -184,7 +184,8 @@ def _report_fleet(fleet: "Fleet", knowledge: "Knowledge", json: bool, save: Path
 def _unwind_on_signals() -> None:
     """So that no test is left spinning on a GPU."""
     for number in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, lambda number, _: sys.exit(128 + number))
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup means what it says
+            signal.signal(number, lambda number, _: sys.exit(128 + number))
 
 
 def _numbers(text: str) -> list[int]:
