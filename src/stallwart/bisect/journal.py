@@ -96,9 +96,8 @@ class Journal:
         _prune(home)
 
     def save(self) -> None:
-        write_whole(self.folder / _FILE, to_json(self.contents))
-        with (self.folder / _FILE).open("rb") as file:
-            os.fsync(file.fileno())  # the next trial may take the machine down
+        """Durably, since the next trial may take the machine down."""
+        write_whole(self.folder / _FILE, to_json(self.contents), durably=True)
 
 
 def _lock(folder: Path) -> bool:
