@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
-from supervised import Bench, free_port, wait_until
+from supervised import free_port, wait_until
 
 from stallwart.alerts import courier
 from stallwart.alerts.follower import follow
@@ -18,12 +18,6 @@ from stallwart.watch.settings import Settings
 
 TOKEN = "Zq7Xw9Lk2Mv4Tb8R"
 FAILS = [sys.executable, "-c", "import os; raise ValueError('bad ' + os.environ['LAB_TOKEN'] + ' $(touch hacked)')"]
-
-
-@pytest.fixture
-def bench(tmp_path):
-    yield (bench := Bench(tmp_path))
-    bench.clear()
 
 
 @pytest.fixture

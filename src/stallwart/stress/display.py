@@ -10,10 +10,9 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from stallwart.diagnose.stress.failures import count
 from stallwart.stress.plan import CORES
 from stallwart.stress.session import Session
-from stallwart.terminal.text import duration
+from stallwart.terminal.text import count, duration
 
 REDRAW_INTERVAL = 0.25
 LEAST_LINE_INTERVAL = 10.0

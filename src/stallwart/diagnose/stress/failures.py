@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from stallwart.diagnosis import Citation
 from stallwart.evidence.stress import StressEvidence, StressRun, StressTest, Tally, WrongWord
 from stallwart.findings import Finding
+from stallwart.terminal.text import count
 
 MOST_BITS_NAMED = 6
 
@@ -43,10 +44,6 @@ def about_gpu(finding: Finding, gpu: int | None) -> Finding:
     if gpu is None:
         return finding
     return replace(finding, summary=f"GPU {gpu}: {finding.summary}", details={"gpu": gpu, **finding.details})
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def describe_word(word: WrongWord) -> str:

@@ -9,12 +9,12 @@ import msgspec
 
 from stallwart.diagnose.knowledge import Knowledge
 from stallwart.diagnose.stress.blame import blame
-from stallwart.diagnose.stress.failures import Failure, about_gpu, count, describe_word, find_failures, is_planted
+from stallwart.diagnose.stress.failures import Failure, about_gpu, describe_word, find_failures, is_planted
 from stallwart.diagnose.stress.health import health_findings
 from stallwart.diagnosis import Citation
 from stallwart.evidence.stress import StressEvidence, StressRun, StressTest, Tally, Work
 from stallwart.findings import Finding
-from stallwart.terminal.text import duration, size
+from stallwart.terminal.text import count, duration, size
 
 TOGETHER = "together"
 CHECKS: tuple[str, ...] = (*get_args(StressTest), TOGETHER)
