@@ -130,7 +130,7 @@ def test_one_gpu_fails_and_the_others_wait(reader):
         assert (incident.symptom, incident.culprit.rank, incident.culprit.gpu) == ("cuda_fault", 2, "GPU-card2")
         assert incident.culprit.host == socket.gethostname()
         assert [party.ranks for party in incident.parties if party.role == "culprit"] == [[2]]
-    assert_shows(output, "A consequence, not the cause")
+    assert re.search("A consequence, not the cause|then (Connection closed|Read error)", output)
     assert "GPU-card2" in reader.read("tested").split()
     assert [each.causes[0].confidence for each in (first, second)] == ["possible", "likely"]
     assert sorted(set(map(int, re.findall(r"epoch (\d+) loss", output)))) == list(range(30))

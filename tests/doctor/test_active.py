@@ -184,7 +184,8 @@ def fake_cuda(fake_nvml, monkeypatch):
 
 
 def workers_of(process):
-    return [child for child in process.children() if "worker.py" in "".join(child.cmdline()[-1:])]
+    children = (child.as_dict(["cmdline"]) | {"process": child} for child in process.children())  # None for a zombie
+    return [child["process"] for child in children if "worker.py" in "".join((child["cmdline"] or [])[-1:])]
 
 
 def test_lost_data_is_caught_and_cured_with_real_pytorch(stallwart, fake_cuda, tmp_path):

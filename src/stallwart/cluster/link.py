@@ -67,7 +67,8 @@ class Link:
         self._leadership: Leadership | None = None
         self._leader: tuple[int, Pulse] | None = None
         self._error: str | None = None
-        self._began = self._up_to_date_at = self._beat_at = self._reported_at = time.monotonic()
+        self._trying_since: float | None = None
+        self._began = self._up_to_date_at = self._reported_at = time.monotonic()
         self._reported: object = None
         self._wake = threading.Event()
         self._thread = threading.Thread(target=self._serve, name="link", daemon=True)
@@ -86,7 +87,7 @@ class Link:
     @property
     def problem(self) -> str | None:
         """Why the job's folder cannot be relied on."""
-        if time.monotonic() - self._beat_at < _STALLED_SECONDS + 3 * self._interval:
+        if self._trying_since is None or time.monotonic() - self._trying_since < _STALLED_SECONDS + 3 * self._interval:
             return None
         return self._error or "it does not answer"
 
@@ -126,10 +127,11 @@ class Link:
         while True:
             self._wake.clear()
             began, is_last = time.monotonic(), self.status.left
+            self._trying_since = self._trying_since or began
             try:
                 # Time in which we were suspended or stalled ourselves is no silence of the others.
                 self.turn(min(began - turned_at, 1 + 2 * self._interval) if self._error is None else 0)
-                self._beat_at, self._error = time.monotonic(), None
+                self._trying_since = self._error = None
                 if is_last:
                     self._say_farewell()
             except OSError as error:
@@ -152,7 +154,7 @@ class Link:
             self._take(leadership.bulletin)
             leadership.bulletin.beat, leadership.bulletin.interval = leadership.bulletin.beat + 1, self._interval
             self._board.post(leadership.term, leadership.bulletin)
-        self._fetch()
+            self._fetch()
 
     def _follow_leader(self, elapsed: float) -> None:
         term, bulletin = self._board.latest_bulletin()
@@ -169,6 +171,7 @@ class Link:
         is_done = self.bulletin.job is not None and self.status.exit_status is not None
         if bulletin and bulletin.job and (is_ours or (pulse.live and not (is_done or bulletin.closed))):
             self._take(bulletin)
+            self._fetch()  # before we may take over
         if is_done and bulletin and bulletin.job and (bulletin.closed or not is_ours):
             return
         is_vacant = term == 0 or (bulletin and bulletin.resigned) or pulse.has_stopped(_TAKE_OVER_SECONDS)

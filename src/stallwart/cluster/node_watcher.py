@@ -51,7 +51,8 @@ class NodeWatcher(Watcher):
     def in_company(self) -> bool:
         bulletin, ties = self.link.bulletin, self.membership.ties
         has_peers = bulletin.members > 1 or ((self.membership.placement.tasks or 0) > 1 and not ties.has_group)
-        return bulletin.coupled and has_peers and not self._is_apart and self.link.problem is None
+        has_orders = bool(self.link.inbox or self._awaited)  # one that was frozen may find everyone gone
+        return (has_orders or (bulletin.coupled and has_peers)) and not self._is_apart and self.link.problem is None
 
     @property
     def is_cut_off(self) -> bool:

@@ -20,6 +20,8 @@ def package_folders(files: Files, python: str, environment: Mapping[str, str]) -
             sites += files.glob(f"lib/{library}/site-packages", environment.get("PYTHONUSERBASE") or f"{home}/.local")
         for pattern in (f"local/lib*/{library}/*-packages", f"lib*/{library}/*-packages", "lib/python3/dist-packages"):
             sites += files.glob(pattern, base)
+    if not sites:
+        return []  # a shim, as pyenv's, stands for a Python that its path does not show
     added = [folder for site in sites for folder in (site, *_listed_in(files, site))]
     searched = [folder for folder in environment.get("PYTHONPATH", "").split(":") if folder.startswith("/")]
     return list(dict.fromkeys(filter(None, map(files.resolve, searched + added))))

@@ -6,7 +6,7 @@ import os
 import sys
 import time
 
-from .hooks import allocate_lock, hide_own_frame, quietly
+from .hooks import allocate_lock, get_ident, hide_own_frame, quietly
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -167,6 +167,24 @@ def _timeout(group: Any) -> float:
     return min(float(group._get_backend(device).options._timeout.total_seconds()) for device in group._device_types)
 
 
+def _without_importing(dump: Callable[..., bytes], *arguments: bool) -> bytes | None:
+    """To name its frames, a dump asks for `torch._inductor`. If that is not loaded, it would take seconds to import."""
+    torch, thread = vars(sys.modules["torch"]), get_ident()
+    load = None if "_inductor" in torch else torch.get("__getattr__")
+
+    def refuse(name: str) -> Any:
+        if load is None or (name == "_inductor" and get_ident() == thread):
+            raise AttributeError(name)
+        return load(name)
+
+    torch.update({"__getattr__": refuse} if load else {})
+    try:
+        data: bytes | None = quietly(dump, *arguments)
+        return data
+    finally:
+        torch.update({"__getattr__": load} if load else {})
+
+
 def _recorded(with_history: bool, with_stacks: bool) -> list[dict[str, Any]] | None:
     import pickle
 
@@ -175,7 +193,8 @@ def _recorded(with_history: bool, with_stacks: bool) -> list[dict[str, Any]] | N
     for name in ("_dump_nccl_trace", "_dump_fr_trace"):
         dump = getattr(native, name, None)
         # Before 2.4 the dump takes no arguments. The pickle comes from this very process.
-        data = dump and (quietly(dump, True, with_stacks, not with_history) or quietly(dump))
+        data = dump and _without_importing(dump, True, with_stacks, not with_history)
+        data = data or (dump and _without_importing(dump))
         trace = pickle.loads(data) if data else []
         entries += trace if isinstance(trace, list) else trace.get("entries", [])
     by_group: dict[tuple[str, str], list[dict[str, Any]]] = {}

@@ -5,8 +5,10 @@ import functools
 import importlib
 import operator
 import os
+import signal
 import sys
 import threading
+import time
 import traceback
 from typing import TYPE_CHECKING
 
@@ -27,6 +29,7 @@ if TYPE_CHECKING:
 
 STOPPED_A_HANG = 124
 OWN_ERROR = 125
+_LAST_WORDS_SECONDS = 8.0
 _SIGNS_OF_A_CLUSTER = ("SLURM_JOB_ID", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
 
 
@@ -181,11 +184,12 @@ class _Watching:
             _complain(f"{_internal_error(error)}; the job is no longer watched")
 
     def finish(self) -> None:
-        """Wait for the last words, unless the user will not."""
-        while True:
+        """Wait for the last words, unless the user will not. A scheduler repeats its SIGTERM without meaning haste."""
+        end = float("inf")
+        while self._thread.is_alive() and time.monotonic() < end:
             self._thread.join(0.1)
-            if not self._thread.is_alive() or self._child.note_pending_signals():
-                return
+            if self._child.note_pending_signals() and (cancellation := self._child.cancellation):
+                end = min(end, time.monotonic() + _LAST_WORDS_SECONDS * (cancellation[0] == signal.SIGTERM))
 
 
 def _is_in_a_cluster(run: Run) -> bool:
