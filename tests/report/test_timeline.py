@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from report.invented import STORED
-from supervised import Bench, forked, wait_until
+from supervised import forked, wait_until
 
 from stallwart.errors import UserError
 from stallwart.report import timeline as timelines
@@ -25,12 +25,6 @@ from stallwart.watch.followers import Run
 from stallwart.watch.gpus import Telemetry
 from stallwart.watch.pace import Pace
 from stallwart.watch.settings import Settings
-
-
-@pytest.fixture
-def bench(tmp_path):
-    yield (bench := Bench(tmp_path))
-    bench.clear()
 
 
 def grid_of(slots, most=640):
@@ -129,6 +123,15 @@ def test_a_stalled_shared_folder_holds_up_neither_the_watcher_nor_the_own_copy(t
     Recorder(run).keep_up(SimpleNamespace(job=job))
     wait_until(timelines.file_of(run.id).exists)
     assert json.loads(shared.read_bytes())["run_id"] == read_timeline(timelines.file_of(run.id)).run_id == run.id
+
+
+def test_a_node_of_a_job_has_the_name_by_which_the_others_blame_it(tmp_path):
+    run = Run(command=["job"], settings=Settings(), environment={"SLURMD_NODENAME": "n7"}, shared_folder=tmp_path)
+    run.began_at -= 60
+    job = SimpleNamespace(pace=Pace(), telemetry=Telemetry(), tree=SimpleNamespace(everyone=list))
+    Recorder(run).keep_up(SimpleNamespace(job=job))
+    wait_until(timelines.file_of(run.id).exists)
+    assert read_timeline(timelines.file_of(run.id)).host == "n7"
 
 
 def test_a_busy_writer_keeps_only_the_newest_write_and_tells_one_error():

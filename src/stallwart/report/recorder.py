@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
+from stallwart.history.hosts import this_host
 from stallwart.report.background import BackgroundWriter
 from stallwart.report.steps import StepCounter
 from stallwart.report.timeline import SHARED_FOLDER, Band, Card, Slot, Stretch, Timeline, file_of, prune
@@ -93,7 +94,8 @@ class Recorder(Follower):
     def _save(self, *, share: bool) -> None:
         if self._now < _SHORTEST_RUN:
             return
-        run, used, host = self._run, self._counter.gpus, printable(socket.gethostname())
+        run, used = self._run, self._counter.gpus
+        host = printable(this_host(run.environment) if run.shared_folder else socket.gethostname())  # as in a diagnosis
         cards = [
             Card(index=index, name=name, ranks=sorted(used[index]) if index in used else None)
             for index, name in self._cards.items()

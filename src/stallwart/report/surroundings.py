@@ -84,7 +84,9 @@ def _hosts(dossier: Dossier) -> Iterator[Block]:
 
 def _gpu_row(gpu: GpuIdentity, dossier: Dossier) -> list[str]:
     job, host = dossier.evidence.job, dossier.machine and dossier.machine.host
-    cards = [card for each in dossier.timelines if each.host == host for card in each.gpus if card.index == gpu.index]
+    owner = job if dossier.evidence.machine else dossier.run
+    names = {host, owner.host if owner else None}  # Slurm's name for a node need not be its host name
+    cards = [card for each in dossier.timelines if each.host in names for card in each.gpus if card.index == gpu.index]
     ranks = [rank for card in cards for rank in card.ranks or []]
     if job and not cards:
         ranks = [each.rank for each in job.look.processes if each.rank is not None and gpu.index in each.gpus]
