@@ -8,9 +8,9 @@ from stallwart.history.records import RunRecord
 from stallwart.report import failure, surroundings
 from stallwart.report.blocks import Block, Code, Section, Table
 from stallwart.report.dossier import Dossier
-from stallwart.report.wording import count, moment, span
+from stallwart.report.wording import moment, span
 from stallwart.terminal.naming import describe_culprit
-from stallwart.terminal.text import shorten
+from stallwart.terminal.text import count, shorten
 
 _OUTCOMES = {
     "worked": "finished",

@@ -9,9 +9,9 @@ from stallwart.evidence.job import Error, Process
 from stallwart.evidence.log import LogEvidence
 from stallwart.report.blocks import Block, Listing, Section
 from stallwart.report.dossier import Dossier, Entry
-from stallwart.report.wording import count, moment
+from stallwart.report.wording import moment
 from stallwart.terminal.naming import name_party
-from stallwart.terminal.text import shorten
+from stallwart.terminal.text import count, shorten
 
 _MOST_STACKS = 16
 _MOST_THREADS = 6

@@ -7,9 +7,9 @@ from stallwart.diagnosis import Incident
 from stallwart.report import content
 from stallwart.report.blocks import Block, Code, Listing, Section, Table
 from stallwart.report.dossier import Dossier
-from stallwart.report.wording import count, quote
+from stallwart.report.wording import quote
 from stallwart.terminal.naming import describe_culprit, name_party
-from stallwart.terminal.text import printable, shorten
+from stallwart.terminal.text import count, printable, shorten
 
 LIMIT = 60_000
 """GitHub takes 65,536 characters, and the user will add some."""

@@ -16,7 +16,7 @@ from stallwart.report.charts import Chart, make_chart
 from stallwart.report.dossier import Dossier, Entry
 from stallwart.report.grid import make_grid
 from stallwart.terminal.naming import name_party
-from stallwart.terminal.text import name_ranks, printable, shorten
+from stallwart.terminal.text import count, name_ranks, printable, shorten
 
 _MOST_EARLIER = 10
 _MOST_SQUARES = 4096
@@ -35,7 +35,7 @@ def render_page(dossier: Dossier) -> str:
     )
     environment.filters |= {"prose": _prose, "shorten": shorten}
     environment.tests["a"] = isinstance
-    environment.globals |= {"words": wording, "name_party": name_party}
+    environment.globals |= {"words": wording, "count": count, "name_party": name_party}
     environment.globals |= {"Code": Code, "Listing": Listing, "Table": Table, "squares": _squares}
     files = resources.files("stallwart.report") / "templates"
     style, script = ((files / name).read_text("utf-8") for name in ("page.css", "pointer.js"))

@@ -17,7 +17,3 @@ def moment(unix_seconds: float, form: str = "%Y-%m-%d %H:%M:%S UTC") -> str:
 
 def span(seconds: float) -> str:
     return duration(seconds) if seconds < 48 * 3600 else f"{seconds / 86400:.1f} days"
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
