@@ -41,7 +41,8 @@ class Leadership:
         bulletin = self.bulletin
         self._roll.call(elapsed)
         since_the_end = self._office.seconds_since_the_end if self._office else 0
-        if since_the_end and (since_the_end > _LEAVING_SECONDS or not self._roll.anyone_is_leaving):
+        stays = self._roll.is_running(bulletin.leader)
+        if since_the_end and stays and (since_the_end > _LEAVING_SECONDS or not self._roll.anyone_is_leaving):
             # A command that merely shares the folder leads, and has outlasted the job. The next one starts afresh.
             self._roll.strike_the_absent()
             self._office, self._chair, self._past, bulletin.job = None, None, [], os.urandom(6).hex()

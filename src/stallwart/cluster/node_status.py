@@ -83,7 +83,8 @@ class NodeStatus:
         job, ties, now = self._job, self._membership.ties, time.monotonic()
         if now - self._ties_checked_at >= _TIES_SECONDS or not (ties.ranks or self.trouble is None):
             self._check_ties(standstill)
-        is_paused = self._paused_since == job.pace.last_progress
+        progress_at = job.pace.last_progress  # another thread moves it
+        is_paused = self._paused_since == progress_at
         if self._paused_since is not None and not is_paused and self.exit_status is None:
             self.look = self._sight = self._paused_since = None
         cancellation = job.child.cancellation if cancelled_by else self._fatal_warning()
@@ -92,8 +93,8 @@ class NodeStatus:
             ranks=ties.ranks,
             world_size=ties.world_size,
             steps=self._steps,
-            progress_at=job.pace.last_progress,
-            worked_at=max(self._worked_at, job.pace.last_progress),
+            progress_at=progress_at,
+            worked_at=max(self._worked_at, progress_at) if is_paused else progress_at,
             hang_timeout=job.hang_timeout,
             step_seconds=job.pace.step_seconds,
             warn_only=job.settings.warn_only,
@@ -107,7 +108,7 @@ class NodeStatus:
             cancelled=round(time.time() - now + cancellation[1], 1) if cancellation else 0,
             exit_status=self.exit_status,
         )
-        self._link.publish(status, self._sight, self._tempo(status, now - job.pace.last_progress))
+        self._link.publish(status, self._sight, self._tempo(status, now - progress_at))
 
     def _check_ties(self, standstill: Standstill | None) -> None:
         self._ties_checked_at = time.monotonic()

@@ -127,6 +127,9 @@ class Roll:
         self._note_progress(found)
         return sorted(self._without_replaced(found), key=lambda m: (m.status.ranks[:1], m.summary.task or 0, m.name))
 
+    def is_running(self, name: str) -> bool:
+        return name in self._known and self._known[name].running
+
     @property
     def anyone_is_leaving(self) -> bool:
         return any(each.present and not (each.running or each.missing) for each in self._known.values())
