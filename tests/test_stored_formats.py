@@ -37,6 +37,7 @@ def test_every_stored_value_is_read(file):
         ("device-assert", "code.device_assert", 1),
         ("mismatched-collective", "code.collective_mismatch", 1),
         ("gpu-does-not-answer", "code.kernel_bug", 0),
+        ("lost-node", "platform.node_lost", 1),
         ("flipped-bit", "hardware.host", None),
     ],
 )

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from simulation import SimulatedJob
 
-from stallwart.cluster import files
+from stallwart.cluster import exclusion, files
 from stallwart.cluster.messages import Judge, Summary, decode
 from stallwart.cluster.placement import placement_of
 from stallwart.cluster.sight import spans_of
@@ -139,6 +139,17 @@ def test_spans_give_the_ranks_back(ranks):
     spans = spans_of(tuple(ranks))
     assert [rank for span in spans for rank in range(*span)] == list(ranks)
     assert len(spans) == 1 or not isinstance(ranks, range)
+
+
+def test_the_list_of_hosts_keeps_what_it_had_and_takes_only_names(tmp_path):
+    (file := tmp_path / "exclude").write_text("gpu[01-03,7]\nnode1\n")
+    said = []
+    exclusion.record(["node1", "node2", "$(reboot)"], file, None, said.append)
+    assert file.read_text() == "gpu[01-03,7],node1,node2\n"
+    os.mkfifo(pipe := tmp_path / "pipe")
+    exclusion.record(["node2"], pipe, None, said.append)
+    assert pipe.is_fifo()
+    assert said[-1].endswith("it is not a plain file")
 
 
 SRUN = {"SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "4", "SLURM_PROCID": "2"}

@@ -16,13 +16,12 @@ from stallwart.evidence.job import Occasion
 from stallwart.terminal.hosts import brief_hosts
 from stallwart.watch import notices
 from stallwart.watch.aftermath import STUCK_SECONDS
-from stallwart.watch.pause import Habits
+from stallwart.watch.pause import TIME_OUT_TO_FAILURE_SECONDS, Habits
 from stallwart.watch.settings import Settings
 
 _OWN_FAILURE_PATIENCE = 4.0
 _ANSWER_PATIENCE = 30.0
 _SIGNAL_SPREAD_SECONDS = 5.0
-_TIME_OUT_TO_FAILURE_SECONDS = 120.0
 _LATECOMER_SECONDS = 10.0
 _SCOPES = get_args(Scope)
 
@@ -87,7 +86,7 @@ class Chair:
         """NCCL aborts the operation first, so the job may move a little before it fails of a time-out."""
         old, now = self._stood, time.monotonic()
         is_disturbed = any(member.status.trouble or member.status.cancelled_by for member in self._members)
-        keeps = old and old.near_time_out and old.length > pause.length and now - old.at < _TIME_OUT_TO_FAILURE_SECONDS
+        keeps = old and old.near_time_out and old.length > pause.length and now - old.at < TIME_OUT_TO_FAILURE_SECONDS
         if pause.standstill and not (is_disturbed or keeps or (old and old.standstill is pause.standstill)):
             left = notices.time_left_in_group(pause.standstill, pause.length)
             names, near = [member.name for member in self._members], left is not None and left[0] < 15
@@ -140,7 +139,7 @@ class Chair:
         stood, trouble = self._stood, _trouble(first)
         if stood is None or trouble.grade == OWN or any(member.lost for member in self._members):
             return None
-        is_recent = time.monotonic() - stood.at < _TIME_OUT_TO_FAILURE_SECONDS
+        is_recent = time.monotonic() - stood.at < TIME_OUT_TO_FAILURE_SECONDS
         calls = (own[0] for own in stood.standstill.calls.values() if own[0].process.rank == trouble.rank)
         if is_recent and (trouble.timed_out or stood.near_time_out) and (call := next(calls, None)):
             return f"{'the launcher' if trouble.rank is None else f'rank {trouble.rank}'} gave up waiting in {call}"

@@ -1,5 +1,6 @@
 """Keeps a host at fault out of the job's next run."""
 
+import errno
 import re
 import socket
 from collections.abc import Callable, Mapping
@@ -37,6 +38,8 @@ def record(hosts: list[str], chosen: Path | None, job_folder: Path | None, say: 
         return
 
     def add() -> None:
+        if path.exists() and not path.is_file():
+            raise OSError(errno.EINVAL, "it is not a plain file")
         listed = re.findall(r"(?:[^\s,\[]|\[[^\]]*\])+", (files.read_afresh(path) or b"").decode(errors="replace"))
         names = dict.fromkeys([*listed, *filter(_HOST_NAME.fullmatch, hosts)])
         files.replace(path.resolve(), f"{','.join(names)}\n".encode())

@@ -73,7 +73,7 @@ class Membership:
 
 def _prune(jobs: Path) -> None:
     """Keep the last folders with incidents, as many without, and any that may still be in use."""
-    used = {job: max(each.stat().st_mtime for each in (job, *job.iterdir())) for job in jobs.iterdir()}
+    used = {job: max(each.stat().st_mtime for each in (job, *job.iterdir())) for job in jobs.iterdir() if job.is_dir()}
     troubled = {job for job in used if any(job.glob("incident-*"))}
     for kind in (troubled, used.keys() - troubled):
         for job in sorted(kind, key=used.__getitem__)[:-_KEPT_JOBS]:

@@ -14,7 +14,7 @@ from stallwart.diagnose.job.failures import failure_of, principal_failures
 from stallwart.diagnose.job.standstill import Standstill, analyse
 from stallwart.evidence.job import Look
 from stallwart.recover.teardown import GRACE_SECONDS
-from stallwart.watch.aftermath import Aftermath
+from stallwart.watch.aftermath import RECOVERED_SECONDS, Aftermath
 from stallwart.watch.job import Job
 from stallwart.watch.scribe import Memory
 from stallwart.watch.stall import Stall
@@ -24,7 +24,6 @@ _POLL_SECONDS = 0.05
 _LINGER_SECONDS = 10.0
 """Long enough to learn that the others stand still, perhaps because this node has finished."""
 _VERDICT_SECONDS = 90.0
-_RECOVERED_SECONDS = 10.0
 
 
 class NodeWatcher(Watcher):
@@ -102,7 +101,7 @@ class NodeWatcher(Watcher):
     def _covering_verdict(self) -> int:
         number, asked_at = self._verdict
         failure = self._aftermath.failure if self._aftermath else None
-        has_recovered = self.job.pace.last_progress > asked_at + _RECOVERED_SECONDS
+        has_recovered = self.job.pace.last_progress > asked_at + RECOVERED_SECONDS
         is_new = failure and failure.process.started_at > time.time() - (time.monotonic() - asked_at)
         if failure is None or (self._status.trouble and self._status.trouble.verdict == number):
             return number

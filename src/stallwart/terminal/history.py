@@ -77,7 +77,7 @@ def _row(records: list[RunRecord]) -> dict[str, Text | str]:
     """Of a job on several hosts, show the record of the culprit's host."""
     record = max(records, key=lambda each: (each.is_the_culprits, bool(each.failures)))
     others = len({each.host for each in records}) - 1
-    lines = [Text(printable(shorten(shlex.join(record.command), 100)))] if record.command else []
+    lines = [Text(printable(_abridge(shlex.join(record.command))))] if record.command else []
     if record.kind in ("note", "bisect") or record.failures:
         lines.append(Text(printable(_gist(record)), style="cyan" if record.kind == "note" else "dim"))
     return {
@@ -170,3 +170,8 @@ def _grid(facts: Mapping[str, object]) -> RenderableType:
         if value:
             grid.add_row(f"  {printable(name)}", printable(str(value), keep_lines=True))
     return grid
+
+
+def _abridge(command: str) -> str:
+    """A launcher's options come first, and are alike from run to run."""
+    return command if len(command) <= 100 else f"{command[:30]}...{command[-67:]}"

@@ -11,7 +11,7 @@ STUCK_SECONDS = 4.0
 """With the second or two before the first look, this leaves a launcher time to do its own clean-up."""
 VERDICT_SECONDS = 8.0
 _BUSY_GRACE_SECONDS = 30.0
-_RECOVERED_SECONDS = 10.0
+RECOVERED_SECONDS = 10.0
 
 
 @dataclass
@@ -39,13 +39,13 @@ class Aftermath:
     def is_over(self, look: Look, last_progress: float, failures: list[Failure]) -> bool:
         """Say whether the job has left the failure behind: it goes on without it, or has been started anew."""
         if self.survivors(look):
-            return last_progress > self.opened + _RECOVERED_SECONDS
+            return last_progress > self.opened + RECOVERED_SECONDS
         newer = {process.pid for process in look.processes if process.started_at > self.failure.time}
         trains_again = any(process.steps or process.groups for process in look.processes if process.pid in newer)
         return (
             trains_again
             or any(failure.process.pid in newer for failure in failures)
-            or (last_progress > self.opened + _RECOVERED_SECONDS)
+            or (last_progress > self.opened + RECOVERED_SECONDS)
         )
 
     def doomed(self, standstill: Standstill) -> list[Process]:

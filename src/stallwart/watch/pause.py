@@ -17,7 +17,7 @@ NOTICE_SECONDS = 20.0
 PROOF_SECONDS = 1.8
 """How long a proof of deadlock must hold, with nobody working, before it is believed."""
 _GROUP_TIMEOUT_SHARE = 0.3
-_TIME_OUT_TO_FAILURE_SECONDS = 120.0
+TIME_OUT_TO_FAILURE_SECONDS = 120.0
 
 Verdict = Literal["stall", "hard_limit"]
 
@@ -35,7 +35,7 @@ class Habits:
     def before_time_out(self) -> Look | None:
         """NCCL aborts the operation first, so the job may move a little before it fails of the time-out."""
         look, due = self.time_out or (None, 0.0)
-        return look if -1 < time.monotonic() - due < _TIME_OUT_TO_FAILURE_SECONDS else None
+        return look if -1 < time.monotonic() - due < TIME_OUT_TO_FAILURE_SECONDS else None
 
 
 class Pause(abc.ABC):
