@@ -1,12 +1,17 @@
 """A Gloo job that plays the named scenes in turn. It has no optimizer, which would double its start-up time."""
 
+# ruff: noqa: E402
+
 import ctypes
 import datetime
+import gc
 import os
 import sys
 import threading
 import time
 from pathlib import Path
+
+gc.disable()  # a third of the time that PyTorch takes to load
 
 import torch
 import torch.distributed as dist

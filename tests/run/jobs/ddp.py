@@ -3,10 +3,13 @@
 Each scenario is a function of the rank. The moment that it begins goes to the file `struck`.
 """
 
+# ruff: noqa: E402
+
 import argparse
 import contextlib
 import ctypes
 import datetime
+import gc
 import http.server
 import importlib
 import os
@@ -20,6 +23,8 @@ import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+
+gc.disable()  # a third of the time that PyTorch takes to load
 
 import torch
 import torch.distributed as dist

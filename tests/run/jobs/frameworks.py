@@ -1,7 +1,12 @@
 """Training through other people's loops and launchers. Rank 1, or the one process, deadlocks at its eighth batch."""
 
+# ruff: noqa: E402
+
+import gc
 import sys
 import threading
+
+gc.disable()  # a third of the time that PyTorch takes to load
 
 import torch
 from torch.utils.data import DataLoader

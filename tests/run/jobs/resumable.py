@@ -1,11 +1,16 @@
 """A job that saves every 5 steps and resumes. Usage: resumable.py FAULT STEP...; the fault strikes once at each."""
 
+# ruff: noqa: E402
+
+import gc
 import os
 import signal
 import sys
 import threading
 import time
 from pathlib import Path
+
+gc.disable()  # a third of the time that PyTorch takes to load
 
 import torch
 import torch.distributed as dist
