@@ -13,6 +13,7 @@ from stallwart.history.scrubbing import scrubbed, scrubbed_output
 from stallwart.privacy.secrets import Scrubber
 from stallwart.storage import Errand, state_home, write_whole
 from stallwart.terminal.console import to_json
+from stallwart.watch.followers import new_run_id
 
 KEPT_RUNS = 100
 _DEADLINE = 10.0
@@ -22,9 +23,9 @@ _RUN_NAME = re.compile(r"\d{8}-\d{6}-\d+(-[0-9a-f]{4})?")
 class Archive:
     """The folder of one run's incidents. It is made when the first one happens."""
 
-    def __init__(self, folder: Path | None, run_id: str) -> None:
+    def __init__(self, folder: Path | None, run_id: str | None = None) -> None:
         self._is_default = folder is None
-        self._folder = folder or state_home() / "runs" / run_id
+        self._folder = folder or state_home() / "runs" / (run_id or new_run_id())
 
     def save(self, incident: Incident, evidence: Evidence, output: bytes) -> Path:
         """Raises OSError when the folder is unwritable or stalled, or the disk is full."""

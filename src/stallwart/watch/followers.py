@@ -21,7 +21,7 @@ _MODULES = ("recover.rescue", "bisect.follower", "report.recorder", "history.fol
 """Each has `follow(run) -> Follower | None`. Every run imports them, so they import little themselves."""
 
 
-def _new_id() -> str:
+def new_run_id() -> str:
     # Containers that start together have the same pid, and may share a home folder.
     return f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}-{os.urandom(2).hex()}"
 
@@ -32,7 +32,7 @@ class Run:
     settings: Settings
     environment: Mapping[str, str]
     """As the user gave it, without workarounds or the probe."""
-    id: str = field(default_factory=_new_id)
+    id: str = field(default_factory=new_run_id)
     began_at: float = field(default_factory=time.time)
     shared_folder: Path | None = None
     """Of this run of a job that has several supervisors. It is set once they have found each other."""

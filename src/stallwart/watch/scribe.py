@@ -3,6 +3,7 @@
 import contextlib
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -16,7 +17,8 @@ from stallwart.machine import cgroup
 from stallwart.terminal.text import size
 from stallwart.watch import procfs
 from stallwart.watch.aftermath import Aftermath
-from stallwart.watch.followers import Followers
+from stallwart.watch.followers import Follower, Followers
+from stallwart.watch.job import Job
 from stallwart.watch.stall import Stall, Verdict
 from stallwart.watch.survey import Request, Survey, survey
 from stallwart.watch.tree import Member
@@ -47,21 +49,21 @@ class Case:
 class Memory:
     """What lasts from one attempt to the next."""
 
-    followers: Followers
-    membership: "Membership | None" = None
     workarounds: list[Workaround] = field(default_factory=list)
     archive: "Archive | None" = None
     survey: Survey | None = None
     surveyed_for: tuple[bool, bool, bool] = (False, False, False)
     announced: set[str] = field(default_factory=set)
+    followers: Followers | None = None
+    membership: "Membership | None" = None
 
 
 class Scribe:
-    def __init__(self, watcher: "Watcher") -> None:
+    def __init__(self, job: Job, memory: Memory, watcher: "Watcher | None" = None) -> None:
         self.incidents: list[Incident] = []
         self.last_case: Case | None = None
         self._watcher = watcher
-        self._job, self._memory = watcher.job, watcher.memory
+        self._job, self._memory = job, memory
         self._last_failure: tuple[Aftermath, Case] | None = None
         self._survivors: dict[int, str] = {}
         self._survey_checked_at = time.monotonic()
@@ -78,7 +80,11 @@ class Scribe:
             if needs > self._memory.surveyed_for:
                 self._memory.surveyed_for = needs
                 threading.Thread(target=self._announce_traps, name="survey", daemon=True).start()
-        self._memory.followers.tell(lambda follower: follower.keep_up(self._watcher))
+        self._tell_followers(lambda follower, watcher: follower.keep_up(watcher))
+
+    def _tell_followers(self, event: "Callable[[Follower, Watcher], None]") -> None:
+        if (watcher := self._watcher) and self._memory.followers:
+            self._memory.followers.tell(lambda follower: event(follower, watcher))
 
     def _needs(self) -> tuple[bool, bool, bool]:
         processes = self._job.observer.glance().processes
@@ -168,10 +174,10 @@ class Scribe:
         """Take the verdict of another node of the job."""
         self.incidents.append(case.incident)
         self.last_case = case
-        self._memory.followers.tell(lambda follower: follower.incident_told(self._watcher, case))
+        self._tell_followers(lambda follower, watcher: follower.incident_told(watcher, case))
 
     def _add_evidence(self, evidence: "Evidence") -> None:
-        self._memory.followers.tell(lambda follower: follower.add_evidence(self._watcher, evidence))
+        self._tell_followers(lambda follower, watcher: follower.add_evidence(watcher, evidence))
 
     def reconsider(self, case: Case, workaround: Workaround) -> None:
         """Diagnose an earlier attempt's incident again, now that its workaround has been tried."""
@@ -218,7 +224,7 @@ class Scribe:
         self._survivors.clear()
         voice.show_diagnosis(incident)
         self._save(case)
-        self._memory.followers.tell(lambda follower: follower.incident_told(self._watcher, case))
+        self._tell_followers(lambda follower, watcher: follower.incident_told(watcher, case))
 
     def say_who_survived(self) -> None:
         for note in self._survivors.values():
@@ -230,7 +236,8 @@ class Scribe:
         memory = self._memory
         link = memory.membership.link if memory.membership else None
         archive = memory.archive = memory.archive or Archive(
-            (None if link.problem else link.folder) if link else self._job.settings.job_dir, memory.followers.run.id
+            (None if link.problem else link.folder) if link else self._job.settings.job_dir,
+            memory.followers.run.id if memory.followers else None,
         )
         try:
             case.folder = archive.save(case.incident, case.evidence, case.output)

@@ -201,10 +201,10 @@ def _make_memory(followers: Followers) -> "Memory":
     from stallwart.watch.scribe import Memory
 
     if not _is_in_a_cluster(followers.run):
-        return Memory(followers)
+        return Memory(followers=followers)
     from stallwart.cluster.membership import Membership
 
-    return Memory(followers, Membership(followers.run))
+    return Memory(followers=followers, membership=Membership(followers.run))
 
 
 def _make_watcher(job: "Job", memory: "Memory") -> "Watcher":

@@ -22,7 +22,7 @@ class Watcher:
     def __init__(self, job: Job, memory: Memory) -> None:
         self.job = job
         self.memory = memory
-        self.scribe = Scribe(self)
+        self.scribe = Scribe(job, memory, self)
         self.blinded = threading.Event()
         """Something that feeds the watcher has failed."""
         self._habits = Habits()

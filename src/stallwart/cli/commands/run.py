@@ -10,9 +10,10 @@ from stallwart.cli.run_options import CONFIG, OPTIONS, Option
 from stallwart.cli.running import run_job
 
 CONTEXT_SETTINGS = {"allow_interspersed_args": False}
+_BY_POSITION = ("hang_timeout", "hard_timeout", "warn_only", "max_restarts", "workarounds", "job_dir", "report")
 
 
-def command(job: list[str], **options: Any) -> None:
+def command(job: list[str], *by_position: Any, **options: Any) -> None:
     """Run a training command, and say what failed, on which rank and line, if it hangs or crashes.
 
     Exits with the job's own status, or 124 after stopping a hang.
@@ -23,6 +24,7 @@ def command(job: list[str], **options: Any) -> None:
         stallwart run --warn-only -- accelerate launch train.py
     """
     require_linux("run")
+    options |= dict(zip(_BY_POSITION, by_position, strict=False))
     given: dict[str, Any] = {}
     for option in (*OPTIONS, CONFIG):
         value = options.get(option.name)
