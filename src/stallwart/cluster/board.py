@@ -1,6 +1,7 @@
 """The place in the job's folder where its supervisors meet."""
 
 import contextlib
+import os
 import re
 import shutil
 from pathlib import Path
@@ -11,6 +12,10 @@ from stallwart.cluster.messages import Bulletin, Dossier, Order, Summary, Verdic
 
 _BULLETIN = re.compile(r"lead-(\d{1,9})")
 _JOB = re.compile(r"[0-9a-f]{12}")
+
+
+def new_job_id() -> str:
+    return os.urandom(6).hex()
 
 
 class Board:

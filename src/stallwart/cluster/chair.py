@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import get_args
 
 from stallwart.cluster.commission import Stood, commission, commission_earlier, holder
-from stallwart.cluster.job_pause import JobPause, nodes_of
+from stallwart.cluster.job_pause import JobPause, count_absent, nodes_of
 from stallwart.cluster.messages import OWN, Cancelled, Ended, Judge, Scope, Trouble
 from stallwart.cluster.office import Office
 from stallwart.cluster.placement import Placement
@@ -191,7 +191,7 @@ class Chair:
         members, office = self._members, self._office
         untold = troubled and not any(_trouble(member).verdict for member in troubled) and not office.last(Cancelled)
         failed = any(member.status.exit_status or member.lost for member in members)
-        is_early = nodes_of(members, self._placement).absent and time.monotonic() - self._began < _LATECOMER_SECONDS
+        is_early = count_absent(members) and time.monotonic() - self._began < _LATECOMER_SECONDS
         restarts = all(member.status.restarts for member in members if member.present)
         is_settled = not ((failed and untold) or ((failed or restarts) and is_early) or office.awaits_verdict)
         if is_settled and (speaker := next((member for member in members if member.present), None)):

@@ -17,10 +17,14 @@ _MOST_ABSENT_NAMED = 64
 _LAST_LOOK_SECONDS = 5.0
 
 
-def nodes_of(members: list[Member], placement: Placement) -> Nodes:
+def count_absent(members: list[Member]) -> int:
     expected = max((member.summary.tasks or 0 for member in members), default=0)
-    absent = max(0, expected - len(members))
-    names = _absent_names(members, expected, placement) if absent else []
+    return max(0, expected - len(members))
+
+
+def nodes_of(members: list[Member], placement: Placement) -> Nodes:
+    absent = count_absent(members)
+    names = _absent_names(members, len(members) + absent, placement) if absent else []
     return Nodes(members=[member.as_node() for member in members], absent=absent, absent_names=names)
 
 

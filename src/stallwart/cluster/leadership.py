@@ -1,11 +1,10 @@
 """One supervisor's term as the leader: it reads every summary, so that the others need read only its bulletin."""
 
-import os
 import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from stallwart.cluster.board import Board
+from stallwart.cluster.board import Board, new_job_id
 from stallwart.cluster.messages import Bulletin, Order
 from stallwart.cluster.office import Office
 from stallwart.cluster.placement import Placement
@@ -45,7 +44,7 @@ class Leadership:
         if since_the_end and stays and (since_the_end > _LEAVING_SECONDS or not self._roll.anyone_is_leaving):
             # A command that merely shares the folder leads, and has outlasted the job. The next one starts afresh.
             self._roll.strike_the_absent()
-            self._office, self._chair, self._past, bulletin.job = None, None, [], os.urandom(6).hex()
+            self._office, self._chair, self._past, bulletin.job = None, None, [], new_job_id()
         bulletin.job = bulletin.job or self._find_job()
         members = self._roll.members(bulletin.job) if bulletin.job else []
         self.has_had_company |= any(member.name != bulletin.leader for member in members)
@@ -89,4 +88,4 @@ class Leadership:
         ):
             return None
         self._board.clear_earlier_runs()
-        return os.urandom(6).hex()
+        return new_job_id()

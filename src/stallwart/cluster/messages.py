@@ -16,6 +16,7 @@ SCHEMA = 1
 OWN, ABORTED, CONSEQUENCE = range(3)
 """How likely a failure is to be the node's own. NCCL's watchdog aborts a rank for the faults of others."""
 Scope = Literal["nothing", "failed_ranks", "ranks", "everything"]
+TiesKind = Literal["unknown", "coupled", "independent"]
 Message = TypeVar("Message")
 
 
@@ -42,7 +43,7 @@ class Vote(Struct, kw_only=True, omit_defaults=True):
 
 
 class Status(Struct, kw_only=True, omit_defaults=True):
-    ties: Literal["unknown", "coupled", "independent"] = "unknown"
+    ties: TiesKind = "unknown"
     ranks: list[int] = []
     world_size: int | None = None
     steps: int = 0

@@ -13,6 +13,7 @@ from stallwart.recover.recovery import GiveUp, Recovery
 from stallwart.recover.trials import Trial
 from stallwart.watch.watcher import Watcher
 
+_OUT_OF_REACH = "the other nodes cannot be reached, and all must restart together"
 _POLL_SECONDS = 0.05
 _DECISION_SECONDS = 600.0
 """More than any node can spend on its pause, its GPUs and its ports."""
@@ -34,7 +35,7 @@ class JointRecovery(Recovery):
             super()._prepare(watcher, purpose)
             return
         if watcher.ending is None:
-            raise GiveUp(purpose or "the other nodes cannot be reached, and all must restart together")
+            raise GiveUp(purpose or _OUT_OF_REACH)
         if not watcher.ending.may_restart:
             raise GiveUp(purpose or "not every node was given --max-restarts")
         decision = self._agree(watcher, self._vote(watcher, purpose))
@@ -72,7 +73,7 @@ class JointRecovery(Recovery):
                     watcher.membership.obeyed = delivery.number
                     return order
             self._pause(_POLL_SECONDS)
-        return Decision(reason="the other nodes cannot be reached, and all must restart together")
+        return Decision(reason=_OUT_OF_REACH)
 
 
 def _is_local(workaround: Workaround) -> bool:

@@ -19,12 +19,8 @@ _MOST_PARTIES = 16
 
 def diagnose_job(scribe: Scribe, order: Judge, look: Look, nodes: Nodes, host: str, detected_at: float | None) -> Case:
     evidence = scribe.evidence(look, order.occasion, order.stalled_for)
-    evidence.host, evidence.nodes, evidence.idle_for, evidence.last_work = (
-        host,
-        seen_from_here(nodes),
-        order.idle_for,
-        order.last_work,
-    )
+    evidence.host, evidence.nodes = host, seen_from_here(nodes)
+    evidence.idle_for, evidence.last_work = order.idle_for, order.last_work
     return scribe.case(evidence, detected_at or time.time())
 
 
@@ -33,9 +29,8 @@ def seen_from_here(nodes: Nodes) -> Nodes:
     own_lead = next((node.clock_ahead for node in nodes.members if node.here), 0)
     for node in nodes.members:
         node.clock_ahead -= own_lead
-        node.sight = (
-            structs.replace(node.sight, subjects=[], stacks=[], records=[]) if node.here and node.sight else node.sight
-        )
+        if node.here and node.sight:
+            node.sight = structs.replace(node.sight, subjects=[], stacks=[], records=[])
     return nodes
 
 

@@ -1,18 +1,15 @@
 """Says whether this node's processes depend on any elsewhere. Tasks that merely share a folder are left apart."""
 
-from typing import Literal
-
+from stallwart.cluster.messages import TiesKind
 from stallwart.cluster.placement import Placement
 from stallwart.diagnose.job.failures import peers_of
 from stallwart.diagnose.job.standstill import Standstill
 from stallwart.evidence.job import Look
 
-Kind = Literal["unknown", "coupled", "independent"]
-
 
 class Ties:
     def __init__(self, placement: Placement) -> None:
-        self.kind: Kind = "coupled" if placement.distributed else "unknown"
+        self.kind: TiesKind = "coupled" if placement.distributed else "unknown"
         self.ranks: list[int] = []
         self.world_size: int | None = None
         self.has_group = False

@@ -9,6 +9,8 @@ from stallwart.evidence.gpu import GpuIdentity, GpuSample, XidEvent
 from stallwart.evidence.nodes import Nodes
 
 Occasion = Literal["failure", "stall", "hard_limit", "attach"]
+REPORT_SECONDS = 0.6
+"""The probe reports twice a second, so a process that is killed may have made steps for this long that nobody saw."""
 
 
 class Frame(Struct, frozen=True, omit_defaults=True):

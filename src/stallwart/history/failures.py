@@ -5,13 +5,11 @@ from typing import TYPE_CHECKING
 
 from stallwart.evidence.gpu import GpuIdentity
 from stallwart.evidence.history import Failure
-from stallwart.evidence.job import JobEvidence, Process
+from stallwart.evidence.job import REPORT_SECONDS, JobEvidence, Process
 
 if TYPE_CHECKING:
     from stallwart.evidence.bundle import Evidence
 
-_REPORT_SECONDS = 0.6
-"""The probe reports its steps this often at the least, and when an exception ends the process."""
 _EPOCH = r"(?i)epoch\W{0,4}(\d{1,9})"
 _STEP = r"(?i)(?:step|iter|iteration|batch|update)s?\W{1,12}(\d{1,12})|\| *(\d{1,12})/\d"
 
@@ -42,7 +40,7 @@ def _add_job(failure: Failure, job: JobEvidence, host: str | None) -> None:
     failure.steps = max((process.steps for process in processes if process.probed), default=None)
     told_of_its_end = any(error.fate != "thread" for process in processes if process.steps for error in process.errors)
     if failure.steps and job.occasion == "failure" and not told_of_its_end:
-        failure.uncounted_steps = int(_REPORT_SECONDS / (job.step_seconds or 1)) + 1
+        failure.uncounted_steps = int(REPORT_SECONDS / (job.step_seconds or 1)) + 1
 
 
 def gpus_of(processes: list[Process], gpus: list[GpuIdentity]) -> list[str]:

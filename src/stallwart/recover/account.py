@@ -3,13 +3,13 @@
 import re
 import time
 
+from stallwart.evidence.job import REPORT_SECONDS
 from stallwart.recover.attempt import Attempt
 from stallwart.recover.holdings import Holding
 from stallwart.watch import signals
 from stallwart.watch.ranks import variables_of
 from stallwart.watch.watcher import Watcher
 
-_REPORT_SECONDS = 0.6
 _READ_BYTES = 64 << 10
 _POSITIONS = (
     re.compile(rb"epoch\W{0,3}(\d{1,9})", re.I),
@@ -47,7 +47,7 @@ def account_of(watcher: Watcher, status: int) -> Attempt:
     ports = (variables_of(member).get("MASTER_PORT", "") for member in members if member.pid in hosts)
     attempt.ports = {int(port) for port in ports if port.isdecimal() and 0 < int(port) < 1 << 16}
     if attempt.symptom != "hang" and not any(report.fatal and report.progress.steps for report in reports):
-        attempt.uncounted_steps = int(_REPORT_SECONDS / (job.pace.step_seconds or 1)) + bool(attempt.steps)
+        attempt.uncounted_steps = int(REPORT_SECONDS / (job.pace.step_seconds or 1)) + bool(attempt.steps)
     for holdings in job.listener.holdings.latest_runs()[-1:]:
         _add_checkpoints(attempt, holdings)
     return attempt
