@@ -11,6 +11,9 @@ import sys
 import time
 from types import SimpleNamespace
 
+GOOD_LAUNCHES = 8
+"""Fewer than the one lap that every test makes however slow the machine is."""
+
 
 def list_cards():
     faults = json.loads(os.environ["STAND_IN_GPUS"])
@@ -56,9 +59,9 @@ class Card:
     def before_launch(self, kernel, job):
         if self.fault == "stuck bit" and kernel == "sweep" and job.first_word == 0:
             ctypes.c_uint64.from_address(job.data + 0x1238).value |= 1 << 41
-        elif self.fault == "launch failure" and self.launches > 20:
+        elif self.fault == "launch failure" and self.launches > GOOD_LAUNCHES:
             raise RuntimeError("CUDA error: unspecified launch failure\nCUDA kernel errors might be reported later")
-        elif self.fault == "hang" and self.launches > 20:
+        elif self.fault == "hang" and self.launches > GOOD_LAUNCHES:
             time.sleep(600)
 
 
