@@ -192,6 +192,17 @@ def test_a_node_that_never_joins_is_named(crew_on):
     assert outcomes[0].incident["headline"] == "Never joined: node rank 1"
 
 
+def test_a_task_that_has_finished_waits_for_one_that_starts_late(crew):
+    job = script(crew, "RANK and threading.Event().wait()")
+    crew.tasks(2, job, "--hang-timeout 2", env=(mpi := {"OMPI_COMM_WORLD_SIZE": "2"}), only=[0])
+    wait_until(lambda: any('"exit_status":0' in text for text in crew.summaries()))
+    crew.tasks(2, job, "--hang-timeout 2", env=mpi, only=[1])
+    outcomes = crew.finish()
+    assert crew.agreed(outcomes)[:4] == ("hang", "code.deadlock", 1, "<module>")
+    assert [outcome.status for outcome in outcomes] == [0, 124]
+    assert "last worked" not in crew.output()
+
+
 def test_a_stalled_or_removed_folder_stops_and_blames_nobody(crew):
     build_library(STALLING_MOUNT, library := crew.bench.folder / "stall.so")
     job = script(crew, 'work_until("go")\nwhile not Path("end").exists(): time.sleep(0.1)')
@@ -233,13 +244,24 @@ def test_a_command_beside_a_job_in_its_folder_outlasts_its_end(crew):
 def test_under_mpirun_the_tasks_find_each_other_and_speak_once(crew, state_home):
     if not shutil.which("mpirun"):
         pytest.skip("needs Open MPI's mpirun")
-    job = script(crew, 'if os.environ["OMPI_COMM_WORLD_RANK"] == "1": threading.Event().wait()\ntime.sleep(1)')
+    job = script(
+        crew,
+        """
+        while len(list(Path(os.environ["STALLWART_HOME"]).glob("jobs/*/.board/nodes/[!.]*"))) < 3:
+            print("step", flush=True)
+            time.sleep(0.2)
+        if os.environ["OMPI_COMM_WORLD_RANK"] == "1":
+            threading.Event().wait()
+        """,
+    )
     task = (
         f"exec {PYTHON} -m stallwart run --hang-timeout 3 --report report$OMPI_COMM_WORLD_RANK.json -- {' '.join(job)}"
     )
     options = ["--allow-run-as-root", "--oversubscribe", "--mca", "oob_tcp_if_include", "lo", "-n", "3"]
-    assert crew.bench.start(["mpirun", *options, "sh", "-c", task]).wait(90) == 124
+    options += ["--mca", "orte_abort_on_non_zero_status", "0"]  # or it may kill the others before they have reported
+    crew.bench.start(["mpirun", *options, "sh", "-c", task]).wait(90)
     assert crew.bench.read("stderr").count("--- stallwart") == 1
-    for index in range(3):
-        assert json.loads(crew.bench.read(f"report{index}.json"))["incidents"][0]["culprit"]["rank"] == 1
+    reports = [json.loads(crew.bench.read(f"report{index}.json")) for index in range(3)]
+    assert [report["exit_status"] for report in reports] == [0, 124, 0]
+    assert [[each["culprit"]["rank"] for each in report["incidents"]] for report in reports] == [[1]] * 3
     assert len(list(Path(state_home).glob("jobs/mpi-*/incident-1/diagnosis.json"))) == 1

@@ -16,8 +16,8 @@ from stallwart.evidence.job import Occasion
 from stallwart.terminal.hosts import brief_hosts
 from stallwart.watch import notices
 from stallwart.watch.aftermath import STUCK_SECONDS
+from stallwart.watch.followers import Run
 from stallwart.watch.pause import TIME_OUT_TO_FAILURE_SECONDS, Habits
-from stallwart.watch.settings import Settings
 
 _OWN_FAILURE_PATIENCE = 4.0
 _ANSWER_PATIENCE = 30.0
@@ -27,14 +27,15 @@ _SCOPES = get_args(Scope)
 
 
 class Chair:
-    def __init__(self, office: Office, settings: Settings, placement: Placement, say: Callable[[str], None]) -> None:
-        self._office, self._settings, self._placement, self._say = office, settings, placement, say
+    def __init__(self, office: Office, run: Run, placement: Placement, say: Callable[[str], None]) -> None:
+        self._office, self._settings, self._placement, self._say = office, run.settings, placement, say
         self._habits = Habits()
         self._members: list[Member] = []
         self._pause: JobPause | None = None
         self._stood: Stood | None = None
         self._said: set[str] = set()
         self._began = time.monotonic()
+        self._run_began = self._began - max(0, time.time() - run.began_at)
 
     def preside(self, members: list[Member]) -> bool:
         """Take one turn, and say whether the next should come soon."""
@@ -191,9 +192,11 @@ class Chair:
         members, office = self._members, self._office
         untold = troubled and not any(_trouble(member).verdict for member in troubled) and not office.last(Cancelled)
         failed = any(member.status.exit_status or member.lost for member in members)
-        is_early = count_absent(members) and time.monotonic() - self._began < _LATECOMER_SECONDS
         restarts = all(member.status.restarts for member in members if member.present)
-        is_settled = not ((failed and untold) or ((failed or restarts) and is_early) or office.awaits_verdict)
+        # A quick task must not close the job before a slow one has joined. Only a short job ever waits for that.
+        waiting_since = self._began if failed or restarts else self._run_began
+        is_early = count_absent(members) and time.monotonic() - waiting_since < _LATECOMER_SECONDS
+        is_settled = not ((failed and untold) or is_early or office.awaits_verdict)
         if is_settled and (speaker := next((member for member in members if member.present), None)):
             office.order(Ended(speaker=speaker.name, failed=failed, may_restart=failed and restarts))
             self._stood = None

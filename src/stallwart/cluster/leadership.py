@@ -70,7 +70,7 @@ class Leadership:
             from stallwart.cluster.chair import Chair
 
             self._office = Office(self._board, self.bulletin, self._past, run.environment)
-            self._chair = Chair(self._office, run.settings, placement, say)
+            self._chair = Chair(self._office, run, placement, say)
         return self._chair.preside(members)
 
     def _find_job(self) -> str | None:
