@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 from supervised import STALLWART, wait_until
 
+DEADLOCK = "import threading; threading.Event().wait()"
 COUNTS_SIGNALS = """
     import os, signal, sys, time
     seen = []
@@ -257,6 +258,19 @@ def test_the_saved_output_is_bounded_and_keeps_both_ends(bench):
     assert saved.endswith("ValueError: last words\n")
     assert len(saved) < 3 << 20
     assert json.loads(bench.read("kept/incident-1/diagnosis.json")) == outcome.incident
+
+
+def test_pruning_spares_a_run_that_goes_on_and_an_old_one_with_a_new_incident(bench, state_home):
+    bench.start([*STALLWART, "run", "--warn-only", "--hang-timeout", "1", "--", *bench.script(DEADLOCK)])
+    (running,) = wait_until(lambda: [file.parents[1] for file in state_home.glob("runs/*/incident-1/output.log")])
+    os.utime(running, (0, 0))
+    ended = [state_home / "runs" / f"20200101-000000-{os.getpid()}-{number:04x}" for number in range(110)]
+    for number, folder in enumerate(ended):
+        folder.mkdir()
+        os.utime(folder, (1000 - number, 1000 - number))
+    assert bench.run([sys.executable, "-c", "raise ValueError"]).status == 1
+    assert running.exists()
+    assert [folder for folder in ended if folder.exists()] == ended[:99]
 
 
 def test_the_jobs_text_stays_text_in_the_summary(bench):

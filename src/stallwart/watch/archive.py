@@ -3,9 +3,11 @@
 import re
 import shutil
 import sys
+import time
 from pathlib import Path
 
 import msgspec
+import psutil
 
 from stallwart.diagnosis import Incident
 from stallwart.evidence.bundle import Evidence
@@ -17,6 +19,7 @@ from stallwart.watch.followers import new_run_id
 
 KEPT_RUNS = 100
 _DEADLINE = 10.0
+_CLOCK_SLACK = 2.0
 _RUN_NAME = re.compile(r"\d{8}-\d{6}-\d+(-[0-9a-f]{4})?")
 
 
@@ -55,9 +58,28 @@ class Archive:
                 number += 1
 
     def _prune(self) -> None:
-        runs = sorted(path for path in self._folder.parent.iterdir() if _RUN_NAME.fullmatch(path.name))
-        for old in runs[:-KEPT_RUNS]:
-            shutil.rmtree(old, ignore_errors=True)
+        """A long run begins before many short ones, so the order is that of the last incident."""
+        runs = [path for path in self._folder.parent.iterdir() if _RUN_NAME.fullmatch(path.name)]
+        for old in sorted(runs, key=lambda run: (_changed_at(run), run.name))[:-KEPT_RUNS]:
+            if old != self._folder and not _is_running(old.name):
+                shutil.rmtree(old, ignore_errors=True)
+
+
+def _changed_at(folder: Path) -> float:
+    try:
+        return folder.stat().st_mtime
+    except OSError:  # another run is pruning too
+        return 0
+
+
+def _is_running(run_id: str) -> bool:
+    """The id holds the supervisor's pid and, since pids are used again, when it began."""
+    try:
+        began_at = time.mktime(time.strptime(run_id[:15], "%Y%m%d-%H%M%S"))
+        process = psutil.Process(int(run_id.split("-")[2]))
+        return process.create_time() < began_at + _CLOCK_SLACK and "stallwart" in " ".join(process.cmdline())
+    except (psutil.Error, ValueError, OverflowError):
+        return False
 
 
 def _scrubber() -> Scrubber:
