@@ -19,7 +19,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "cluster"))
 from simulation import PER_NODE, SimulatedJob
 
-from stallwart.cluster import files
+from stallwart import shared_files
 
 TRAFFIC = collections.Counter()
 
@@ -33,9 +33,9 @@ def count_traffic():
 
         return call
 
-    files.read = counting(files.read, lambda _, data: len(data or b""))
-    files.names_in = counting(files.names_in, lambda _, names: sum(map(len, names)))
-    files._write_draft = counting(files._write_draft, lambda arguments, _: len(arguments[1]))
+    shared_files.read = counting(shared_files.read, lambda _, data: len(data or b""))
+    shared_files.names_in = counting(shared_files.names_in, lambda _, names: sum(map(len, names)))
+    shared_files._write_draft = counting(shared_files._write_draft, lambda arguments, _: len(arguments[1]))
 
 
 def measure(folder, count, fault):

@@ -11,7 +11,6 @@ from msgspec import structs
 from stallwart.cluster import speaking
 from stallwart.cluster.link import Link
 from stallwart.cluster.messages import Judge, Status, Verdict, encode
-from stallwart.cluster.placement import Placement
 from stallwart.cluster.sight import sight_of
 from stallwart.diagnose.engine import diagnose
 from stallwart.diagnose.job.standstill import analyse
@@ -20,6 +19,7 @@ from stallwart.evidence.bundle import Evidence
 from stallwart.evidence.gpu import GpuIdentity
 from stallwart.evidence.job import Collective, Frame, Group, JobEvidence, Look, Process, Thread, Usage
 from stallwart.evidence.nodes import Wiring
+from stallwart.scheduler.placement import Placement
 from stallwart.watch.followers import Run
 from stallwart.watch.settings import Settings
 

@@ -8,11 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from simulation import SimulatedJob
 
-from stallwart.cluster import exclusion, files
+from stallwart import shared_files
+from stallwart.cluster import exclusion
 from stallwart.cluster.messages import Judge, Summary, decode
-from stallwart.cluster.placement import placement_of
 from stallwart.cluster.sight import spans_of
 from stallwart.evidence.nodes import Wiring
+from stallwart.scheduler.placement import placement_of
 
 
 @pytest.fixture
@@ -60,9 +61,9 @@ def test_a_summary_that_a_cache_has_kept_is_never_acted_on(job, monkeypatch):
     """The slow rank's node has begun to work, but the leader is still served its old summary."""
     stall(job, "deadlock", 19)
     job.nodes[2].turn(0)
-    read, name = files.read, job.nodes[2].link.name
+    read, name = shared_files.read, job.nodes[2].link.name
     cached = read(job.folder / ".board" / "nodes" / name)
-    monkeypatch.setattr(files, "read", lambda path: cached if path.name == name else read(path))
+    monkeypatch.setattr(shared_files, "read", lambda path: cached if path.name == name else read(path))
     job.nodes[2].stall("slow", 19)
     assert job.verdicts() == []
     monkeypatch.undo()
@@ -125,7 +126,7 @@ def test_only_one_writer_makes_a_file(tmp_path, monkeypatch, has_links):
 
     if not has_links:
         monkeypatch.setattr(os, "link", refuse)
-    assert [files.create(tmp_path / "order", data) for data in (b"first", b"second")] == [True, False]
+    assert [shared_files.create(tmp_path / "order", data) for data in (b"first", b"second")] == [True, False]
     assert [(file.name, file.read_bytes()) for file in tmp_path.iterdir()] == [("order", b"first")]
 
 

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from slurm_cluster import NOBODY, Slurm
 
-from stallwart.cluster import slurm as gateway
+from stallwart.scheduler import slurm as gateway
 
 # The gateway alone, so that it starts at once.
 TASK = f"""

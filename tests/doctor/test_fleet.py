@@ -12,7 +12,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 from rich.console import Console
 
-from stallwart.cluster.slurm import expand_hosts
 from stallwart.diagnose.fleet import fleet_status, judge_fleet
 from stallwart.diagnose.fleet.all_reduces import check_all_reduces
 from stallwart.diagnose.fleet.plan import choose_backend, most_rounds, pairs_for
@@ -23,6 +22,7 @@ from stallwart.errors import UserError
 from stallwart.evidence.fleet import Node, PairTest, Readiness, fleet_of
 from stallwart.evidence.machine import blank_machine
 from stallwart.machine.snapshot import take_snapshot
+from stallwart.scheduler.slurm import expand_hosts
 from stallwart.terminal.fleet import show_fleet
 from stallwart.terminal.hosts import host_list
 

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from stallwart.cluster import files
+from stallwart import shared_files
 from stallwart.doctor.nodes import chair, meeting, session
 from stallwart.doctor.nodes.seat import Agenda, Seat, take_seat
 from stallwart.errors import UserError
@@ -66,9 +66,9 @@ def test_runs_in_one_folder_know_nothing_of_each_other_and_leave_little(meet, tm
 def test_a_dead_chair_or_what_a_killed_run_left_is_passed_over(meet, tmp_path, monkeypatch, minutes):
     monkeypatch.setattr(meeting, "_LEAST_PATIENCE", 1.5)
     monkeypatch.setattr(chair, "_BEAT", 0.1)
-    files.replace(tmp_path / "5.json", minutes)
+    shared_files.replace(tmp_path / "5.json", minutes)
     ghost = b'{"task": null, "node": {"host": "ghost", "machine": {"schema": 1, "kind": "", "origin": "live"}}}'
-    files.replace(tmp_path / "5" / "members" / "0123", ghost)
+    shared_files.replace(tmp_path / "5" / "members" / "0123", ghost)
     (report,), _ = meet(by_hand(tmp_path, 2), wait=4)
     assert hosts(report) == ["n0", "n1"]
 
@@ -88,7 +88,7 @@ def test_a_folder_that_is_not_shared_gives_one_report(meet, tmp_path, capsys):
 
 
 def test_a_stalled_folder_is_given_up(meet, tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "names_in", lambda _: over.wait())
+    monkeypatch.setattr(shared_files, "names_in", lambda _: over.wait())
     over = threading.Event()
     try:
         (report,), statuses = meet(launched(tmp_path, 2), wait=0.2)
@@ -120,8 +120,10 @@ def test_the_files_that_are_touched_grow_as_the_nodes_do(meet, tmp_path, monkeyp
     """Polls of the minutes are left out: each task makes them at its own pace, whatever the number of nodes."""
     touched = []
     for name in ("read", "replace"):
-        real = getattr(files, name)
-        monkeypatch.setattr(files, name, lambda path, *rest, real=real: touched.append(path) or real(path, *rest))
+        real = getattr(shared_files, name)
+        monkeypatch.setattr(
+            shared_files, name, lambda path, *rest, real=real: touched.append(path) or real(path, *rest)
+        )
     meet(by_hand(tmp_path, 40))
     assert len([path for path in touched if path.suffix != ".json"]) == 2 * 40
 

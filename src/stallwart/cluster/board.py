@@ -7,7 +7,7 @@ import shutil
 from pathlib import Path
 from typing import Any, cast
 
-from stallwart.cluster import files
+from stallwart import shared_files
 from stallwart.cluster.messages import Bulletin, Dossier, Order, Summary, Verdict, decode, encode
 
 _BULLETIN = re.compile(r"lead-(\d{1,9})")
@@ -28,63 +28,65 @@ class Board:
     def latest_bulletin(self) -> tuple[int, Bulletin | None]:
         """Return the term of office, 0 before the first, and what its leader has last written."""
         term = max(self._terms(), default=0)
-        bulletin = decode(files.read(self._folder / f"lead-{term}"), Bulletin) if term else None
+        bulletin = decode(shared_files.read(self._folder / f"lead-{term}"), Bulletin) if term else None
         return term, bulletin if bulletin is None or _JOB.fullmatch(bulletin.job or "0" * 12) else None
 
     def _terms(self) -> list[int]:
-        return [int(found[1]) for name in files.names_in(self._folder) if (found := _BULLETIN.fullmatch(name))]
+        return [int(found[1]) for name in shared_files.names_in(self._folder) if (found := _BULLETIN.fullmatch(name))]
 
     def claim(self, term: int, bulletin: Bulletin) -> bool:
-        won = files.create(self._folder / f"lead-{term}", encode(bulletin))
+        won = shared_files.create(self._folder / f"lead-{term}", encode(bulletin))
         for old in self._terms() if won else ():
             if old < term:
-                files.remove(self._folder / f"lead-{old}")
+                shared_files.remove(self._folder / f"lead-{old}")
         return won
 
     def post(self, term: int, bulletin: Bulletin) -> None:
-        files.replace(self._folder / f"lead-{term}", encode(bulletin))
+        shared_files.replace(self._folder / f"lead-{term}", encode(bulletin))
 
     def report(self, summary: Summary) -> bool:
         """Say whether the place for it was there already."""
         was_there = self._nodes.is_dir()
-        files.replace(self._nodes / summary.name, encode(summary))
+        shared_files.replace(self._nodes / summary.name, encode(summary))
         return was_there
 
     def summaries(self) -> dict[str, Summary | None]:
-        return {name: decode(files.read(self._nodes / name), Summary) for name in files.names_in(self._nodes)}
+        return {
+            name: decode(shared_files.read(self._nodes / name), Summary) for name in shared_files.names_in(self._nodes)
+        }
 
     def strike(self, name: str) -> None:
         """This does a living supervisor no harm, as it writes again."""
-        files.remove(self._nodes / name)
+        shared_files.remove(self._nodes / name)
 
     def give_order(self, job: str, number: int, order: Order) -> bool:
-        return files.create(self._folder / job / f"order-{number}", encode(order))
+        return shared_files.create(self._folder / job / f"order-{number}", encode(order))
 
     def order(self, job: str, number: int) -> Order | None:
-        return decode(files.read_afresh(self._folder / job / f"order-{number}"), cast("type[Any]", Order))
+        return decode(shared_files.read_afresh(self._folder / job / f"order-{number}"), cast("type[Any]", Order))
 
     def hand_over(self, job: str, number: int, speaker: str, dossier: Dossier) -> None:
-        files.replace(self._folder / job / f"dossier-{number}-{speaker}", encode(dossier))
+        shared_files.replace(self._folder / job / f"dossier-{number}-{speaker}", encode(dossier))
 
     def take_dossier(self, job: str, number: int, speaker: str) -> Dossier | None:
         path = self._folder / job / f"dossier-{number}-{speaker}"
-        if dossier := decode(files.read_afresh(path), Dossier):
-            files.remove(path)
+        if dossier := decode(shared_files.read_afresh(path), Dossier):
+            shared_files.remove(path)
         return dossier
 
     def pronounce(self, job: str, number: int, verdict: Verdict) -> None:
-        files.create(self._folder / job / f"verdict-{number}", encode(verdict))
+        shared_files.create(self._folder / job / f"verdict-{number}", encode(verdict))
 
     def verdict(self, job: str, number: int) -> Verdict | None:
-        return decode(files.read_afresh(self._folder / job / f"verdict-{number}"), Verdict)
+        return decode(shared_files.read_afresh(self._folder / job / f"verdict-{number}"), Verdict)
 
     def clear_earlier_runs(self) -> None:
-        for name in filter(_JOB.fullmatch, files.names_in(self._folder)):
+        for name in filter(_JOB.fullmatch, shared_files.names_in(self._folder)):
             shutil.rmtree(self._folder / name, ignore_errors=True)
 
     def take_down(self, term: int) -> None:
         """For a supervisor that has been alone. Whatever another has put here since stays."""
         with contextlib.suppress(OSError):
             self._nodes.rmdir()
-            files.remove(self._folder / f"lead-{term}")
+            shared_files.remove(self._folder / f"lead-{term}")
             self._folder.rmdir()

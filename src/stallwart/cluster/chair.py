@@ -8,11 +8,11 @@ from stallwart.cluster.commission import Stood, commission, commission_earlier, 
 from stallwart.cluster.job_pause import JobPause, count_absent, nodes_of
 from stallwart.cluster.messages import OWN, Cancelled, Ended, Judge, Scope, Trouble
 from stallwart.cluster.office import Office
-from stallwart.cluster.placement import Placement
 from stallwart.cluster.roll import Member
 from stallwart.cluster.votes import count_votes
 from stallwart.diagnose.job.remote import RemoteProcess
 from stallwart.evidence.job import Occasion
+from stallwart.scheduler.placement import Placement
 from stallwart.terminal.hosts import brief_hosts
 from stallwart.watch import notices
 from stallwart.watch.aftermath import STUCK_SECONDS

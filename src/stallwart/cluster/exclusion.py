@@ -6,7 +6,7 @@ import socket
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from stallwart.cluster import files
+from stallwart import shared_files
 from stallwart.diagnosis import Diagnosis
 from stallwart.evidence.nodes import Nodes
 from stallwart.storage import Errand
@@ -40,9 +40,11 @@ def record(hosts: list[str], chosen: Path | None, job_folder: Path | None, say: 
     def add() -> None:
         if path.exists() and not path.is_file():
             raise OSError(errno.EINVAL, "it is not a plain file")
-        listed = re.findall(r"(?:[^\s,\[]|\[[^\]]*\])+", (files.read_afresh(path) or b"").decode(errors="replace"))
+        listed = re.findall(
+            r"(?:[^\s,\[]|\[[^\]]*\])+", (shared_files.read_afresh(path) or b"").decode(errors="replace")
+        )
         names = dict.fromkeys([*listed, *filter(_HOST_NAME.fullmatch, hosts)])
-        files.replace(path.resolve(), f"{','.join(names)}\n".encode())
+        shared_files.replace(path.resolve(), f"{','.join(names)}\n".encode())
 
     try:
         Errand(add).result(10)
@@ -52,7 +54,7 @@ def record(hosts: list[str], chosen: Path | None, job_folder: Path | None, say: 
 
 
 def requeue(hosts: list[str], environment: Mapping[str, str], say: Callable[[str], None]) -> None:
-    from stallwart.cluster import slurm
+    from stallwart.scheduler import slurm
 
     count = environment.get("SLURM_RESTART_COUNT", "0")
     if "SLURM_JOB_ID" not in environment:

@@ -3,12 +3,12 @@
 import time
 from collections.abc import Callable
 
-from stallwart.cluster.placement import Placement
 from stallwart.cluster.roll import Member
 from stallwart.diagnose.job.nodes import never_joined
 from stallwart.diagnose.job.standstill import UNSEEN_RANKS, Standstill, analyse
 from stallwart.evidence.job import Look
 from stallwart.evidence.nodes import Nodes
+from stallwart.scheduler.placement import Placement
 from stallwart.terminal.hosts import brief_hosts
 from stallwart.watch.pause import Habits, Pause
 from stallwart.watch.settings import Settings
@@ -30,7 +30,7 @@ def nodes_of(members: list[Member], placement: Placement) -> Nodes:
 
 def _absent_names(members: list[Member], expected: int, placement: Placement) -> list[str]:
     if placement.step_hosts:
-        from stallwart.cluster.slurm import expand_hosts
+        from stallwart.scheduler.slurm import expand_hosts
 
         heard = {member.summary.host for member in members}
         if hosts := [host for host in expand_hosts(placement.step_hosts) if host not in heard]:

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 from stallwart.cluster.board import Board, new_job_id
 from stallwart.cluster.messages import Bulletin, Order
 from stallwart.cluster.office import Office
-from stallwart.cluster.placement import Placement
 from stallwart.cluster.pulse import interval_for
 from stallwart.cluster.roll import Member, Roll
+from stallwart.scheduler.placement import Placement
 from stallwart.watch.followers import Run
 
 if TYPE_CHECKING:

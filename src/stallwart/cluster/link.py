@@ -25,8 +25,8 @@ from stallwart.cluster.messages import (
     Verdict,
     ends_the_run,
 )
-from stallwart.cluster.placement import Placement
 from stallwart.cluster.pulse import Pulse, Tempo, interval_for
+from stallwart.scheduler.placement import Placement
 from stallwart.watch.followers import Run
 
 _TAKE_OVER_SECONDS = 5.0

@@ -10,10 +10,10 @@ from pathlib import Path
 from stallwart.cluster import exclusion
 from stallwart.cluster.link import Link
 from stallwart.cluster.messages import Status
-from stallwart.cluster.placement import placement_of
 from stallwart.cluster.ties import Ties
 from stallwart.cluster.wiring import Wires
 from stallwart.diagnosis import RunReport
+from stallwart.scheduler.placement import placement_of
 from stallwart.storage import Errand
 from stallwart.watch.followers import Run
 
@@ -51,7 +51,7 @@ class Membership:
         if self.link:
             self.link.leave()
         if was_signalled and self.has_last_word and not self.asked_slurm and "SLURM_JOB_ID" in environment:
-            from stallwart.cluster.slurm import why_ending
+            from stallwart.scheduler.slurm import why_ending
 
             self.stopped_by = why_ending(environment, warned=report.cancelled_by != "SIGTERM")
         own = [self.placement.host for each in report.incidents if exclusion.blames_this_host(each)]

@@ -93,6 +93,6 @@ class Office:
         """Only the leader asks Slurm, which thousands of nodes must not do at once."""
         if "SLURM_JOB_ID" not in self._environment:
             return None
-        from stallwart.cluster.slurm import why_ending
+        from stallwart.scheduler.slurm import why_ending
 
         return why_ending(self._environment, warned=warned)

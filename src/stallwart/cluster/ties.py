@@ -1,10 +1,10 @@
 """Says whether this node's processes depend on any elsewhere. Tasks that merely share a folder are left apart."""
 
 from stallwart.cluster.messages import TiesKind
-from stallwart.cluster.placement import Placement
 from stallwart.diagnose.job.failures import peers_of
 from stallwart.diagnose.job.standstill import Standstill
 from stallwart.evidence.job import Look
+from stallwart.scheduler.placement import Placement
 
 
 class Ties:

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping
 
-from stallwart.cluster.placement import placement_of
+from stallwart.scheduler.placement import placement_of
 
 
 def this_host(environment: Mapping[str, str] = os.environ) -> str:

@@ -6,9 +6,9 @@ import re
 from collections.abc import Iterable, Iterator
 from importlib import resources
 
-from stallwart.cluster.slurm import expand_hosts
 from stallwart.privacy.addresses import Addresses, versions_in
 from stallwart.privacy.sightings import HOST_FIELD, USER_FIELD, Sightings
+from stallwart.scheduler.slurm import expand_hosts
 
 _ATOM = re.compile(r"[^\W_]+")
 _HOST_LIST = re.compile(r"(?<![\w.-])[A-Za-z][\w.-]{0,62}\[[0-9][0-9,-]{0,4000}\]")

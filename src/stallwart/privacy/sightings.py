@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from stallwart.cluster.slurm import expand_hosts
 from stallwart.privacy.addresses import is_address, versions_in
+from stallwart.scheduler.slurm import expand_hosts
 
 _NAME = r"([A-Za-z0-9][\w.-]{0,252})"
 USER_FIELD = re.compile(r"(?i)(?:\w*_)?(?:user|username|logname|login|entity|owner)")

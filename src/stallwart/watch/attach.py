@@ -13,9 +13,9 @@ from stallwart.diagnosis import Diagnosis
 from stallwart.errors import UserError
 from stallwart.evidence.job import Frame, Look
 from stallwart.evidence.machine import Machine
-from stallwart.history.visit import Visit
 from stallwart.watch import procfs
 from stallwart.watch.gpus import Telemetry
+from stallwart.watch.history.visit import Visit
 from stallwart.watch.incidents import complete, job_evidence
 from stallwart.watch.observer import Observer
 from stallwart.watch.ranks import is_launcher

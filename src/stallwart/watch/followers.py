@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from stallwart.watch.scribe import Case
     from stallwart.watch.watcher import Watcher
 
-_MODULES = ("recover.rescue", "bisect.follower", "report.recorder", "history.follower", "alerts.follower")
+_MODULES = ("recover.rescue", "bisect.follower", "report.recorder", "watch.history.follower", "alerts.follower")
 """Each has `follow(run) -> Follower | None`. Every run imports them, so they import little themselves."""
 
 

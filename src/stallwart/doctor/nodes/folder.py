@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import msgspec
 
-from stallwart.cluster import files
+from stallwart import shared_files
 from stallwart.storage import Errand
 
 T = TypeVar("T")
@@ -34,25 +34,25 @@ class Folder:
         self.path, self._deadline = path, deadline
 
     def names(self, name: str = "") -> list[str]:
-        return self._call(lambda: files.names_in(self.path / name))
+        return self._call(lambda: shared_files.names_in(self.path / name))
 
     def read(self, name: str, kind: type[T]) -> T | None:
         """What cannot be decoded is not there yet: a file system without links shows a file as it is written."""
-        data = self._call(lambda: files.read_afresh(self.path / name))
+        data = self._call(lambda: shared_files.read_afresh(self.path / name))
         try:
             return None if data is None else msgspec.json.decode(data, type=kind)
         except (msgspec.DecodeError, UnicodeError):
             return None
 
     def write(self, name: str, message: msgspec.Struct) -> None:
-        self._call(lambda: files.replace(self.path / name, msgspec.json.encode(message)))
+        self._call(lambda: shared_files.replace(self.path / name, msgspec.json.encode(message)))
 
     def create(self, name: str, message: msgspec.Struct) -> bool:
-        return self._call(lambda: files.create(self.path / name, msgspec.json.encode(message)))
+        return self._call(lambda: shared_files.create(self.path / name, msgspec.json.encode(message)))
 
     def remove(self, name: str) -> None:
         path = self.path / name
-        self._call(lambda: shutil.rmtree(path, ignore_errors=True) if path.is_dir() else files.remove(path))
+        self._call(lambda: shutil.rmtree(path, ignore_errors=True) if path.is_dir() else shared_files.remove(path))
 
     def _call(self, work: Callable[[], T]) -> T:
         call = Errand(work)

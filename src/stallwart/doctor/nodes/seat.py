@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from stallwart.cluster.placement import placement_of
-from stallwart.cluster.slurm import MOST_HOSTS, expand_hosts
 from stallwart.errors import UserError
+from stallwart.scheduler.placement import placement_of
+from stallwart.scheduler.slurm import MOST_HOSTS, expand_hosts
 
 _PROTOCOL = "doctor-1"
 """Names the folder, so releases that could not read each other's messages never meet."""

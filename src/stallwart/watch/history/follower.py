@@ -13,9 +13,9 @@ from stallwart.history import store
 from stallwart.history.drafts import Draft, working_directory
 from stallwart.history.liveness import own_mark
 from stallwart.history.records import RunRecord
-from stallwart.history.tally import Tally
 from stallwart.storage import Errand
 from stallwart.watch.followers import Follower, Run
+from stallwart.watch.history.tally import Tally
 
 if TYPE_CHECKING:
     from stallwart.evidence.bundle import Evidence

@@ -1,0 +1,1 @@
+"""Tells the history what `run` and `attach` have seen."""
