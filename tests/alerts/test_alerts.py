@@ -109,7 +109,7 @@ def test_a_wrong_url_and_a_missing_extra_are_told_while_the_job_runs(bench):
 
 def test_a_bare_exit_status_is_told_and_a_bisection_or_a_healthy_job_is_not(bench):
     options = ["--on-incident", "cat >> told; exit 7"]
-    assert run(bench, options, ["sh", "-c", "exit 3"], STALLWART_BISECT="").status == 3
+    assert run(bench, options, ["sh", "-c", "exit 3"], STALLWART_BISECT="somewhere").status == 3
     assert run(bench, options, ["true"]).status == 0
     assert not bench.read("told")
     assert run(bench, options, ["sh", "-c", "exit 3"]).status == 3

@@ -1,9 +1,7 @@
 """Decides what is sent, and when."""
 
-import contextlib
 import signal
 import socket
-import sys
 import time
 from typing import TYPE_CHECKING
 
@@ -11,6 +9,7 @@ from stallwart.alerts.dispatch import Dispatch
 from stallwart.alerts.metrics import Metrics
 from stallwart.alerts.orders import Alert
 from stallwart.diagnosis import Incident, RunReport
+from stallwart.terminal.stderr import say
 from stallwart.terminal.text import printable
 from stallwart.watch import signals
 from stallwart.watch.followers import Follower, Run
@@ -93,6 +92,4 @@ class Alerter(Follower):
         if self._watcher and not self._watcher.job.child.ended.is_set():
             self._watcher.job.voice.say(text)
         else:
-            with contextlib.suppress(OSError, ValueError):
-                sys.stderr.write(f"stallwart: {printable(text)}\n")
-                sys.stderr.flush()
+            say(text)

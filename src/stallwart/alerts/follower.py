@@ -1,11 +1,12 @@
 """Passes a run's events on to the receivers that the user has asked for."""
 
 from stallwart.watch.followers import Follower, Run
+from stallwart.watch.settings import is_trial
 
 
 def follow(run: Run) -> Follower | None:
     settings = run.settings
-    if "STALLWART_BISECT" in run.environment or not (settings.notify or settings.on_incident or settings.prometheus):
+    if is_trial(run.environment) or not (settings.notify or settings.on_incident or settings.prometheus):
         return None
     from stallwart.alerts.alerter import Alerter
 

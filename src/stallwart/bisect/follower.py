@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from stallwart.watch.followers import Follower, Run
+from stallwart.watch.settings import TRIAL_VARIABLE
 
 if TYPE_CHECKING:
     from stallwart.watch.watcher import Watcher
@@ -15,7 +16,7 @@ PULSE_FILE = "pulse.json"
 
 
 def follow(run: Run) -> Follower | None:
-    folder = run.environment.get("STALLWART_BISECT")
+    folder = run.environment.get(TRIAL_VARIABLE)
     # The job inherits the variable, and may call `stallwart run` itself.
     if not folder or run.settings.job_dir != Path(folder):
         return None

@@ -4,9 +4,10 @@ import functools
 from pathlib import Path
 from typing import Any
 
-from stallwart.checkpoint.notices import CheckpointError, say
+from stallwart.checkpoint.notices import CheckpointError
 from stallwart.checkpoint.store import files, folder
 from stallwart.checkpoint.team import Team
+from stallwart.terminal.stderr import say
 
 
 def newest_sound(path: Path, team: Team) -> tuple[Path, dict[str, Any], dict[Path, str]] | None:

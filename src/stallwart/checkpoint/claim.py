@@ -8,10 +8,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from stallwart.checkpoint.link import BEAT_SECONDS, LONGEST_WAIT_SECONDS, Supervisor
-from stallwart.checkpoint.notices import CheckpointError, say
+from stallwart.checkpoint.notices import CheckpointError
 from stallwart.checkpoint.store import folder, locks
 from stallwart.checkpoint.store.locks import Lock
 from stallwart.checkpoint.team import Team
+from stallwart.terminal.stderr import say
 
 _DYING_SECONDS = 5.0
 _QUIET_SECONDS = 3.0

@@ -8,8 +8,8 @@ import torch
 
 from stallwart.checkpoint.generators import Generator
 from stallwart.checkpoint.holder import Holder, Path, leaves
-from stallwart.checkpoint.notices import say
 from stallwart.checkpoint.store.snapshot import OTHER_RANKS, OUTLINE
+from stallwart.terminal.stderr import say
 
 RANDOM, BUCKETS = "_random", "_buckets"
 """The names of what is saved unasked."""

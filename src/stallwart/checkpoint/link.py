@@ -13,10 +13,11 @@ import sys
 import time
 from pathlib import Path
 
-from stallwart.checkpoint.notices import CheckpointError, say
+from stallwart.checkpoint.notices import CheckpointError
 from stallwart.checkpoint.store import wire
 from stallwart.checkpoint.store.locks import Lock
 from stallwart.checkpoint.store.writer import Seat
+from stallwart.terminal.stderr import say
 
 BEAT_SECONDS = 0.5
 LONGEST_WAIT_SECONDS = 540.0

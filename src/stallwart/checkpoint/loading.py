@@ -14,9 +14,10 @@ import torch.distributed.checkpoint as dcp
 from stallwart.checkpoint.capture import Outline, is_ordinary, is_sharded, tensor_number
 from stallwart.checkpoint.holder import Holder
 from stallwart.checkpoint.holders import BUCKETS, RANDOM
-from stallwart.checkpoint.notices import CheckpointError, say
+from stallwart.checkpoint.notices import CheckpointError
 from stallwart.checkpoint.store.snapshot import name_for_rank
 from stallwart.checkpoint.team import Team
+from stallwart.terminal.stderr import say
 
 _MOST_DIFFERENCES = 5
 

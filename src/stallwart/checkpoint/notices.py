@@ -1,17 +1,10 @@
 """What the user is told."""
 
-import contextlib
-import sys
+from stallwart.terminal.stderr import say
 
 
 class CheckpointError(RuntimeError):
     """The job cannot resume or be saved as asked. The checkpoints on disk are intact."""
-
-
-def say(text: str) -> None:
-    with contextlib.suppress(OSError, ValueError, AttributeError):
-        sys.stderr.write(f"stallwart: {text}\n")
-        sys.stderr.flush()
 
 
 class Warnings:

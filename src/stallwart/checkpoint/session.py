@@ -13,13 +13,14 @@ from stallwart.checkpoint.generators import GlobalGenerators
 from stallwart.checkpoint.holder import Holder
 from stallwart.checkpoint.holders import BUCKETS, RANDOM, gpu_of
 from stallwart.checkpoint.link import Keeper, Supervisor
-from stallwart.checkpoint.notices import CheckpointError, say
+from stallwart.checkpoint.notices import CheckpointError
 from stallwart.checkpoint.schedule import Schedule
 from stallwart.checkpoint.sigterm import Sigterm
 from stallwart.checkpoint.snapshots import Snapshots
 from stallwart.checkpoint.store import folder
 from stallwart.checkpoint.store.writer import Seat
 from stallwart.checkpoint.team import Team
+from stallwart.terminal.stderr import say
 
 
 class Options(NamedTuple):

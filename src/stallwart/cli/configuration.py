@@ -7,8 +7,8 @@ from typing import Any
 
 from stallwart.cli.run_options import CONFIG, OPTIONS, Option
 from stallwart.errors import UserError
-from stallwart.terminal.text import printable
-from stallwart.watch.settings import Settings
+from stallwart.terminal.stderr import say
+from stallwart.watch.settings import Settings, is_trial
 
 _LARGEST_FILE = 1 << 20
 _BY_NAME = {option.name: option for option in OPTIONS}
@@ -21,7 +21,7 @@ def configure(given: Mapping[str, Any], environment: Mapping[str, str] = os.envi
     """`given` has the options of the command line, already read."""
     flags = {name: value for name, value in given.items() if name != CONFIG.name}
     layers = [flags]
-    if "STALLWART_BISECT" not in environment:  # a restart or a time-out of the user's would falsify a trial
+    if not is_trial(environment):  # a restart or a time-out of the user's would falsify a trial
         named = given.get(CONFIG.name, environment.get(CONFIG.variable, _usual_file(environment)))
         layers = [_from_file(named), _from_environment(environment), flags]
     chosen: Layer = {}
@@ -54,7 +54,7 @@ def _from_environment(environment: Mapping[str, str]) -> Layer:
             text = environment[name]
             layer[option.name] = text.split() if option.repeats else _read(option, text, name)
         elif name != "STALLWART_HOME" and (meant := _nearest(name, variables, likeness=0.92)):
-            print(f"stallwart: {printable(name)} is ignored; did you mean {meant}?", file=sys.stderr)
+            say(f"{name} is ignored; did you mean {meant}?")
     return layer
 
 

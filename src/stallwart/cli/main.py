@@ -1,6 +1,5 @@
 """The entry point."""
 
-import contextlib
 import io
 import os
 import sys
@@ -8,7 +7,7 @@ from typing import NoReturn
 
 from stallwart.cli.shortcuts import take_shortcut
 from stallwart.errors import UserError
-from stallwart.terminal.text import printable
+from stallwart.terminal.stderr import say
 
 
 def main() -> None:
@@ -46,6 +45,5 @@ def _make_streams_writable() -> None:
 
 
 def _fail(message: str, status: int) -> NoReturn:
-    with contextlib.suppress(OSError):
-        print(f"stallwart: {printable(message, keep_lines=True)}", file=sys.stderr)
+    say(message, keep_lines=True)
     sys.exit(status)

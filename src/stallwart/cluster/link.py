@@ -16,7 +16,6 @@ from stallwart.cluster.leadership import Leadership
 from stallwart.cluster.messages import (
     SCHEMA,
     Bulletin,
-    Decision,
     Dossier,
     Judge,
     Order,
@@ -24,6 +23,7 @@ from stallwart.cluster.messages import (
     Summary,
     Verdict,
     ends_the_run,
+    orders_of_the_attempt,
 )
 from stallwart.cluster.pulse import Pulse, Tempo, interval_for
 from stallwart.scheduler.placement import Placement
@@ -226,7 +226,7 @@ class Link:
             if isinstance(order, Judge) and order.speaker == self.name:
                 delivery.dossier = self._board.take_dossier(job, order.verdict, self.name)
             self._fetched += 1
-            self._orders = [] if isinstance(order, Decision) else [*self._orders[-15:], order]
+            self._orders = orders_of_the_attempt(self._orders, order, order)
             self.inbox.append(delivery)
             self._is_over = ends_the_run(order)
         if self._fetched >= self.bulletin.orders:

@@ -18,6 +18,8 @@ OWN, ABORTED, CONSEQUENCE = range(3)
 Scope = Literal["nothing", "failed_ranks", "ranks", "everything"]
 TiesKind = Literal["unknown", "coupled", "independent"]
 Message = TypeVar("Message")
+Kept = TypeVar("Kept")
+_KEPT_ORDERS = 16
 
 
 class Trouble(Struct, kw_only=True, omit_defaults=True):
@@ -170,6 +172,11 @@ class Verdict(Struct, kw_only=True, omit_defaults=True):
 
 def ends_the_run(order: Order) -> bool:
     return not order.may_restart if isinstance(order, Ended) else isinstance(order, Decision) and bool(order.reason)
+
+
+def orders_of_the_attempt(earlier: list[Kept], order: Order, entry: Kept) -> list[Kept]:
+    """Add the entry for an order to those before it. A decision on a restart begins a new attempt."""
+    return [] if isinstance(order, Decision) else [*earlier, entry][-_KEPT_ORDERS:]
 
 
 def encode(message: object) -> bytes:

@@ -5,7 +5,16 @@ from collections.abc import Mapping
 from typing import TypeVar
 
 from stallwart.cluster.board import Board
-from stallwart.cluster.messages import Bulletin, Decision, Dossier, Judge, Order, Scope, Verdict, ends_the_run
+from stallwart.cluster.messages import (
+    Bulletin,
+    Dossier,
+    Judge,
+    Order,
+    Scope,
+    Verdict,
+    ends_the_run,
+    orders_of_the_attempt,
+)
 from stallwart.cluster.roll import Member
 from stallwart.diagnosis import Incident
 
@@ -49,7 +58,7 @@ class Office:
 
     def _note(self, order: Order) -> None:
         self._ended_at = time.monotonic() if ends_the_run(order) else None
-        self._orders = [] if isinstance(order, Decision) else [*self._orders[-15:], (order, time.monotonic())]
+        self._orders = orders_of_the_attempt(self._orders, order, (order, time.monotonic()))
 
     @property
     def is_asking(self) -> bool:

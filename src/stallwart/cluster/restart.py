@@ -1,6 +1,5 @@
 """Restarts every node or none, with the same workarounds."""
 
-import dataclasses
 import time
 
 from msgspec import structs
@@ -55,7 +54,7 @@ class JointRecovery(Recovery):
             self._get_ready(watcher, gpus, pause=hopeless is None)
         except GiveUp as reason:
             return Vote(veto=str(reason))
-        remove_stale_stores(dataclasses.replace(self._attempts[-1], spans_nodes=False))  # no node uses it any more
+        remove_stale_stores(self._attempts[-1], all_nodes_ended=True)
         proposal = self.trials.proposed.workaround if self.trials.proposed else None
         return Vote(
             hopeless=hopeless,

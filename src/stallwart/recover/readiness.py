@@ -21,9 +21,9 @@ _POLL_SECONDS = 0.1
 _FALL_BYTES = 64 << 20
 
 
-def remove_stale_stores(attempt: Attempt) -> None:
+def remove_stale_stores(attempt: Attempt, *, all_nodes_ended: bool = False) -> None:
     """PyTorch deletes a file:// store when its last user leaves in order. One that is left has dead addresses."""
-    for path in () if attempt.spans_nodes else attempt.store_files:
+    for path in () if attempt.spans_nodes and not all_nodes_ended else attempt.store_files:
         with contextlib.suppress(OSError):
             if os.path.isfile(path):
                 os.unlink(path)

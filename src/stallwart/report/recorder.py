@@ -19,6 +19,7 @@ from stallwart.report.track import Track, unpack
 from stallwart.storage import write_whole
 from stallwart.terminal.text import printable
 from stallwart.watch.followers import Follower, Run
+from stallwart.watch.settings import is_trial
 
 if TYPE_CHECKING:
     from stallwart.diagnosis import RunReport
@@ -37,7 +38,7 @@ _LAST_WAIT_SECONDS = 2.0
 
 
 def follow(run: Run) -> Follower | None:
-    return None if "STALLWART_BISECT" in run.environment else Recorder(run)
+    return None if is_trial(run.environment) else Recorder(run)
 
 
 class Recorder(Follower):

@@ -14,7 +14,8 @@ from stallwart.diagnose.job.standstill import Standstill, is_loader_worker
 from stallwart.diagnosis import Diagnosis
 from stallwart.findings import Finding
 from stallwart.terminal.console import make_console
-from stallwart.terminal.text import duration, name_ranks, printable, shorten
+from stallwart.terminal.stderr import say
+from stallwart.terminal.text import duration, name_ranks, shorten
 from stallwart.watch.relay import Relay
 
 
@@ -43,7 +44,7 @@ class Voice:
         if self.muted:
             return
         with self._on_a_fresh_line():
-            sys.stderr.write(f"stallwart: {printable(text)}\n")
+            say(text)
 
     def show_diagnosis(self, diagnosis: Diagnosis) -> None:
         from stallwart.terminal.diagnosis import show_diagnosis

@@ -1,9 +1,16 @@
 """What the user can set for a supervised run."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
 DEFAULT_HANG_TIMEOUT = 300.0
+TRIAL_VARIABLE = "STALLWART_BISECT"
+"""Holds the folder of a trial of `bisect`. The probe, which imports nothing of ours, spells it too."""
+
+
+def is_trial(environment: Mapping[str, str]) -> bool:
+    return bool(environment.get(TRIAL_VARIABLE))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,18 +1,17 @@
 """`stallwart run`: starts the command, has it watched, and returns its status whatever becomes of the watching."""
 
-import contextlib
 import functools
 import importlib
 import operator
 import os
 import signal
-import sys
 import threading
 import time
 import traceback
 from typing import TYPE_CHECKING
 
 from stallwart.errors import UserError
+from stallwart.terminal.stderr import say
 from stallwart.watch import signals
 from stallwart.watch.child import ATTEMPT_VARIABLE, Child
 from stallwart.watch.followers import Followers, Run
@@ -54,7 +53,7 @@ class _Run:
         self._command, self._settings = command, settings
         self._followers = Followers(
             Run(command=command, settings=settings, environment=inherited_environment()),
-            lambda name, error: _complain(f"{_internal_error(error)} in {name}; the job is not affected"),
+            lambda name, error: say(f"{_internal_error(error)} in {name}; the job is not affected"),
         )
         self._attempts = 0
         self._recovery: Recovery | None = None
@@ -105,14 +104,14 @@ class _Run:
             return False
         if watcher is None or not watching.saw_the_end:
             if status:
-                _complain("not restarting: the end of this attempt was not watched")
+                say("not restarting: the end of this attempt was not watched")
             return False
         try:
             self._recovery = self._recovery or _make_recovery(watcher, self._report)
             watcher.memory.workarounds = self._report.workarounds
             return self._recovery.try_again(watcher, status)
         except Exception as error:  # noqa: BLE001 - the job's status and the report must still get out
-            _complain(f"{_internal_error(error)}; not restarting")
+            say(f"{_internal_error(error)}; not restarting")
             return False
 
     def conclude(self, status: int) -> None:
@@ -124,9 +123,9 @@ class _Run:
     def _leave_the_cluster(self) -> None:
         if (watcher := self._watcher) and (membership := watcher.memory.membership):
             try:
-                membership.close(self._report, _complain, warned=watcher.warned_by is not None)
+                membership.close(self._report, say, warned=watcher.warned_by is not None)
             except Exception as error:  # noqa: BLE001 - the job's status and the report must still get out
-                _complain(_internal_error(error))
+                say(_internal_error(error))
 
     def _write_report(self) -> None:
         path = self._settings.report
@@ -138,7 +137,7 @@ class _Run:
         try:
             write_whole(path, to_json(self._report))
         except OSError as error:
-            _complain(f"the report could not be written to {path}: {error.strerror}")
+            say(f"the report could not be written to {path}: {error.strerror}")
 
 
 class _Watching:
@@ -181,7 +180,7 @@ class _Watching:
             self._child.server.close()
         if error and not self._complained:
             self._complained = True
-            _complain(f"{_internal_error(error)}; the job is no longer watched")
+            say(f"{_internal_error(error)}; the job is no longer watched")
 
     def finish(self) -> None:
         """Wait for the last words, unless the user will not. A scheduler repeats its SIGTERM without meaning haste."""
@@ -239,10 +238,3 @@ def _prepare_for_a_restart() -> None:
 def _internal_error(error: BaseException) -> str:
     frame = traceback.extract_tb(error.__traceback__)[-1]
     return f"internal error ({type(error).__name__}: {error}, at {os.path.basename(frame.filename)}:{frame.lineno})"
-
-
-def _complain(text: str) -> None:
-    from stallwart.terminal.text import printable
-
-    with contextlib.suppress(OSError, ValueError):
-        print(f"stallwart: {printable(text)}", file=sys.stderr, flush=True)

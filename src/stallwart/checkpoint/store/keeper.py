@@ -9,9 +9,10 @@ import os
 import socket
 import time
 
-from stallwart.checkpoint.notices import Warnings, say
+from stallwart.checkpoint.notices import Warnings
 from stallwart.checkpoint.store import snapshot, wire
 from stallwart.checkpoint.store.writer import Seat, Writer
+from stallwart.terminal.stderr import say
 
 
 def main(arguments: str) -> None:

@@ -8,7 +8,8 @@ import typer
 from stallwart.cli.options import require_place_for
 from stallwart.errors import UserError
 from stallwart.storage import write_whole
-from stallwart.terminal.text import printable, size
+from stallwart.terminal.stderr import say
+from stallwart.terminal.text import size
 
 
 def command(
@@ -51,7 +52,7 @@ def command(
         require_place_for("--output", file)
     report, warnings = make_report(run, file.name if file else "report.md", keep_names=keep_names)
     for warning in warnings:
-        print(f"stallwart: {printable(warning)}", file=sys.stderr)
+        say(warning)
     if file is None:
         sys.stdout.buffer.write(report)
         sys.stdout.buffer.flush()
@@ -60,4 +61,4 @@ def command(
         write_whole(file, report)
     except OSError as error:
         raise UserError(f"cannot write {file}: {error.strerror}") from None
-    print(f"stallwart: wrote {printable(str(file))} ({size(len(report))})", file=sys.stderr)
+    say(f"wrote {file} ({size(len(report))})")

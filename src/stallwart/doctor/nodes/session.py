@@ -1,7 +1,6 @@
 """`doctor --nodes` in one task, from its snapshot to its exit status."""
 
 import contextlib
-import sys
 from collections.abc import Callable
 
 from stallwart.diagnose.knowledge import Knowledge
@@ -13,7 +12,8 @@ from stallwart.doctor.nodes.tester import Tester
 from stallwart.evidence.fleet import Attendance, Fleet, fleet_of
 from stallwart.machine.interpreter import find_python
 from stallwart.machine.snapshot import take_snapshot
-from stallwart.terminal.text import duration, printable
+from stallwart.terminal.stderr import say
+from stallwart.terminal.text import duration
 
 
 def check_nodes(
@@ -31,10 +31,10 @@ def check_nodes(
         if not (seat.task and attendance):
             return report(fleet)
         if attendance.trouble:
-            _say(f"{seat.host} cannot use {attendance.folder}: {attendance.trouble}")
+            say(f"{seat.host} cannot use {attendance.folder}: {attendance.trouble}")
             return 3
         if len(fleet.nodes) < 2 and 0 in attendance.absent_tasks:
-            _say(f"{seat.host} met no other node in {attendance.folder} within {duration(agenda.wait)}. Is it shared?")
+            say(f"{seat.host} met no other node in {attendance.folder} within {duration(agenda.wait)}. Is it shared?")
             return 1
         return report(fleet)
 
@@ -52,11 +52,7 @@ def check_nodes(
         attendance = Attendance(folder=str(seat.folder.parent), waited=agenda.wait, trouble=str(trouble))
         return report_once(fleet_of(nodes, attendance))
     if seat.task in minutes.missed_tasks:
-        _say(f"{seat.host} came too late for the report; raise --wait")
+        say(f"{seat.host} came too late for the report; raise --wait")
     elif not reported and seat.task is None:
-        _say(f"{minutes.chair} has printed the report")
+        say(f"{minutes.chair} has printed the report")
     return minutes.status
-
-
-def _say(text: str) -> None:
-    print(f"stallwart: {printable(text)}", file=sys.stderr, flush=True)

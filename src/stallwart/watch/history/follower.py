@@ -16,6 +16,7 @@ from stallwart.history.records import RunRecord
 from stallwart.storage import Errand
 from stallwart.watch.followers import Follower, Run
 from stallwart.watch.history.tally import Tally
+from stallwart.watch.settings import is_trial
 
 if TYPE_CHECKING:
     from stallwart.evidence.bundle import Evidence
@@ -39,7 +40,7 @@ def follow(run: Run) -> Follower:
 class Recorder(Follower):
     def __init__(self, run: Run) -> None:
         self._run = run
-        self._is_trial = bool(run.environment.get("STALLWART_BISECT"))
+        self._is_trial = is_trial(run.environment)
         self._draft = Draft(run.command, working_directory(), run.environment)
         self._record = self._draft.begin(run.id, "trial" if self._is_trial else "run", run.began_at)
         self._record.outcome, self._record.writer = "running", own_mark()

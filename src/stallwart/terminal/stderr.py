@@ -1,0 +1,14 @@
+"""Stallwart's own lines on standard error."""
+
+import contextlib
+import sys
+
+from stallwart.terminal.text import printable
+
+
+def say(text: str, *, keep_lines: bool = False) -> None:
+    """A stream that is closed, full or missing costs only the line."""
+    with contextlib.suppress(OSError, ValueError):
+        if sys.stderr is not None:
+            sys.stderr.write(f"stallwart: {printable(text, keep_lines=keep_lines)}\n")
+            sys.stderr.flush()
