@@ -49,11 +49,6 @@ class Crew:
     def wait_for(self, *names):
         wait_until(lambda: all((self.bench.folder / name).exists() for name in names))
 
-    def summaries(self):
-        with contextlib.suppress(FileNotFoundError):
-            return [file.read_text() for file in self.folder.glob(".board/nodes/*")]
-        return []
-
     def wait_to_meet(self):
         def have_met():
             leads = [json.loads(file.read_bytes()) for file in self.folder.glob(".board/lead-*")]

@@ -10,7 +10,7 @@ from simulation import SimulatedJob
 
 from stallwart import shared_files
 from stallwart.cluster import exclusion
-from stallwart.cluster.messages import Judge, Summary, decode
+from stallwart.cluster.messages import Ended, Judge, Summary, decode
 from stallwart.cluster.sight import spans_of
 from stallwart.evidence.nodes import Wiring
 from stallwart.scheduler.placement import placement_of
@@ -77,6 +77,24 @@ def test_a_dead_node_is_named_even_if_it_led(job, dead):
     verdict = the_verdict(job, most_rounds=30, elapsed=1)
     assert (verdict.causes[0].id, verdict.culprit.host) == ("platform.node_lost", f"node000{dead}")
     assert verdict.culprit.rank is None
+
+
+def test_a_node_that_thaws_keeps_the_last_word_of_its_job_until_it_has_read_it(tmp_path):
+    job = SimulatedJob(tmp_path, 2)
+    leader, frozen = job.nodes
+    frozen.alive = False
+    stall(job)
+    verdict = the_verdict(job, most_rounds=30, elapsed=1)
+    leader.link.status.exit_status = 124
+    job.round()
+    job.round()
+    leader.link.start()
+    leader.link.leave()
+    for _ in range(5):  # its watcher is slow, while its link finds everyone gone and starts afresh
+        frozen.link.turn(0.2)
+    assert frozen.link.bulletin.job != leader.link.bulletin.job
+    assert [type(delivery.order) for delivery in frozen.link.inbox] == [Judge, Ended]
+    assert [each.incident for each in frozen.link.verdicts.values()] == [verdict]
 
 
 def test_a_node_that_falls_silent_at_work_is_not_given_up(job):

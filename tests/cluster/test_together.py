@@ -5,6 +5,7 @@ import shutil
 import signal
 import sys
 import textwrap
+import time
 from pathlib import Path
 
 import pytest
@@ -192,11 +193,13 @@ def test_a_node_that_never_joins_is_named(crew_on):
     assert outcomes[0].incident["headline"] == "Never joined: node rank 1"
 
 
-def test_a_task_that_has_finished_waits_for_one_that_starts_late(crew):
-    job = script(crew, "RANK and threading.Event().wait()")
-    crew.tasks(2, job, "--hang-timeout 2", env=(mpi := {"OMPI_COMM_WORLD_SIZE": "2"}), only=[0])
-    wait_until(lambda: any('"exit_status":0' in text for text in crew.summaries()))
-    crew.tasks(2, job, "--hang-timeout 2", env=mpi, only=[1])
+@pytest.mark.parametrize("env", [{"OMPI_COMM_WORLD_SIZE": "2"}, {}], ids=["tasks counted", "only ranks counted"])
+def test_a_task_that_has_finished_waits_for_one_that_starts_late(crew, env):
+    job = script(crew, 'RANK and threading.Event().wait()\ntime.sleep(0.5)\nPath("finished").touch()')
+    crew.tasks(2, job, "--hang-timeout 2", env=env, only=[0])
+    crew.wait_for("finished", "shared/.board/lead-1")
+    time.sleep(1)
+    crew.tasks(2, job, "--hang-timeout 2", env=env, only=[1])
     outcomes = crew.finish()
     assert crew.agreed(outcomes)[:4] == ("hang", "code.deadlock", 1, "<module>")
     assert [outcome.status for outcome in outcomes] == [0, 124]

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import get_args
 
 from stallwart.cluster.commission import Stood, commission, commission_earlier, holder
-from stallwart.cluster.job_pause import JobPause, count_absent, nodes_of
+from stallwart.cluster.job_pause import JobPause, is_anyone_missing, nodes_of
 from stallwart.cluster.messages import OWN, Cancelled, Ended, Judge, Scope, Trouble
 from stallwart.cluster.office import Office
 from stallwart.cluster.roll import Member
@@ -195,7 +195,7 @@ class Chair:
         restarts = all(member.status.restarts for member in members if member.present)
         # A quick task must not close the job before a slow one has joined. Only a short job ever waits for that.
         waiting_since = self._began if failed or restarts else self._run_began
-        is_early = count_absent(members) and time.monotonic() - waiting_since < _LATECOMER_SECONDS
+        is_early = is_anyone_missing(members) and time.monotonic() - waiting_since < _LATECOMER_SECONDS
         is_settled = not ((failed and untold) or is_early or office.awaits_verdict)
         if is_settled and (speaker := next((member for member in members if member.present), None)):
             office.order(Ended(speaker=speaker.name, failed=failed, may_restart=failed and restarts))

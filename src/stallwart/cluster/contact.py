@@ -13,7 +13,7 @@ class Contact:
     def __init__(self, link: Link, ties: Ties, say: Callable[[str], None]) -> None:
         self._link, self._ties, self._say = link, ties, say
         self._problem: str | None = None
-        self._said_alone = False
+        self._may_say_alone = True
 
     def say_what_has_changed(self) -> None:
         link, ties, host = self._link, self._ties, self._link.placement.host
@@ -30,8 +30,9 @@ class Contact:
             link.was_wiped = False
             self._say(f"the job's folder {link.folder} has vanished and was made anew; no node is blamed for it")
         is_alone = link.bulletin.members == 1 and ties.kind == "coupled" and ties.has_group and not problem
-        if is_alone and link.age > MEETING_SECONDS and not self._said_alone:
-            self._said_alone = True
+        self._may_say_alone &= link.bulletin.members == 1
+        if is_alone and link.age > MEETING_SECONDS and self._may_say_alone:
+            self._may_say_alone = False
             self._say(
                 f"no other node reports in {link.folder}, so {host} is watched alone. "
                 "Give every node one --job-dir on a file system that they share."

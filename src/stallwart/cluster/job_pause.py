@@ -22,6 +22,14 @@ def count_absent(members: list[Member]) -> int:
     return max(0, expected - len(members))
 
 
+def is_anyone_missing(members: list[Member]) -> bool:
+    """Where no launcher has said how many tasks there are, the ranks show it."""
+    if any(member.summary.tasks for member in members):
+        return count_absent(members) > 0
+    ranks = {rank for member in members for rank in member.status.ranks}
+    return len(ranks) < max((member.status.world_size or 0 for member in members), default=0)
+
+
 def nodes_of(members: list[Member], placement: Placement) -> Nodes:
     absent = count_absent(members)
     names = _absent_names(members, len(members) + absent, placement) if absent else []

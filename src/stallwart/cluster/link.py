@@ -64,6 +64,7 @@ class Link:
         self._orders: list[Order] = []
         self._fetched = self._beats = self._joined_at = 0
         self._is_over = False
+        self._judged_job: str | None = None
         self._leadership: Leadership | None = None
         self._leader: tuple[int, Pulse] | None = None
         self._error: str | None = None
@@ -184,10 +185,10 @@ class Link:
 
     def _take(self, bulletin: Bulletin) -> None:
         if bulletin.job != self.bulletin.job:  # what was ordered before we came is not meant for us
-            self._fetched, self._orders = bulletin.orders, []
-            self.inbox.clear()
-            self.verdicts.clear()
-            self._joined_at = bulletin.orders
+            if not self._is_over:  # else they are the last word of our job, which a node that thaws has yet to read
+                self.inbox.clear()
+            self._fetched = self._joined_at = bulletin.orders
+            self._orders, self._is_over = [], False
         self.bulletin = structs.replace(bulletin)
         if bulletin.job and bulletin.coupled and bulletin.members > 1:
             self._run.shared_folder = self.folder / f"run-{bulletin.job}"
@@ -223,6 +224,8 @@ class Link:
         job = self.bulletin.job
         while job and self._fetched < self.bulletin.orders and (order := self._board.order(job, self._fetched + 1)):
             delivery = Delivery(self._fetched + 1, order)
+            if isinstance(order, Judge) and self._judged_job != job:  # each job numbers its verdicts anew
+                self._judged_job, self.verdicts = job, {}
             if isinstance(order, Judge) and order.speaker == self.name:
                 delivery.dossier = self._board.take_dossier(job, order.verdict, self.name)
             self._fetched += 1

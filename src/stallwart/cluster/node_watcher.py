@@ -237,7 +237,7 @@ class NodeWatcher(Watcher):
         link, expects_peers = self.link, self.membership.placement.distributed
         while expects_peers and link.age < MEETING_SECONDS and not (self.cancelled_by or link.problem):
             self._status.publish(None, None)
-            if link.bulletin.coupled or self._is_apart:
+            if self.in_company or self._is_apart or (link.bulletin.coupled and self.membership.ties.has_group):
                 return
             time.sleep(_POLL_SECONDS)
 
