@@ -196,14 +196,26 @@ def test_a_node_that_never_joins_is_named(crew_on):
 @pytest.mark.parametrize("env", [{"OMPI_COMM_WORLD_SIZE": "2"}, {}], ids=["tasks counted", "only ranks counted"])
 def test_a_task_that_has_finished_waits_for_one_that_starts_late(crew, env):
     job = script(crew, 'RANK and threading.Event().wait()\ntime.sleep(0.5)\nPath("finished").touch()')
-    crew.tasks(2, job, "--hang-timeout 2", env=env, only=[0])
+    crew.tasks(2, job, "--hang-timeout 6", env=env, only=[0])
     crew.wait_for("finished", "shared/.board/lead-1")
     time.sleep(1)
-    crew.tasks(2, job, "--hang-timeout 2", env=env, only=[1])
+    crew.tasks(2, job, "--hang-timeout 6", env=env, only=[1])
     outcomes = crew.finish()
     assert crew.agreed(outcomes)[:4] == ("hang", "code.deadlock", 1, "<module>")
     assert [outcome.status for outcome in outcomes] == [0, 124]
     assert "last worked" not in crew.output()
+
+
+def test_a_task_that_starts_after_the_verdict_gets_it_and_is_restarted_with_the_rest(crew):
+    job = script(crew, 'assert RANK or ATTEMPT > 1\nwork_until("go")')
+    crew.tasks(3, job, "--max-restarts 1", only=[0, 1])
+    wait_until(lambda: "--- stallwart" in crew.output())
+    crew.tasks(3, job, "--max-restarts 1", only=[2])
+    crew.wait_to_meet()
+    (crew.bench.folder / "go").touch()
+    outcomes = crew.finish()
+    assert crew.agreed(outcomes) == ("exception", "code.exception", 0, "<module>", "node0")
+    assert [(outcome.status, outcome.report["attempts"]) for outcome in outcomes] == [(0, 2)] * 3
 
 
 def test_a_stalled_or_removed_folder_stops_and_blames_nobody(crew):

@@ -34,6 +34,8 @@ class Chair:
         self._pause: JobPause | None = None
         self._stood: Stood | None = None
         self._said: set[str] = set()
+        self._addressed: set[str] = set()
+        """Who was there for our last order. Those who come later do not get it."""
         self._began = time.monotonic()
         self._run_began = self._began - max(0, time.time() - run.began_at)
 
@@ -55,6 +57,8 @@ class Chair:
             self._consider(troubled)
         if not any(member.running for member in members):
             self._conclude(troubled)
+        if office.bulletin.orders > orders:
+            self._addressed = {member.name for member in members}
         return office.is_asking or bool(office.awaits_verdict) or not any(member.running for member in members)
 
     def _consider(self, troubled: list[Member]) -> None:
@@ -114,7 +118,8 @@ class Chair:
         older_than, scope = self._what_to_stop(min(map(_time, troubled)))
         if verdict := max(_trouble(member).verdict for member in troubled):
             last = self._office.last(Judge)
-            if _SCOPES.index(scope) > _SCOPES.index(last.stop if last else "nothing"):
+            has_newcomer = self._addressed and any(m.present and m.name not in self._addressed for m in self._members)
+            if has_newcomer or _SCOPES.index(scope) > _SCOPES.index(last.stop if last else "nothing"):
                 self._office.order(Judge(verdict=verdict, stop=scope, older_than=older_than))
             return
         if scope == "nothing" and all(_trouble(member).minor for member in troubled):

@@ -68,7 +68,7 @@ class Link:
         self._leadership: Leadership | None = None
         self._leader: tuple[int, Pulse] | None = None
         self._error: str | None = None
-        self._trying_since: float | None = None
+        self._turn_due_at: float | None = None
         self._began = self._up_to_date_at = self._reported_at = time.monotonic()
         self._reported: object = None
         self._wake = threading.Event()
@@ -88,9 +88,8 @@ class Link:
     @property
     def problem(self) -> str | None:
         """Why the job's folder cannot be relied on."""
-        if self._trying_since is None or time.monotonic() - self._trying_since < _STALLED_SECONDS + 3 * self._interval:
-            return None
-        return self._error or "it does not answer"
+        due_at = self._turn_due_at
+        return None if due_at is None or time.monotonic() < due_at else self._error or "it does not answer"
 
     def publish(self, status: Status, sight: bytes | None, tempo: Tempo) -> None:
         is_news = (tempo, _news(status)) != (self._tempo, _news(self.status))
@@ -128,11 +127,11 @@ class Link:
         while True:
             self._wake.clear()
             began, is_last = time.monotonic(), self.status.left
-            self._trying_since = self._trying_since or began
+            self._turn_due_at = self._turn_due_at or began + _STALLED_SECONDS + 3 * self._interval
             try:
                 # Time in which we were suspended or stalled ourselves is no silence of the others.
                 self.turn(min(began - turned_at, 1 + 2 * self._interval) if self._error is None else 0)
-                self._trying_since = self._error = None
+                self._turn_due_at = self._error = None
                 if is_last:
                     self._say_farewell()
             except OSError as error:
@@ -190,7 +189,9 @@ class Link:
             self._fetched = self._joined_at = bulletin.orders
             self._orders, self._is_over = [], False
         self.bulletin = structs.replace(bulletin)
-        if bulletin.job and bulletin.coupled and bulletin.members > 1:
+        if bulletin.coupled and self.status.ties == "coupled" and not (self.leads or bulletin.resigned):
+            self.bulletin.members = max(2, bulletin.members)  # the leader counts a newcomer only a beat later
+        if bulletin.job and bulletin.coupled and self.bulletin.members > 1:
             self._run.shared_folder = self.folder / f"run-{bulletin.job}"
 
     def _report(self) -> None:

@@ -228,6 +228,8 @@ class NodeWatcher(Watcher):
                 self._end_leftovers(grace=GRACE_SECONDS if self.cancelled_by else 0.3)
             if self._see_it_through(status or int(failed)):
                 return
+        else:
+            self._status.publish(None, self.cancelled_by)  # others may come to count this node after it has gone
         if not (self._verdict[0] and self.scribe.incidents):
             self._contact.say_what_has_changed()
             self._say_last_words()
