@@ -47,7 +47,7 @@ def test_the_file_can_be_named_or_switched_off(configured, tmp_path):
     assert configured("max-restarts = 1", CONFIG=str(other)).max_restarts == 2
     assert configured("max-restarts = 1", {"config": str(other)}, CONFIG="").max_restarts == 2
     assert configured("max-restarts = 1", CONFIG="") == Settings()
-    assert configured("max-restarts = 1", BISECT="", WARN_ONLY="1") == Settings()
+    assert configured("max-restarts = 1", BISECT="somewhere", WARN_ONLY="1") == Settings()
 
 
 def test_a_standing_preference_yields_to_what_is_asked_for_now(configured):
