@@ -127,7 +127,8 @@ def test_the_archive_gives_the_same_diagnosis_packed_and_unpacked(tmp_path, name
     save_incident(tmp_path / "job" / "incident-1", stored_evidence("device-assert"), "Xid 79", detected_at=1.0)
     incident = save_incident(tmp_path / "job" / "incident-2", evidence)
     (archive := tmp_path / f"a{ending}").write_bytes(report(tmp_path / "job", archive.name))
-    shutil.unpack_archive(archive, tmp_path / "unpacked", **({} if ending == ".zip" else {"filter": "data"}))
+    has_filter = ending != ".zip" and hasattr(tarfile, "data_filter")
+    shutil.unpack_archive(archive, tmp_path / "unpacked", **({"filter": "data"} if has_filter else {}))
     assert verdict(explained(archive)) == verdict(explained(tmp_path / "unpacked")) == verdict(incident)
     assert explained(archive).culprit is None or explained(archive).culprit.host != host
 
