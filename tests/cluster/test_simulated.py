@@ -51,6 +51,14 @@ def test_nothing_stops_while_one_rank_works(job):
     assert "rank 19 on node0002, which is computing" in job.nodes[0].link.notices[0]
 
 
+@pytest.mark.parametrize(("seconds", "urgent"), [(100, False), (298, True)])
+def test_the_nodes_beat_faster_just_before_the_time_out(job, seconds, urgent):
+    stall(job, "deadlock", 19, seconds=seconds)
+    job.round()
+    job.round()
+    assert [node.link.bulletin.urgent for node in job.nodes] == [urgent] * 4
+
+
 def test_one_node_that_only_warns_keeps_all_from_being_stopped(job):
     stall(job, "deadlock", 19)
     job.nodes[3].stall(warn_only=True)

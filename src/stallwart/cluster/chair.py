@@ -59,7 +59,9 @@ class Chair:
             self._conclude(troubled)
         if office.bulletin.orders > orders:
             self._addressed = {member.name for member in members}
-        return office.is_asking or bool(office.awaits_verdict) or not any(member.running for member in members)
+        is_nearly_due = office.bulletin.idle and self._pause is not None and self._pause.is_nearly_due
+        is_judging = is_nearly_due or office.is_asking or bool(office.awaits_verdict)
+        return is_judging or not any(member.running for member in members)
 
     def _consider(self, troubled: list[Member]) -> None:
         if all(member.status.cancelled_by for member in self._members if member.present):

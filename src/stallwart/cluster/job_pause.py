@@ -15,6 +15,7 @@ from stallwart.watch.settings import Settings
 
 _MOST_ABSENT_NAMED = 64
 _LAST_LOOK_SECONDS = 5.0
+_RUN_UP_SECONDS = 2.5
 
 
 def count_absent(members: list[Member]) -> int:
@@ -93,6 +94,11 @@ class JobPause(Pause):
     def is_idle(self) -> bool:
         standstill = self.standstill
         return standstill is not None and not (standstill.working or standstill.excuse or standstill.out_of_sight)
+
+    @property
+    def is_nearly_due(self) -> bool:
+        """The nodes then beat faster, so that the last questions add little to the time-out."""
+        return self.hang_timeout - self.idle_for < _RUN_UP_SECONDS
 
     @property
     def deserved_a_notice(self) -> bool:
