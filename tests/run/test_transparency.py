@@ -273,6 +273,20 @@ def test_pruning_spares_a_run_that_goes_on_and_an_old_one_with_a_new_incident(be
     assert [folder for folder in ended if folder.exists()] == ended[:99]
 
 
+def test_a_signal_from_slurm_that_reaches_the_job_first_is_no_incident(bench):
+    job = bench.script("""
+        import os, signal, time
+        supervisor = os.getppid()
+        time.sleep(1.5)
+        if os.fork():
+            os.kill(os.getpid(), signal.SIGTERM)
+        time.sleep(0.3)
+        os.kill(supervisor, signal.SIGTERM)
+    """)
+    outcome = bench.run(job, env={"SLURM_JOB_ID": "7", "PATH": str(bench.folder)})
+    assert (outcome.report["cancelled_by"], outcome.report["incidents"]) == ("SIGTERM", [])
+
+
 def test_the_jobs_text_stays_text_in_the_summary(bench):
     job = bench.script(r"""
         import sys

@@ -12,6 +12,7 @@ from stallwart.watch.relay import Relay
 from stallwart.watch.stage import Stage
 
 ATTEMPT_VARIABLE = "STALLWART_ATTEMPT"
+_OWN_SIGNAL_SECONDS = 1.5
 
 
 class Child:
@@ -44,7 +45,7 @@ class Child:
 
     def wait(self, abandoned: threading.Event) -> None:
         """Pass signals on until the command ends, or until it is `abandoned` as one that will not die."""
-        while not self._collect() and not abandoned.is_set():
+        while not self._collect(abandoned) and not abandoned.is_set():
             received = signals.wait_for(signals.HANDLED, 0.5)
             if received and received.si_signo != signal.SIGCHLD:
                 self._pass_on(received)
@@ -63,7 +64,7 @@ class Child:
         else:
             self._forwarder.forward(received)
 
-    def _collect(self) -> bool:
+    def _collect(self, abandoned: threading.Event) -> bool:
         pid, status = os.waitpid(self.pid, os.WNOHANG | os.WUNTRACED)
         if pid and os.WIFSTOPPED(status):
             if os.WSTOPSIG(status) in signals.JOB_CONTROL:
@@ -74,8 +75,17 @@ class Child:
             self.note_pending_signals()
             self.raw_status = os.waitstatus_to_exitcode(status)
             self.status = self.raw_status if self.raw_status >= 0 else 128 - self.raw_status
+            if "SLURM_JOB_ID" in self.environment and self.status - 128 in signals.CANCELLING:
+                self._await_own_signal(abandoned)
             self.ended.set()
         return self.ended.is_set()
+
+    def _await_own_signal(self, abandoned: threading.Event) -> None:
+        """Slurm signals one process after another, so the command may have died before our turn has come."""
+        ended_at = time.monotonic()
+        while not (self.cancellation or abandoned.wait(0.02)) and time.monotonic() < ended_at + _OWN_SIGNAL_SECONDS:
+            if self.note_pending_signals() and self.cancellation:
+                self.cancellation = self.cancellation[0], ended_at
 
     def note_pending_signals(self) -> bool:
         """Ctrl-C can end the job before we have seen our own copy of it. Say whether a signal to end has come."""
