@@ -51,7 +51,7 @@ def test_a_dead_job_is_ended_with_no_option_set(crew, scene, symptom, cause, fun
     outcomes = crew.finish()
     assert crew.agreed(outcomes) == (symptom, cause, 1, function, "node1")
     assert all(outcome.status for outcome in outcomes)
-    assert not crew.bench.processes()
+    assert not crew.bench.leftovers()
 
 
 @pytest.mark.gpu

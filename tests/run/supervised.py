@@ -111,9 +111,7 @@ class Bench:
 
     def finish(self, process):
         status = process.wait(180)
-        end = time.monotonic() + 2  # Stallwart's own helpers end a moment after it
-        while (leftovers := self.processes()) and time.monotonic() < end:
-            time.sleep(0.05)
+        leftovers = self.leftovers()
         report = json.loads(self.read("report.json") or "{}")
         return Outcome(status, self.read("stdout"), self.read("stderr"), report, leftovers)
 
@@ -125,6 +123,12 @@ class Bench:
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error):
                 found += [process] if process.environ().get("TEST_BENCH") == str(self.folder) else []
+        return found
+
+    def leftovers(self):
+        end = time.monotonic() + 2  # the relay's standby ends a moment after the supervisor
+        while (found := self.processes()) and time.monotonic() < end:
+            time.sleep(0.05)
         return found
 
     def clear(self):

@@ -1,6 +1,5 @@
 """The one gateway to NVML. A sick GPU hangs its checker, so every call runs in a child that a deadline can abandon."""
 
-import contextlib
 import json
 import os
 import select
@@ -13,6 +12,7 @@ from typing import Literal, TypeVar
 import msgspec
 
 from stallwart.evidence.gpu import GpuIdentity, GpuProcess, GpuSample, XidEvent
+from stallwart.machine.helpers import end_helper, start_helper
 
 T = TypeVar("T")
 DEADLINE = 5.0
@@ -76,9 +76,7 @@ class Nvml:
     def close(self) -> None:
         worker, self._worker = self._worker, None
         if worker:
-            worker.kill()
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                worker.wait(0.2)  # one that is stuck in the driver cannot be waited for
+            end_helper(worker)
             for pipe in (worker.stdin, worker.stdout):
                 if pipe:
                     pipe.close()
@@ -106,12 +104,11 @@ class Nvml:
 
 
 def _start_worker() -> "subprocess.Popen[bytes]":
-    return subprocess.Popen(
+    return start_helper(
         [sys.executable, "-m", "stallwart.machine.nvml_worker"],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL,
         bufsize=0,
         cwd=Path(sys.executable).anchor,  # -m imports from the working directory, which is the user's
-        start_new_session=True,  # out of the way of Ctrl-C and Ctrl-Z
     )

@@ -35,7 +35,7 @@ class Telemetry:
         """Sample until closed. Meant for a thread of its own."""
         self._wanted.wait(delay)
         try:
-            self.gpus = self._nvml.gpus(_DEADLINE)
+            self.gpus = [] if self._closed else self._nvml.gpus(_DEADLINE)
             while self.gpus and not self._closed:
                 self._wanted.clear()
                 self._sample()

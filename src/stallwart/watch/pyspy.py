@@ -1,6 +1,5 @@
 """Stacks from outside, through py-spy under a deadline."""
 
-import contextlib
 import os
 import shutil
 import subprocess
@@ -12,6 +11,7 @@ import msgspec
 from msgspec import Struct
 
 from stallwart.evidence.job import Frame
+from stallwart.machine.helpers import end_helper, start_helper
 from stallwart.probe.stacks import MOST_FRAMES
 
 DEADLINE = 8.0
@@ -61,18 +61,14 @@ def dump(pid: int, *, native: bool, pause: bool = True, with_locals: bool = Fals
     options = ["--native"] if native else [] if pause else ["--nonblocking"]
     command = [program, "dump", "--json", "--pid", str(pid), *options, *(["--locals"] if with_locals else [])]
     try:
-        spy = subprocess.Popen(
-            command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.PIPE, start_new_session=True
-        )
+        spy = start_helper(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
     except OSError as error:
         return Dump(problem=f"py-spy did not start: {error.strerror}")
     try:
         output, errors = spy.communicate(timeout=DEADLINE)
         return _parse(pid, msgspec.json.decode(output, type=list[_Trace]))
     except subprocess.TimeoutExpired:
-        spy.kill()  # the kernel lets the target go on
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            spy.communicate(timeout=0.5)
+        end_helper(spy)  # the kernel lets the target go on
         return Dump(problem=f"py-spy did not answer within {DEADLINE:g} s")
     except msgspec.MsgspecError:
         text = errors.decode(errors="replace")

@@ -1,6 +1,5 @@
 """Takes the snapshot of the machine in a child, so that neither its time nor its memory is the supervisor's."""
 
-import contextlib
 import os
 import subprocess
 import sys
@@ -10,6 +9,7 @@ import msgspec
 from msgspec import Struct, structs
 
 from stallwart.findings import Finding
+from stallwart.machine.helpers import end_helper, start_helper
 
 if TYPE_CHECKING:
     from stallwart.evidence.machine import Machine
@@ -43,21 +43,15 @@ def survey(request: Request) -> Survey | None:
     # With -c, the working directory would come first on the path; the snapshot still needs to be taken in it.
     code = "import sys; del sys.path[0]; from stallwart.watch.survey import _main; _main()"
     try:
-        child = subprocess.Popen(
-            [sys.executable, "-c", code],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            start_new_session=True,
+        child = start_helper(
+            [sys.executable, "-c", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
         )
     except OSError:
         return None
     try:
         return msgspec.json.decode(child.communicate(question, timeout=request.nvml_deadline + 3)[0], type=Survey)
     except subprocess.TimeoutExpired:
-        child.kill()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            child.communicate(timeout=0.2)
+        end_helper(child)
     except msgspec.MsgspecError:
         pass
     return None

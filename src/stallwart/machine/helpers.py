@@ -1,0 +1,54 @@
+"""The child processes that answer our questions. None outlives the command, whichever thread has started it."""
+
+import atexit
+import contextlib
+import errno
+import os
+import subprocess
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+_DYING_SECONDS = 0.2
+"""One that is stuck in the driver cannot be waited for."""
+
+_running: "set[subprocess.Popen[bytes]]" = set()
+_starting = threading.Lock()
+_leaving = threading.Event()
+
+
+def start_helper(command: Sequence[str], **options: Any) -> "subprocess.Popen[bytes]":
+    """Like Popen, in a session of its own: out of the way of Ctrl-C and Ctrl-Z."""
+    with _starting:
+        if _leaving.is_set():
+            raise OSError(errno.ECANCELED, os.strerror(errno.ECANCELED))
+        _running.difference_update([helper for helper in list(_running) if helper.returncode is not None])
+        helper = subprocess.Popen(command, start_new_session=True, **options)
+        _running.add(helper)
+        return helper
+
+
+def end_helper(helper: "subprocess.Popen[bytes]") -> None:
+    """Kill it, and whatever it has started."""
+    if helper.poll() is None:
+        import psutil
+
+        family = []
+        with contextlib.suppress(psutil.Error):
+            family = psutil.Process(helper.pid).children(recursive=True)
+        helper.kill()
+        for process in family:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            helper.wait(_DYING_SECONDS)
+    _running.discard(helper)
+
+
+@atexit.register
+def _end_all() -> None:
+    _leaving.set()
+    if _starting.acquire(timeout=_DYING_SECONDS):  # a start may hang on a stalled mount
+        _starting.release()
+    for helper in list(_running):
+        end_helper(helper)

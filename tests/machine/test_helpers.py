@@ -1,0 +1,46 @@
+"""No helper outlives the command that has asked it something."""
+
+import psutil
+from supervised import wait_until
+
+from stallwart.machine.helpers import end_helper, start_helper
+from stallwart.watch.gpus import Telemetry
+
+
+def test_a_survey_that_is_under_way_ends_with_the_program(bench):
+    program = bench.script("""
+        import threading, time, psutil
+        from stallwart.watch.survey import Request, survey
+        needs = {"uses_gpu": False, "several_gpus": False, "nvml_deadline": 600}
+        request = Request(environment={}, command=[], own_pids=set(), **needs)
+        threading.Thread(target=survey, args=(request,), daemon=True).start()
+        while not (helpers := [each for each in psutil.Process().children() if "-c" in each.cmdline()]):
+            time.sleep(0.001)
+        helpers[0].suspend()  # so that it cannot end by itself
+    """)
+    outcome = bench.finish(bench.start(program))
+    assert (outcome.status, outcome.stderr, outcome.leftovers) == (0, "", [])
+
+
+def test_none_is_started_once_the_program_is_leaving(bench):
+    program = bench.script("""
+        import atexit, os
+        atexit.register(lambda: print(dump(os.getpid(), native=False).problem))  # the first to register runs last
+        from stallwart.watch.pyspy import dump
+    """)
+    assert bench.finish(bench.start(program)).stdout == "py-spy did not start: Operation canceled\n"
+
+
+def test_a_helper_takes_its_own_children_along(bench):
+    helper = start_helper(["sh", "-c", "setsid sleep 600 & wait"], env=bench.environment())
+    wait_until(psutil.Process(helper.pid).children)
+    end_helper(helper)
+    assert bench.leftovers() == []
+
+
+def test_telemetry_that_is_closed_before_its_first_sample_asks_nothing(fake_nvml):
+    fake_nvml(gpus=[{"GetUUID": "GPU-aaaa"}])
+    telemetry = Telemetry()
+    telemetry.close()
+    telemetry.follow(delay=60)
+    assert (telemetry.gpus, telemetry.failure) == ([], None)
