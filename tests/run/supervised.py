@@ -1,6 +1,7 @@
 """Runs real jobs under `stallwart run`, and checks that none leaves a process behind."""
 
 import contextlib
+import itertools
 import json
 import os
 import socket
@@ -17,12 +18,16 @@ JOBS = Path(__file__).with_name("jobs")
 STALLWART = [sys.executable, "-m", "stallwart"]
 JOB_PYTHON = os.environ.get("STALLWART_TEST_PYTHON", sys.executable)
 """The drills can run on another Python with another PyTorch."""
+_FIRST_PORT = 10_000 + 500 * (int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]) % 38)
+_turns = itertools.count(os.getpid())  # two runs at once begin apart
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return str(probe.getsockname()[1])
+    """Below the kernel's own range: one from there could go to another test's socket before the job has bound it."""
+    while True:
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", port := _FIRST_PORT + next(_turns) % 500))
+            return str(port)
 
 
 def torchrun(ranks, *options):
