@@ -70,6 +70,7 @@ class Observer:
 
     def look(self, *, thorough: set[int] | None = None, may_interrupt: bool = False) -> Look:
         """Look at every thread. The processes in `thorough` are also read at some cost to them."""
+        closely = thorough is not None
         self.tree.refresh()
         alive = {member.pid: member for member in self.tree.alive()}
         measured = self._measure(list(alive.values()))
@@ -81,14 +82,13 @@ class Observer:
                 for pid, member in alive.items()
                 if pid in measured and measured[pid].threads[0].state not in "Tt"
             ]
-            self._listener.ask(list(alive.values()), awake, with_stacks=thorough is not None, patience=_ANSWER_SECONDS)
+            self._listener.ask(list(alive.values()), awake, with_stacks=closely, patience=_ANSWER_SECONDS)
         look = self.glance()
         pairs = [(alive[p.pid], p) for p in look.processes if p.ending is None and p.pid in measured]
         for member, process in pairs:
             self._add_measurement(member, process, measured[process.pid])
-        self.stacks.fill(
-            [pair for pair in pairs if pair[1].python], thorough=thorough or set(), may_interrupt=may_interrupt
-        )
+        pythons = [pair for pair in pairs if pair[1].python]
+        self.stacks.fill(pythons, thorough=thorough or set(), may_interrupt=may_interrupt, closely=closely)
         for _, process in pairs:
             for thread in process.threads[1:]:
                 if thread.stack:

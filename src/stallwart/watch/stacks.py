@@ -10,6 +10,7 @@ from stallwart.diagnose.job.frames import python_frames
 from stallwart.evidence.job import Frame, Process, Thread
 from stallwart.watch import pyspy
 from stallwart.watch.listener import Listener
+from stallwart.watch.procfs import Counters
 from stallwart.watch.source import with_code
 from stallwart.watch.threads import Meter
 from stallwart.watch.tree import Member
@@ -26,6 +27,8 @@ class _Known:
 
     dump: pyspy.Dump = field(default_factory=pyspy.Dump)
     dumped_at: float = float("-inf")
+    totals: dict[int, Counters | None] = field(default_factory=dict)
+    """What each thread in the dump had consumed by then."""
     native: dict[int, list[Frame]] = field(default_factory=dict)
     foreign: dict[int, list[Frame]] = field(default_factory=dict)
     """The Python frames of threads that the probe cannot name, from the same dump."""
@@ -47,15 +50,19 @@ class StackReader:
     def forget(self) -> None:
         self._known.clear()
 
-    def fill(self, pairs: list[tuple[Member, Process]], *, thorough: set[int], may_interrupt: bool) -> None:
+    def fill(
+        self, pairs: list[tuple[Member, Process]], *, thorough: set[int], may_interrupt: bool, closely: bool = False
+    ) -> None:
         """Give the threads of these Python processes their stacks; those in `thorough` get native frames as well."""
         self._known = {member.pid: self._known.get(member.pid) or _Known() for member, _ in pairs}
         silent = [(member, process) for member, process in pairs if not (member.report and member.report.answer)]
-        due = [process for _, process in silent if may_interrupt or self._needs_dump(process, thorough)]
+        due = [p for _, p in silent if may_interrupt or self._needs_dump(p, thorough) or self._has_moved(p, closely)]
         self._each(self._dump, sorted(due, key=lambda process: process.rank is None))
         self._use_faulthandler(
             [(m, p) for m, p in silent if p in due and not self._known[p.pid].dump.stacks], may_interrupt
         )
+        for known in (self._known[process.pid] for process in due):
+            known.totals = {tid: self._meter.totals(tid) for tid in known.dump.stacks}
         for member, process in pairs:
             self._apply_python_stacks(member, process)
         self._each(self._dump_native, [process for _, process in pairs if self._needs_native(process, thorough)])
@@ -84,6 +91,16 @@ class StackReader:
             or (age > self._meter.window and bool(process.threads[0].usage.wakeups))
             or (age > 1 and process.pid in thorough)
         )
+
+    def _has_moved(self, process: Process, closely: bool) -> bool:
+        """A dump of a thread that ran meanwhile may be torn, and one of a thread that has run since is out of date.
+
+        Pollers always have run, so an ordinary look waits for the thread to come to rest.
+        """
+        known = self._known[process.pid]
+        moved = {tid for tid, then in known.totals.items() if then != self._meter.totals(tid)}
+        resting = {thread.tid for thread in process.threads if not (thread.usage.wakeups or known.denied)}
+        return bool(moved if closely else moved & resting)
 
     def _dump(self, process: Process) -> None:
         known = self._known[process.pid]

@@ -53,6 +53,9 @@ class Meter:
     def window(self) -> float:
         return self._latest.time - self._baseline.time if self._baseline else 0.0
 
+    def totals(self, tid: int) -> procfs.Counters | None:
+        return self._latest.threads.get(tid)
+
     def forget(self) -> None:
         self._baseline = self._next_baseline = None
 

@@ -1,0 +1,53 @@
+"""Stacks that are read from outside are kept between looks, but never shown for a thread that has moved on."""
+
+import subprocess
+
+import psutil
+import pytest
+from supervised import wait_until
+
+from stallwart.watch import pyspy
+from stallwart.watch.gpus import Telemetry
+from stallwart.watch.observer import Observer
+from stallwart.watch.tree import Tree
+
+JOB = """
+    import os
+    def first(): os.write(1, b"first "), os.read(0, 1)
+    def second(): os.write(1, b"second"), os.read(0, 1)
+    first(), second()
+"""
+
+
+def wait_for_rest(bench, job, word):
+    wait_until(lambda: word in bench.read("stdout") and psutil.Process(job.pid).status() == psutil.STATUS_SLEEPING)
+
+
+def place(look):
+    return look.processes[0].threads[0].stack[-2].function
+
+
+@pytest.fixture
+def observer(bench):
+    """Of a job that was seen in `first`, and has since gone on to `second` at next to no cost."""
+    with bench.start(bench.script(JOB), stdin=subprocess.PIPE) as job:
+        wait_for_rest(bench, job, "first")
+        observer = Observer(Tree(job.pid), Telemetry(), None, None)
+        observer.set_baseline()
+        wait_until(lambda: place(observer.look()) == "first" and observer.meter.window > 0.3)
+        job.stdin.write(b"x")
+        job.stdin.flush()
+        wait_for_rest(bench, job, "second")
+        yield observer
+
+
+def test_a_close_look_shows_where_everyone_is_now(observer):
+    assert place(observer.look(thorough=set())) == "second"
+
+
+def test_a_thread_that_has_come_to_rest_is_read_once_more_and_then_left_alone(observer, monkeypatch):
+    observer.look()
+    observer.meter.restart()
+    assert place(observer.look()) == "second"
+    monkeypatch.setattr(pyspy, "dump", None)
+    assert place(observer.look()) == place(observer.look(thorough=set())) == "second"
