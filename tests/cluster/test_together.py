@@ -206,6 +206,13 @@ def test_a_task_that_has_finished_waits_for_one_that_starts_late(crew, env):
     assert "last worked" not in crew.output()
 
 
+def test_a_task_that_succeeds_at_once_is_not_taken_for_absent(crew):
+    crew.tasks(2, ["sh", "-c", '[ "$RANK" = 0 ] || exec sleep 600'], "--hang-timeout 6", env={"PMI_SIZE": "2"})
+    outcomes = crew.finish()
+    assert crew.agreed(outcomes)[:3] == ("hang", "code.deadlock", 1)
+    assert [outcome.status for outcome in outcomes] == [0, 124]
+
+
 def test_a_task_that_starts_after_the_verdict_gets_it_and_is_restarted_with_the_rest(crew):
     job = script(crew, 'assert RANK or ATTEMPT > 1\nwork_until("go")')
     crew.tasks(3, job, "--max-restarts 1", only=[0, 1])

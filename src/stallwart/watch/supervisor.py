@@ -157,7 +157,7 @@ class _Watching:
         self._thread.start()
 
     def _watch(self) -> None:
-        may_be_needed = self._memory or (self._settings.max_restarts and _is_in_a_cluster(self._followers.run))
+        may_be_needed = self._memory or _is_in_a_cluster(self._followers.run)
         if not may_be_needed and self._child.ended.wait(0.05) and self._child.status == 0:
             return
         from stallwart.watch.job import Job
