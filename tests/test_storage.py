@@ -1,7 +1,11 @@
 import os
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
-from stallwart.storage import write_whole
+import pytest
+
+from stallwart.storage import Errand, write_whole
 
 
 def test_writers_with_one_pid_do_not_spoil_each_other(tmp_path):
@@ -17,3 +21,16 @@ def test_the_longest_name_can_be_written(tmp_path):
     file = tmp_path / ("x" * os.pathconf(tmp_path, "PC_NAME_MAX"))
     write_whole(file, b"whole", durably=True)
     assert file.read_bytes() == b"whole"
+
+
+def test_an_errand_that_works_is_waited_for_and_one_that_is_blocked_is_not():
+    def work():
+        end = time.monotonic() + 1
+        while time.monotonic() < end:
+            time.sleep(0.001)
+        return "done"
+
+    assert Errand(work).result_unless_stalled(0.5) == "done"
+    with pytest.raises(TimeoutError, match=r"within 0\.1 s"):
+        Errand((released := threading.Event()).wait).result_unless_stalled(0.1)
+    released.set()

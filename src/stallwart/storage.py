@@ -4,6 +4,7 @@ import contextlib
 import errno
 import os
 import threading
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Generic, TypeVar
@@ -11,6 +12,8 @@ from typing import Generic, TypeVar
 import platformdirs
 
 Result = TypeVar("Result")
+_GLANCE_SECONDS = 0.05
+_MOST_SECONDS_AT_WORK = 5.0
 
 
 def state_home() -> Path:
@@ -79,5 +82,26 @@ class Errand(Generic[Result]):
         if self._error:
             raise self._error
         if not self._results:
-            raise TimeoutError(errno.ETIMEDOUT, f"the file system did not answer within {seconds:g} s")
+            raise _timed_out(seconds)
         return self._results[0]
+
+    def result_unless_stalled(self, seconds: float) -> Result:
+        """Like `result`, but time in which the thread works does not count: a busy host is no stalled file system."""
+        blocked_for, before, end = 0.0, self._time_on_a_core(), time.monotonic() + seconds + _MOST_SECONDS_AT_WORK
+        while not self.wait(_GLANCE_SECONDS):
+            now = self._time_on_a_core()
+            blocked_for += _GLANCE_SECONDS if now == before else 0
+            before = now
+            if blocked_for >= seconds or time.monotonic() >= end:
+                raise _timed_out(seconds)
+        return self.result()
+
+    def _time_on_a_core(self) -> bytes | None:
+        try:
+            return Path(f"/proc/self/task/{self._thread.native_id}/schedstat").read_bytes()
+        except OSError:
+            return None
+
+
+def _timed_out(seconds: float) -> TimeoutError:
+    return TimeoutError(errno.ETIMEDOUT, f"the file system did not answer within {seconds:g} s")

@@ -179,6 +179,14 @@ def test_the_last_good_run_of_this_host_is_compared_before_a_later_one_elsewhere
 
 
 @pytest.mark.parametrize(
+    ("before", "after", "said"),
+    [(OLD, OLD, "no change of the machine"), ({}, OLD, "is not known"), (OLD, {}, "is not known")],
+)
+def test_that_nothing_has_changed_is_said_only_if_both_runs_were_seen(before, after, said):
+    assert said in diagnosed([record(0, fingerprint=before), record(1, fingerprint=after, failure={})])[1]
+
+
+@pytest.mark.parametrize(
     ("fields", "worked"),
     [
         ({"outcome": "cancelled", "steps": 5000}, True),

@@ -93,6 +93,8 @@ class LastWorked(Struct, kw_only=True, omit_defaults=True):
     run: PastRun
     differences: list[Difference] = []
     """From that run to the present one, those that matter most first."""
+    compared: bool = True
+    """Without a fingerprint of both runs, the lack of differences says nothing."""
 
 
 class HistoryEvidence(Struct, kw_only=True, omit_defaults=True):

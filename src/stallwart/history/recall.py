@@ -27,7 +27,7 @@ def recall_in_time(unfinished: RunRecord, finish: Callable[[], RunRecord], stall
         return history
 
     try:
-        return Errand(work).result(_DEADLINE / 10 if stalled else _DEADLINE)
+        return Errand(work).result_unless_stalled(_DEADLINE / 10 if stalled else _DEADLINE)
     except (OSError, UserError) as error:
         present = PastRun(name="", job=unfinished.id, began_at=unfinished.began_at, outcome=unfinished.outcome)
         return HistoryEvidence(present=present, unread=getattr(error, "strerror", None) or str(error))
@@ -46,9 +46,14 @@ def recall(present: RunRecord, records: list[RunRecord]) -> HistoryEvidence:
         fingerprint=present.fingerprint,
         earlier=[past_run(record) for record in related],
         changes=[each for each in changes_on(present.host, [*others, present]) if each.time > since],
-        last_worked=LastWorked(run=past_run(worked), differences=compare(worked, present)) if worked else None,
+        last_worked=_compared(worked, present) if worked else None,
         utc_offset=time.localtime().tm_gmtoff,
     )
+
+
+def _compared(worked: RunRecord, present: RunRecord) -> LastWorked:
+    both_seen = bool(worked.fingerprint and present.fingerprint)
+    return LastWorked(run=past_run(worked), differences=compare(worked, present), compared=both_seen)
 
 
 def is_past_run(record: RunRecord) -> bool:

@@ -69,7 +69,7 @@ def save(record: RunRecord, patience: float = PATIENCE) -> None:
 
 def save_if_possible(record: RunRecord) -> None:
     with contextlib.suppress(OSError):
-        Errand(lambda: save(record, PATIENCE / 4)).result(PATIENCE)
+        Errand(lambda: save(record, PATIENCE / 4)).result_unless_stalled(PATIENCE)
 
 
 def _make_folder() -> None:

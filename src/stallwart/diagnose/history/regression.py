@@ -68,6 +68,9 @@ def assess_regression(
 
 def _note(worked: LastWorked, present: Event, notable: list[Difference], calendar: Calendar) -> str:
     opening = f"This command last worked on {calendar.day(worked.run.began_at)}"
+    if not worked.compared:
+        where = f", on {worked.run.host}" if worked.run.host != present.run.host else ""
+        return f"{opening}{where}; what has changed since is not known."
     changes = listed(map(describe, notable))
     if worked.run.host != present.run.host:
         differs = f"from there to here, {changes}" if notable else "nothing that matters is seen to differ here"

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import time
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from msgspec import structs
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
     from stallwart.watch.watcher import Watcher
 
 _LONGEST_INTERVAL = 60.0
-_DESCRIBE_SECONDS, _DEPOSIT_SECONDS, _DATABASE_SECONDS = 0.5, 1.0, 0.5
+_DESCRIBE_SECONDS, _DEPOSIT_SECONDS, _DATABASE_SECONDS = 0.5, 1.5, 0.5
 _LOCK_SECONDS = 0.05
 _STALLED_SECONDS = 3.0
 _MOST_INCIDENTS = 50
@@ -110,12 +111,16 @@ class Recorder(Follower):
         record.ended_at, record.exit_status, record.attempts = time.time(), report.exit_status, report.attempts
         record.seconds = record.seconds or record.ended_at - record.began_at
         patience = 0.1 if self._is_stalled else 1.0
+
+        def do(work: Callable[[], None], seconds: float) -> None:
+            Errand(work).result_unless_stalled(patience * seconds)
+
         with contextlib.suppress(OSError):
-            Errand(lambda: self._draft.describe(self._tally.sighting)).result(patience * _DESCRIBE_SECONDS)
+            do(lambda: self._draft.describe(self._tally.sighting), _DESCRIBE_SECONDS)
         record = self._draft.finish(record, None)
         with contextlib.suppress(OSError):
-            Errand(lambda: store.deposit(record)).result(patience * _DEPOSIT_SECONDS)
-            Errand(lambda: store.take_in(_LOCK_SECONDS, most=_MOST_TAKEN_IN)).result(patience * _DATABASE_SECONDS)
+            do(lambda: store.deposit(record), _DEPOSIT_SECONDS)
+            do(lambda: store.take_in(_LOCK_SECONDS, most=_MOST_TAKEN_IN), _DATABASE_SECONDS)
 
     def _snapshot(self, report: RunReport | None = None) -> RunRecord:
         self._record.written_at = max(time.time(), self._record.written_at + 0.001)
