@@ -15,7 +15,19 @@ from stallwart.diagnose.job.frames import location
 from stallwart.diagnose.job.standstill import analyse
 from stallwart.evidence.bundle import Evidence
 from stallwart.evidence.gpu import GpuIdentity, GpuSample
-from stallwart.evidence.job import Collective, Ending, Frame, Group, JobEvidence, Look, Process, Thread, Usage
+from stallwart.evidence.job import (
+    Collective,
+    Ending,
+    Error,
+    Frame,
+    Group,
+    JobEvidence,
+    Look,
+    Process,
+    Raised,
+    Thread,
+    Usage,
+)
 from stallwart.machine import cgroup
 from stallwart.probe.channel import to_json
 from stallwart.terminal.text import name_ranks, printable
@@ -215,6 +227,24 @@ def test_a_kill_is_read_beside_the_cgroups_counter(oom_kills, symptom, cause, co
     job = JobEvidence(host="node", occasion="failure", failed=True, look=look_at([killed]), oom_kills=oom_kills)
     diagnosis = diagnose(Evidence(job=job))
     assert (diagnosis.symptom, diagnosis.causes[0].id, diagnosis.causes[0].confidence) == (symptom, cause, confidence)
+
+
+@pytest.mark.parametrize(
+    ("error", "context", "culprit"),
+    [
+        ("DataLoader worker (pid 7) is killed by signal: Killed.", "ConnectionResetError: [Errno 104] reset", 1),
+        ("DataLoader worker (pid(s) 7) exited unexpectedly", "_queue.Empty: ", 1),
+        ("DataLoader worker (pid(s) 7) exited unexpectedly", "RuntimeError: Connection closed by peer [::1]:9", None),
+        ("the log could not be closed", "ConnectionResetError: [Errno 104] reset", None),
+    ],
+)
+def test_a_rank_whose_pipe_closed_because_it_lost_its_own_worker_is_no_victim(error, context, culprit):
+    kind, message = context.split(": ", 1)
+    chain = [Raised(type="RuntimeError", message=error), Raised(type=kind, message=message)]
+    rank = rank_in(None, 1, 2)
+    rank.errors, rank.ending = [Error(time=99, fate="fatal", chain=chain)], Ending(time=99, status=1)
+    diagnosis = diagnose(Evidence(job=JobEvidence(host="node", occasion="failure", failed=True, look=look_at([rank]))))
+    assert (diagnosis.culprit and diagnosis.culprit.rank) == culprit
 
 
 @pytest.mark.parametrize(

@@ -343,7 +343,9 @@ class Samples(Dataset):
             raise KeyError("no label")
         if index == STEP and self.fault == "loader_blocks":
             take_lock_twice()
-        if index == STEP and self.fault == "loader_is_killed":
+        if index == STEP + 1 and self.fault == "loader_is_killed":
+            while not Path("struck").exists():  # or the rank may be fetching this worker's last batch
+                time.sleep(0.05)
             os.kill(os.getpid(), signal.SIGKILL)
         if index == STEP and self.fault == "dataset_sleeps":
             time.sleep(3600)

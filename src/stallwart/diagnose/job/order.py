@@ -73,6 +73,8 @@ def read(failure: Failure, knowledge: Knowledge) -> Failure:
         links = [(link, read_error(f"{link.type}: {link.message}", source, knowledge)) for link in failure.error.chain]
         primary = [(link, reading) for link, reading in links if not reading.secondary]
         specific = [(link, reading) for link, reading in primary if reading.symptom != "exception"]
-        wraps_a_victim = links[-1][1].secondary
+        # A pipe that closed is explained by the loss of the process's own worker; a lost peer is not.
+        is_explained = links[-1][1].symptom == "exception" and any("worker_lost" in each.tags for _, each in primary)
+        wraps_a_victim = links[-1][1].secondary and not is_explained
         failure.raised, failure.reading = links[-1] if wraps_a_victim else (specific[::-1] or primary)[0]
     return failure
