@@ -1,10 +1,15 @@
 """No helper outlives the command that has asked it something."""
 
+import subprocess
+import sys
+
 import psutil
+import pytest
 from supervised import wait_until
 
 from stallwart.machine.helpers import end_helper, start_helper
 from stallwart.watch.gpus import Telemetry
+from stallwart.watch.survey import _answer
 
 
 def test_a_survey_that_is_under_way_ends_with_the_program(bench):
@@ -20,6 +25,19 @@ def test_a_survey_that_is_under_way_ends_with_the_program(bench):
     """)
     outcome = bench.finish(bench.start(program))
     assert (outcome.status, outcome.stderr, outcome.leftovers) == (0, "", [])
+
+
+def test_a_survey_gets_more_time_while_it_works_and_none_while_it_is_blocked():
+    def answer(code):
+        helper = start_helper([sys.executable, "-c", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        try:
+            return _answer(helper, b"", deadline=1.1)
+        finally:
+            end_helper(helper)
+
+    assert answer("import time\nend = time.time() + 1.5\nwhile time.time() < end: pass\nprint(1)") == b"1\n"
+    with pytest.raises(subprocess.TimeoutExpired):
+        answer("import time; time.sleep(7); print(1)")
 
 
 def test_none_is_started_once_the_program_is_leaving(bench):

@@ -6,6 +6,8 @@ import time
 import pytest
 from supervised import build_library, wait_until
 
+from stallwart.history import store
+
 pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler for the stand-in driver")
 
 DRIVER = '#include <unistd.h>\nint cuStreamSynchronize(void) { while (access("done", F_OK)); return 0; }'
@@ -65,7 +67,7 @@ def test_the_same_wait_is_left_alone_while_its_gpu_computes(bench, fake_nvml, st
 def test_an_xid_counts_only_on_the_jobs_own_gpu(bench, fake_nvml, start, faulty):
     fake_nvml(gpus=[card(0), card(1)], xids=[{"gpu": faulty, "xid": 79}])
     process = start(FAULTS)
-    time.sleep(5)
+    wait_until(lambda: any(record.gpus for record in store.list_runs()))  # it has been seen on its GPU
     (bench.folder / "done").touch()
     incident = bench.finish(process).incident
     assert (incident["symptom"], incident["culprit"]["gpu"]) == ("cuda_fault", "GPU-11")

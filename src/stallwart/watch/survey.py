@@ -1,5 +1,6 @@
 """Takes the snapshot of the machine in a child, so that neither its time nor its memory is the supervisor's."""
 
+import contextlib
 import os
 import subprocess
 import sys
@@ -10,9 +11,12 @@ from msgspec import Struct, structs
 
 from stallwart.findings import Finding
 from stallwart.machine.helpers import end_helper, start_helper
+from stallwart.watch import procfs
 
 if TYPE_CHECKING:
     from stallwart.evidence.machine import Machine
+
+_MOST_EXTRA_SECONDS = 8
 
 
 class Request(Struct, kw_only=True):
@@ -49,12 +53,26 @@ def survey(request: Request) -> Survey | None:
     except OSError:
         return None
     try:
-        return msgspec.json.decode(child.communicate(question, timeout=request.nvml_deadline + 3)[0], type=Survey)
+        return msgspec.json.decode(_answer(child, question, request.nvml_deadline + 3), type=Survey)
     except subprocess.TimeoutExpired:
         end_helper(child)
     except msgspec.MsgspecError:
         pass
     return None
+
+
+def _answer(child: "subprocess.Popen[bytes]", question: bytes, deadline: float) -> bytes:
+    """Ranks that spin on every core slow it down, so it gets more time for as long as it works."""
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        return child.communicate(question, timeout=deadline - 1)[0]
+    for _ in range(_MOST_EXTRA_SECONDS):
+        before = procfs.stat(child.pid)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            return child.communicate(timeout=1)[0]
+        now = procfs.stat(child.pid)
+        if not (before and now and (now.cpu_seconds > before.cpu_seconds or now.state == "R")):
+            break
+    return child.communicate(timeout=0)[0]
 
 
 def _main() -> None:
