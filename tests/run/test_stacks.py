@@ -1,20 +1,23 @@
-"""Stacks that are read from outside are kept between looks, but never shown for a thread that has moved on."""
+"""What is read from outside is kept between looks, but never shown for a process that has moved on."""
 
+import shutil
 import subprocess
 
 import psutil
 import pytest
-from supervised import wait_until
+from supervised import build_library, wait_until
 
 from stallwart.watch import pyspy
 from stallwart.watch.gpus import Telemetry
 from stallwart.watch.observer import Observer
 from stallwart.watch.tree import Tree
 
+pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler for the stand-in driver")
+
 JOB = """
-    import os
+    import ctypes, os
     def first(): os.write(1, b"first "), os.read(0, 1)
-    def second(): os.write(1, b"second"), os.read(0, 1)
+    def second(): ctypes.CDLL("./libcuda.so.1"), os.write(1, b"second"), os.read(0, 1)
     first(), second()
 """
 
@@ -30,6 +33,7 @@ def place(look):
 @pytest.fixture
 def observer(bench):
     """Of a job that was seen in `first`, and has since gone on to `second` at next to no cost."""
+    build_library("int cuInit;", bench.folder / "libcuda.so.1")
     with bench.start(bench.script(JOB), stdin=subprocess.PIPE) as job:
         wait_for_rest(bench, job, "first")
         observer = Observer(Tree(job.pid), Telemetry(), None, None)
@@ -41,8 +45,9 @@ def observer(bench):
         yield observer
 
 
-def test_a_close_look_shows_where_everyone_is_now(observer):
-    assert place(observer.look(thorough=set())) == "second"
+def test_a_close_look_shows_where_everyone_is_now_and_who_has_loaded_the_driver(observer):
+    look = observer.look(thorough=set())
+    assert (place(look), look.processes[0].uses_gpu) == ("second", True)
 
 
 def test_a_thread_that_has_come_to_rest_is_read_once_more_and_then_left_alone(observer, monkeypatch):

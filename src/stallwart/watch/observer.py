@@ -75,7 +75,7 @@ class Observer:
         alive = {member.pid: member for member in self.tree.alive()}
         measured = self._measure(list(alive.values()))
         for member in alive.values():
-            member.check_for_gpu_driver()
+            member.check_for_gpu_driver(at_once=closely)
         if self._listener:
             awake = [
                 member

@@ -55,8 +55,9 @@ class Member:
             self.python = bool(_PYTHON.match(program)) or self.report is not None
             self.variables = variables_of_interest(self.handle.environ())
 
-    def check_for_gpu_driver(self) -> None:
-        if not self.holds_gpu_driver and time.monotonic() - self._driver_checked_at > _DRIVER_CHECK_SECONDS:
+    def check_for_gpu_driver(self, *, at_once: bool = False) -> None:
+        is_due = at_once or time.monotonic() - self._driver_checked_at > _DRIVER_CHECK_SECONDS
+        if is_due and not self.holds_gpu_driver:
             self._driver_checked_at = time.monotonic()
             self.holds_gpu_driver = procfs.holds_gpu(self.pid)
 
