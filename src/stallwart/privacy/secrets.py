@@ -1,119 +1,137 @@
 """Removes tokens and passwords, in time linear in the text. Line breaks stay, so line numbers hold."""
 
+import functools
+import json
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from itertools import islice, pairwise
+from bisect import bisect_right
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from itertools import accumulate, pairwise
+from urllib.parse import quote, unquote
 
-from stallwart.privacy.labels import CLUES, is_secret, kind_of
+from stallwart.privacy.forms import secrets_by_form
+from stallwart.privacy.labelled import labelled_secrets
+from stallwart.privacy.labels import CLUES as CLUES
+from stallwart.privacy.labels import is_secret as is_secret
+from stallwart.privacy.labels import is_secret_variable
+from stallwart.privacy.labels import kind_of as kind_of
+from stallwart.privacy.layout import Span
+from stallwart.privacy.values import common_start, is_path, is_unlike_a_word, looks_random
 
 REMOVED = "***"
 _SHORTEST_KNOWN = 6
 """A shorter value is too likely to occur by chance, and is removed only beside its label."""
-_ORDINARY = r"[a-z]{,11}|[0-9]{,7}|~?(?:/[\w.-]{1,30})+"
-"""So is a plain word, a small number or the path of a key's file."""
-
-# Patterns are compiled on first use. Each begins at the edge of a word and consumes it, or is bounded in length.
-_PREFIXES = (
-    "hf_", "api_org_", "ghp_", "gho_", "ghu_", "ghs_", "ghr_", "npm_", "r8_", "gsk_",
-    "sk_live_", "rk_live_", "sk_test_",
-)  # fmt: skip
-_PREFIXES_OF_ANY_WORD = (
-    "github_pat_", "wandb_v1_", "dckr_pat_", "glpat-", "gldt-", "glrt-", "glcbt-", "xoxb-", "xoxp-", "xoxa-", "xoxe-",
-    "xapp-", "sk-", "pypi-", "nvapi-", "xai-", "AIza", "ya29.", "hvs.",
-)  # fmt: skip
-_TOKEN_CLUES = (*map(str.lower, _PREFIXES + _PREFIXES_OF_ANY_WORD), "eyj", "akia", "asia", "dapi", "local-", ":aa")
-_TOKEN = (
-    r"(?<![\w-])eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]*"
-    r"|(?:(?<![A-Za-z0-9])|(?<=\\[nt])|(?<=%[23][0-9A-F]))(?:"
-    rf"(?:{'|'.join(_PREFIXES)})[A-Za-z0-9]{{16,}}"
-    rf"|(?:{'|'.join(map(re.escape, _PREFIXES_OF_ANY_WORD))})(?=[\w-]{{0,40}}[0-9A-Z])[\w-]{{16,}}"
-    r"|(?:AKIA|ASIA)[A-Z0-9]{16}|dapi[0-9a-f]{32}|local-[0-9a-f]{40}|(?:bot)?[0-9]{8,10}:AA[\w-]{30,}"
-    r")"
-)
-_PRIVATE_KEY = (
-    r"(-----BEGIN [A-Z ]{0,30}PRIVATE KEY[A-Z ]{0,10}-----)"
-    r"((?s:(?!-----BEGIN ).){0,16000}?(?=-----END )|(?:(?:\s|\\n){0,40}[A-Za-z0-9+/=]{20,})+)"
-)
-_WORD_CLUES = ("authorization", "cookie", "bearer", "login", "sshpass", "curl")
-_AFTER_WORDS = (
-    r"(?i)\b((?:authorization|cookie)\\?[\"']?[ \t]{0,4}:[ \t]{0,4}(?:b?\\?[\"'])?)[^\r\n\"'\\]+"
-    r"|\b(bearer[ \t]|wandb login(?: --[a-z]{1,12}){0,3} )[\w.~+/=-]{12,}"
-    r"|\b(sshpass -p ?|(?:docker|podman) login[^\r\n]{0,200}? -p |curl[^\r\n]{0,200}? (?:-u|--user) [^\s:]{0,80}:)\S+"
-)
-_URL = r"(?<![A-Za-z0-9+])([A-Za-z][A-Za-z0-9+]{0,30})://([^\s\"'<>`]+)"
-_PLAIN_SCHEMES = (
-    r"https?|wss?|file|tcp|udp|env|unix|s3[an]?|gs|gcs|az|abfss?|wasbs?|hdfs|hf|oss|r2|s?ftps?|ssh|git|\w+\+\w+|rsync"
-    r"|etcd|c10d|grpcs?|ray|ipc|nfs|docker|oci|socks\w*|rediss?|postgres(?:ql)?|mysql|mongodb|sqlite|amqps?|pkg"
-)
-"""Any other scheme may be one of Apprise's, where the host and path are themselves the secret."""
-_WEBHOOK = (
-    r"(?i)^hooks\.[^/]*|^[^/]*(?:webhook|\.logic\.azure\.com|ntfy\.sh|hc-ping\.com)[^/]*|/(?:webhooks?|hooks)(?=/)"
-)
-_SIGNED = r"(?i)([?&](?:amp;)?(?:sig|signature|key|code|pass|pwd|policy|awsaccesskeyid)=)[^&#]+"
-_LABEL = (
-    r"(?<![\w-])(?:([\w-]{2,80})(?:\\?[\"']\]?)?[ \t]{0,20}[=:](?![=:])[ \t]{0,20}"
-    r"|(--[\w.-]{2,80})(?:[ \t]+|[\"'], ?)(?!-))"
-)
-_VALUE = r"""b?\\"([^"\r\n]{0,4096}?)\\"|b?"((?:[^"\\\r\n]|\\.){0,4096})"|b?'([^'\r\n]{0,4096})'|["']?([^\s"']+)"""
-_VALUE_IN_A_QUERY = r"""([^\s"'&]+)"""
-_MOST_LEARNT_FROM_TEXT = 100
+_ORDINARY = r"[a-z]{,11}|[0-9]{,7}"
+"""So is a plain word or a small number."""
+_MOST_LEARNT_FROM_TEXT = 200
+_SHORTEST_PIECE, _SHORTEST_CUT_PIECE, _LONGEST_PIECE = 10, 4, 500
+_LONG_TEXT = 50_000
+_COLOUR = r"(?:\x1b|\\(?:x1b|033|u001b|e))\[[0-9;:?]{0,40}[mKhl]"
 
 
 class Scrubber:
     """Also removes the values of the secret variables and options that it has learnt, wherever they appear."""
 
     def __init__(self, environment: Mapping[str, str] | None = None) -> None:
-        self.known: list[str] = []
+        self._known: dict[str, bool] = {}
+        """Each value, and whether a piece of it is still unmistakable. Threads add to it without a lock."""
+        self._learnt_from_text = 0
         self.learn((os.environ if environment is None else environment).items())
 
+    @property
+    def known(self) -> list[str]:
+        return sorted(self._known.copy(), key=len, reverse=True)
+
     def learn(self, labelled: Iterable[tuple[str, str]]) -> None:
-        found = {value for label, value in labelled if len(value) >= _SHORTEST_KNOWN and is_secret(label, value)}
-        distinct = {value for value in found if not re.fullmatch(_ORDINARY, value)}
-        self.known = sorted({*self.known, *distinct}, key=len, reverse=True)
+        for label, value in labelled:
+            if len(value) >= _SHORTEST_KNOWN and is_secret_variable(label, value):
+                self._note(value.strip())
+            if "@" in value and "://" in value:  # a proxy's or a database's password
+                self.learn_text(value)
 
     def learn_command(self, command: list[str]) -> None:
-        self.learn((word, value) for word, value in pairwise(command) if _takes(word, value))
-        self.learn((word.partition("=")[0], word.partition("=")[2]) for word in command if _is_assignment(word))
+        self.command(command)
 
     def learn_text(self, text: str) -> None:
         """A log that shows a secret beside its label may show it again without."""
-        found = dict.fromkeys((label, text[start:end]) for label, start, end in _labelled_secrets(text))
-        random_looking = (pair for pair in found if re.fullmatch(r"(?=.*[0-9])(?=.*[A-Za-z])\S{10,500}", pair[1]))
-        self.learn(islice(random_looking, _MOST_LEARNT_FROM_TEXT))
+        text = without_colours(text)
+        self._learn_spans(text, _recognised(text))
 
     def without_known(self, text: str) -> str:
-        for value in self.known:
-            text = text.replace(value, REMOVED + "\n" * value.count("\n"))
-        return text
+        return _without(text, self._known_in(text))
 
-    def text(self, text: str) -> str:
-        if "\x1b" in text:  # a colour may come between a label and its value
-            text = re.sub(r"\x1b\[[0-9;]{0,40}m", "", text)
-        text = self.without_known(text)
-        if "PRIVATE KEY" in text:
-            text = re.sub(_PRIVATE_KEY, lambda key: key[1] + REMOVED + "\n" * key[2].count("\n"), text)
-        text = _in_lines_with(("://",), text, lambda line: re.sub(_URL, _without_credentials, line))
-        text = _in_lines_with(_TOKEN_CLUES, text, lambda line: re.sub(_TOKEN, REMOVED, line))
-        text = _in_lines_with(_WORD_CLUES, text, lambda line: re.sub(_AFTER_WORDS, _only_the_words, line))
-        return _in_lines_with(CLUES, text, _without_labelled_values)
+    def text(self, text: str, *, learn: bool = False) -> str:
+        """With `learn`, it also does what `learn_text` does."""
+        text = without_colours(text)  # one may come between a label and its value
+        spans = _recognised(text)
+        if learn:
+            self._learn_spans(text, spans)
+        return _without(text, [*spans, *self._known_in(text)])
+
+    def lines(self, text: str, *, learn: bool = False) -> str:
+        """Like `text`, but lines without a secret keep their colours."""
+        plain, cleaned = without_colours(text), self.text(text, learn=learn)
+        if cleaned == plain:
+            return text
+        if plain == text:
+            return cleaned
+        versions = zip(*(re.split(r"([\r\n])", each) for each in (text, plain, cleaned)), strict=True)
+        return "".join(line if before == after else after for line, before, after in versions)
+
+    def labelled(self, labelled: Collection[tuple[str, str]]) -> dict[tuple[str, str], str]:
+        """Return what becomes of each text under its label. A secret in one of them is removed from all."""
+        self.learn(pair for pair in labelled if kind_of(pair[0]))
+        plain = {text: without_colours(text.encode(errors="replace").decode()) for _, text in labelled}
+        found = {text: _recognised(text) for text in plain.values()}
+        for text, spans in found.items():
+            self._learn_spans(text, spans)
+        cleaned = {text: _without(text, [*spans, *self._known_in(text)]) for text, spans in found.items()}
+        return {(label, text): REMOVED if is_secret(label, text) else cleaned[plain[text]] for label, text in labelled}
 
     def command(self, command: list[str]) -> list[str]:
-        self.learn_command(command)
-        return [self._argument(command, index) for index in range(len(command))]
+        words = [without_colours(word) for word in command]
+        # As one line, for the forms that take several words, such as `docker login -p`.
+        line, starts = " ".join(words), [0, *accumulate(len(word) + 1 for word in words)]
+        within_words = [(start, min(end, starts[bisect_right(starts, start)] - 1)) for start, end in _recognised(line)]
+        spans = _merged([*within_words, *_secret_arguments(words, starts)])
+        for start, end in spans:
+            self._note(line[start:end])
+        hidden = bytearray(len(line))
+        for start, end in (*spans, *self._known_in(line)):
+            hidden[start:end] = b"\1" * (end - start)
+        return [
+            _without(word, [run.span() for run in re.finditer(b"\1+", hidden[start : start + len(word)])])
+            for word, start in zip(words, starts, strict=False)
+        ]
 
     def environment(self, environment: Mapping[str, str]) -> dict[str, str]:
         self.learn(environment.items())
-        return {name: REMOVED if is_secret(name, value) else self.text(value) for name, value in environment.items()}
+        return {
+            name: REMOVED if is_secret_variable(name, value) else self.text(value)
+            for name, value in environment.items()
+        }
 
-    def _argument(self, command: list[str], index: int) -> str:
-        word, previous = command[index], command[index - 1] if index else ""
-        label, _, value = word.partition("=")
-        if _takes(previous, word) or (previous == "-p" and {"sshpass", "login"} & set(command[:8])):
-            return REMOVED
-        if previous in ("-u", "--user") and "curl" in command[:8] and ":" in word:
-            return f"{word.partition(':')[0]}:{REMOVED}"
-        return f"{label}={REMOVED}" if _is_assignment(word) and is_secret(label, value) else self.text(word)
+    def _learn_spans(self, text: str, spans: list[Span]) -> None:
+        for value in dict.fromkeys(text[start:end].removeprefix("Bearer ") for start, end in spans):
+            if self._learnt_from_text >= _MOST_LEARNT_FROM_TEXT:
+                return
+            if value not in self._known and re.fullmatch(r"[^\s*]{8,500}", value) and is_unlike_a_word(value):
+                self._learnt_from_text += 1
+                self._note(value.removesuffix("..."))
+
+    def _note(self, value: str) -> None:
+        if value in self._known or len(value) < _SHORTEST_KNOWN or re.fullmatch(_ORDINARY, value):
+            return
+        if not (is_path(value) and value[0] in "/~."):  # that of a key's file
+            plain = value.encode(errors="replace").decode()
+            for spelling in {value, plain, quote(plain, safe=""), unquote(value), json.dumps(value)[1:-1]}:
+                self._known[spelling] = bool(re.fullmatch(r"[\w+/=.~-]{16,}", spelling)) and looks_random(spelling)
+
+    def _known_in(self, text: str) -> Iterator[Span]:
+        for value, has_telling_pieces in self._known.copy().items() if len(text) >= _SHORTEST_KNOWN else ():
+            yield from ((start, start + len(value)) for start in _occurrences(value, text))
+            if has_telling_pieces:
+                yield from _pieces(value, text)
 
 
 def scrub_text(text: str) -> str:
@@ -128,64 +146,68 @@ def scrub_environment(environment: Mapping[str, str]) -> dict[str, str]:
     return Scrubber().environment(environment)
 
 
-def _in_lines_with(clues: tuple[str, ...], text: str, change: Callable[[str], str]) -> str:
-    """Looking for plain words first is many times quicker than the patterns, and a restart waits for this."""
-    lower = text.lower()
-    if not (present := [clue for clue in clues if clue in lower]):
-        return text
-    if "\n" not in text:
-        return change(text)
-    has_clue = re.compile("|".join(map(re.escape, present))).search
-    pairs = zip(text.split("\n"), lower.split("\n"), strict=True)
-    return "\n".join(change(line) if has_clue(lowered) else line for line, lowered in pairs)
+def without_colours(text: str) -> str:
+    return re.sub(_COLOUR, "", text) if "\x1b" in text or "\\" in text else text
 
 
-def _only_the_words(match: re.Match[str]) -> str:
-    return (match[1] or match[2] or match[3]) + REMOVED
+def _recognised(text: str) -> list[Span]:
+    return (_search_once if len(text) > _LONG_TEXT else _search)(text)
 
 
-def _takes(option: str, value: str) -> bool:
-    return bool(re.fullmatch(r"--?[\w.-]+", option)) and not value.startswith("--") and is_secret(option, value)
+def _search(text: str) -> list[Span]:
+    lower = text.encode("ascii", "replace").lower().decode()  # str.lower may change the length
+    return [*secrets_by_form(text, lower), *labelled_secrets(text, lower)]
 
 
-def _is_assignment(word: str) -> bool:
-    return bool(re.match(r"[\w.+-]+=", word))
+_search_once = functools.lru_cache(maxsize=1)(_search)
+"""An incident's output is first learnt from and then saved, and a restart waits for both."""
 
 
-def _without_credentials(url: re.Match[str]) -> str:
-    scheme, rest = url.groups()
-    if not re.fullmatch(_PLAIN_SCHEMES, scheme.lower()):
-        return f"{scheme}://{REMOVED}"
-    # A password may hold a slash; a path may hold an at sign, as in host:443/model@main.
-    if login := re.match(r"([^/:?]*):(?![0-9]{1,5}/)[^?]*@", rest):
-        rest = f"{login[1] if len(login[1]) < 20 else REMOVED}:{REMOVED}@{rest[login.end() :]}"
-    elif scheme.lower().endswith(("http", "https")):
-        rest = re.sub(r"^[^/?@]+@", f"{REMOVED}@", rest)
-    if (hook := re.search(_WEBHOOK, rest)) and hook.end() < len(rest):
-        rest = f"{rest[: hook.end()]}/{REMOVED}"
-    return f"{scheme}://" + re.sub(_SIGNED, rf"\1{REMOVED}", rest)
+def _secret_arguments(words: list[str], starts: list[int]) -> Iterator[Span]:
+    """An argument goes whole, whatever blanks and quotes it holds."""
+    for (previous, word), start in zip(pairwise(["", *words]), starts, strict=False):
+        label, _, value = word.partition("=")
+        is_taken = re.fullmatch(r"--?[\w.-]+", previous) and not word.startswith("--")
+        if (is_taken and is_secret_variable(previous, word)) or (previous == "-p" and "sshpass" in words[:8]):
+            yield start, start + len(word)
+        elif re.match(r"[\w.+-]+=", word) and is_secret_variable(label, value):
+            yield start + len(label) + 1, start + len(word)
 
 
-def _labelled_secrets(text: str) -> Iterator[tuple[str, int, int]]:
-    """Yield the label of each, and where its value starts and ends."""
-    done = 0
-    for match in re.finditer(_LABEL, text):
-        label = match[1] or match[2]
-        if match.end() < done or not kind_of(label):
-            continue
-        pattern = _VALUE_IN_A_QUERY if text[match.start() - 1 : match.start()] in ("?", "&") else _VALUE
-        if not (value := re.compile(pattern).match(text, match.end())):
-            continue
-        start, done = value.span(value.lastindex or 0)
-        if value.lastindex == 4:  # without quotes, so the punctuation after it is not its own
-            done = start + len(text[start:done].rstrip(",;)]}"))
-        if is_secret(label, text[start:done]):
-            yield label, start, done
+def _occurrences(part: str, text: str) -> Iterator[int]:
+    at = text.find(part)
+    while at >= 0:
+        yield at
+        at = text.find(part, at + len(part))
 
 
-def _without_labelled_values(text: str) -> str:
+def _pieces(value: str, text: str) -> Iterator[Span]:
+    """Yield the start and the end of a value that was shortened or wrapped before it came here."""
+    for start in _occurrences(value[:_SHORTEST_CUT_PIECE], text):
+        end = start + common_start(value, text[start : start + _LONGEST_PIECE])
+        is_cut = text.startswith(("...", "\u2026"), end) or (end == len(text) and end - start >= _SHORTEST_KNOWN)
+        if is_cut or (end - start >= _SHORTEST_PIECE and looks_random(text[start:end].ljust(12))):
+            yield start, end
+    for at in _occurrences(value[-_SHORTEST_PIECE:], text):
+        end = at + _SHORTEST_PIECE
+        length = common_start(value[::-1], text[max(0, end - _LONGEST_PIECE) : end][::-1])
+        if looks_random(text[end - length : end].ljust(12)):
+            yield end - length, end
+
+
+def _merged(spans: Iterable[Span]) -> list[Span]:
+    merged: list[Span] = []
+    for start, end in sorted(spans):
+        if merged and start <= merged[-1][1]:
+            merged[-1] = merged[-1][0], max(end, merged[-1][1])
+        elif end > start:
+            merged.append((start, end))
+    return merged
+
+
+def _without(text: str, spans: Iterable[Span]) -> str:
     parts, done = [], 0
-    for _, start, end in _labelled_secrets(text):
-        parts += [text[done:start], REMOVED]
+    for start, end in _merged(spans):
+        parts += [text[done:start], REMOVED, *re.findall(r"[\r\n]", text[start:end])]
         done = end
     return "".join([*parts, text[done:]])
