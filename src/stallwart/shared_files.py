@@ -36,8 +36,14 @@ def read_afresh(path: Path) -> bytes | None:
     return read(path)
 
 
-def replace(path: Path, data: bytes) -> None:
-    draft = _write_draft(path, data)
+def create_file(path: Path, data: bytes, *, private: bool = True) -> None:
+    """A private file is its owner's alone from the first moment. Raises FileExistsError."""
+    with open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600 if private else 0o666)) as file:
+        file.write(data)
+
+
+def replace(path: Path, data: bytes, *, private: bool = True) -> None:
+    draft = _write_draft(path, data, private=private)
     try:
         draft.replace(path)
     except OSError:
@@ -63,8 +69,7 @@ def create(path: Path, data: bytes) -> bool:
 
 def _create_in_place(path: Path, data: bytes) -> bool:
     try:
-        with path.open("xb") as file:
-            file.write(data)
+        create_file(path, data)
     except FileExistsError:
         return False
     return True
@@ -82,14 +87,14 @@ def make_folder(folder: Path) -> None:
     folder.mkdir(mode=0o700, exist_ok=True)
 
 
-def _write_draft(path: Path, data: bytes) -> Path:
+def _write_draft(path: Path, data: bytes, *, private: bool = True) -> Path:
     draft = path.with_name(f".{os.urandom(8).hex()}.tmp")  # pids repeat from host to host
     try:
         try:
-            draft.write_bytes(data)
+            create_file(draft, data, private=private)
         except FileNotFoundError:
             make_folder(path.parent)
-            draft.write_bytes(data)
+            create_file(draft, data, private=private)
     except OSError:
         remove(draft)
         raise

@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import os
+import stat
 import threading
 import time
 from collections.abc import Callable
@@ -10,6 +11,8 @@ from pathlib import Path
 from typing import Generic, TypeVar
 
 import platformdirs
+
+from stallwart.shared_files import create_file
 
 Result = TypeVar("Result")
 _GLANCE_SECONDS = 0.05
@@ -20,10 +23,12 @@ def state_home() -> Path:
     return Path(os.environ.get("STALLWART_HOME") or platformdirs.user_state_dir("stallwart")).absolute()
 
 
-def write_whole(path: Path, data: bytes, *, durably: bool = False) -> None:
+def write_whole(path: Path, data: bytes, *, durably: bool = False, private: bool = True) -> None:
     """Replace a file so that a reader, a full disk or a kill never leaves half of it.
 
-    With `durably`, it also outlasts a machine that freezes or switches off.
+    With `durably`, it also outlasts a machine that freezes or switches off. A file that is replaced keeps its
+    permissions. A new one is for its owner alone, unless it is not `private`. A job's text must have passed
+    `privacy.gate`, as it does in `terminal.console.to_json`.
     """
     if path.exists() and not path.is_file():
         path.write_bytes(data)  # a pipe or a device such as /dev/stdout must not be replaced
@@ -31,7 +36,8 @@ def write_whole(path: Path, data: bytes, *, durably: bool = False) -> None:
     path = path.resolve()
     draft = path.with_name(f".{os.urandom(8).hex()}.tmp")  # pids repeat from host to host
     try:
-        draft.write_bytes(data)
+        create_file(draft, data, private=private or path.exists())
+        _copy_permissions(path, draft)
         if durably:
             sync(draft)
         draft.replace(path)
@@ -39,6 +45,18 @@ def write_whole(path: Path, data: bytes, *, durably: bool = False) -> None:
         draft.unlink(missing_ok=True)
     if durably:
         sync(path.parent)
+
+
+def _copy_permissions(original: Path, draft: Path) -> None:
+    with contextlib.suppress(OSError):  # there is no original, or the file system has no permissions
+        status = original.stat()
+        mode = stat.S_IMODE(status.st_mode)
+        if status.st_gid != draft.stat().st_gid:
+            try:
+                os.chown(draft, -1, status.st_gid)
+            except OSError:  # what one group might do is not for another
+                mode &= ~stat.S_IRWXG | (mode & stat.S_IRWXO) << 3
+        draft.chmod(mode)
 
 
 def sync(path: Path) -> None:

@@ -9,6 +9,7 @@ from stallwart.alerts.dispatch import Dispatch
 from stallwart.alerts.metrics import Metrics
 from stallwart.alerts.orders import Alert
 from stallwart.diagnosis import Incident, RunReport
+from stallwart.privacy import gate
 from stallwart.terminal.stderr import say
 from stallwart.terminal.text import printable
 from stallwart.watch import signals
@@ -80,12 +81,12 @@ class Alerter(Follower):
         return Alert(
             run_id=self._run.id,
             host=socket.gethostname(),
-            command=[printable(word) for word in self._run.command],
-            incident=incident,
+            command=[printable(word) for word in gate.clean_command(self._run.command)],
+            incident=gate.clean(incident),  # the courier has not seen the job's output
             folder=folder,
             exit_status=ending.exit_status if ending else None,
             attempts=ending.attempts if ending else 1,
-            gave_up=ending.gave_up if ending else None,
+            gave_up=gate.clean(ending.gave_up) if ending else None,
         )
 
     def _say(self, text: str) -> None:

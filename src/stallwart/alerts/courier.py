@@ -17,8 +17,7 @@ from stallwart.alerts.children import feed, python_running
 from stallwart.alerts.message import compose
 from stallwart.alerts.orders import Alert, Receivers
 from stallwart.alerts.sender import UNUSABLE
-from stallwart.privacy.secrets import Scrubber
-from stallwart.privacy.structures import map_text
+from stallwart.privacy import gate
 from stallwart.terminal.console import to_json
 from stallwart.terminal.text import printable, shorten
 from stallwart.watch import signals
@@ -33,7 +32,6 @@ _AT_ONCE = 4
 class Courier:
     def __init__(self, receivers: Receivers) -> None:
         self._receivers = receivers
-        self._scrubber = Scrubber()
         self._run_is_over = threading.Event()
         self._sent_at: dict[object, list[float]] = collections.defaultdict(list)
         # Each receiver has a queue of its own, so that a slow one holds up no other.
@@ -45,8 +43,7 @@ class Courier:
 
     def deliver(self, alert: Alert) -> None:
         folder = alert.folder
-        alert.command = self._scrubber.command(alert.command)
-        alert = map_text(alert, self._scrubber.text)
+        alert = gate.clean(alert)
         if self._receivers.command and alert.incident:
             self._queues[None].submit(self._run_command, self._receivers.command, alert, folder)
         if not self._is_tiresome(alert):
@@ -93,7 +90,7 @@ class Courier:
         return f"{scheme[0] if scheme else ''}..." + (f" (number {urls.index(url) + 1})" if len(urls) > 1 else "")
 
     def _complain(self, what: str, why: str) -> None:
-        text = f"{what}: {shorten(self._scrubber.text(why), 300)}" if why else what
+        text = f"{what}: {shorten(gate.clean_text(why), 300)}" if why else what
         with contextlib.suppress(OSError):
             os.write(1, f"{printable(text)}\n".encode())
 

@@ -84,8 +84,8 @@ class Metrics:
     def _write(self) -> None:
         self._written_at = time.monotonic()
         self._set(update_time_seconds=time.time())
-        data = "".join(_lines(self._values, self._file)).encode()
-        self._writer.submit(lambda: write_whole(self._file, data))
+        data = "".join(_lines(self._values, self._file)).encode()  # numbers and our own ids, nothing of the job's
+        self._writer.submit(lambda: write_whole(self._file, data, private=False))  # the exporter is another user
 
 
 def _lines(values: dict[str, dict[Labels, float]], file: Path) -> Iterator[str]:

@@ -15,7 +15,7 @@ from stallwart.bisect.search import Move
 from stallwart.bisect.session import Session
 from stallwart.bisect.settings import Settings
 from stallwart.bisect.switches import Switch
-from stallwart.privacy.secrets import scrub_command
+from stallwart.privacy import gate
 from stallwart.terminal.console import labelled, show
 from stallwart.terminal.text import duration, printable, shorten
 
@@ -34,7 +34,7 @@ _NAME_WIDTH = 16
 def show_plan(console: Console, settings: Settings, switches: list[Switch]) -> None:
     _show(
         console,
-        Text(printable(f"Bisecting: {shlex.join(scrub_command(settings.command))}"), style="bold"),
+        Text(printable(f"Bisecting: {shlex.join(gate.clean_command(settings.command))}"), style="bold"),
         "First unchanged, to see how often it fails. Then with one of these at a time:",
         "",
         _table([[switch.name, switch.change, _skip_note(switch)] for switch in switches]),
@@ -122,7 +122,7 @@ def _details(trial: Trial, room: int) -> str:
 
 
 def show_report(console: Console, report: Report) -> None:
-    _show(console, *_report_parts(report))
+    _show(console, *_report_parts(gate.clean(report)))
 
 
 def _report_parts(report: Report) -> Iterator[RenderableType]:

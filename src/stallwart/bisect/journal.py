@@ -18,7 +18,7 @@ from stallwart.bisect.plan import Plan
 from stallwart.bisect.records import Trial
 from stallwart.bisect.settings import Settings
 from stallwart.errors import UserError
-from stallwart.privacy.secrets import scrub_command, scrub_text
+from stallwart.privacy import gate
 from stallwart.storage import state_home, write_whole
 from stallwart.terminal.console import to_json
 from stallwart.terminal.text import printable
@@ -59,9 +59,9 @@ def read_contents(file: Path) -> Contents:
 def identify(settings: Settings, plan: Plan, steering: dict[str, str]) -> str:
     """Return a key that changes with whatever would make earlier trials say nothing of later ones."""
     facts = (
-        scrub_command(settings.command), os.getcwd(), socket.gethostname(), sorted(steering.items()),
+        gate.clean_command(settings.command), os.getcwd(), socket.gethostname(), sorted(steering.items()),
         [(switch.name, switch.change) for switch in plan.switches.values()],
-        settings.hang_timeout, settings.hard_timeout, settings.min_rate, scrub_text(settings.reset or ""),
+        settings.hang_timeout, settings.hard_timeout, settings.min_rate, gate.clean_command([settings.reset or ""])[0],
     )  # fmt: skip
     digest = hashlib.sha256(ascii(facts).encode())
     for word in settings.command:
@@ -90,7 +90,7 @@ class Journal:
         self.folder = home / f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime(now))}-{int(now % 1 * 1e6):06}-{key}"
         self.folder.mkdir(mode=0o700)
         _lock(self.folder)
-        shown = [printable(word, keep_lines=True) for word in scrub_command(command)]
+        shown = [printable(word, keep_lines=True) for word in gate.clean_command(command)]
         self.contents = Contents(command=shown, began_at=now, seed=secrets.randbits(48))
         self.save()
         _prune(home)

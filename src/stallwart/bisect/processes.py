@@ -21,7 +21,7 @@ def started(
     """In a session of its own, so that Ctrl-C reaches only us. All that it starts is ended with it."""
     launch.adopt_orphans()
     elders = {member.pid for member in _descendants().alive()}
-    with output.open("ab") as file:
+    with open(output, "ab", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
         process = subprocess.Popen(
             call, env=environment, stdin=subprocess.DEVNULL, stdout=file, stderr=file, start_new_session=True
         )

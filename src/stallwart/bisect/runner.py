@@ -5,7 +5,7 @@ import os
 import shutil
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -20,7 +20,7 @@ from stallwart.bisect.settings import Settings
 from stallwart.bisect.switches import Switch
 from stallwart.diagnosis import RunReport
 from stallwart.errors import UserError
-from stallwart.privacy.secrets import Scrubber
+from stallwart.privacy import gate
 from stallwart.probe import switches as probe
 from stallwart.recover.teardown import KILL_SECONDS, LONGEST_GRACE_SECONDS
 from stallwart.storage import write_whole
@@ -31,6 +31,7 @@ from stallwart.watch.supervisor import OWN_ERROR
 
 OUTPUT_FILE, _REPORT_FILE = "output.log", "report.json"
 _POLL_SECONDS = 0.1
+_LONGEST_CUT_LINE = 8192
 
 Cut = Literal["outlasted", "too_slow", "abandoned"]
 
@@ -56,9 +57,10 @@ def run_trial(
     shutil.rmtree(folder, ignore_errors=True)  # of a trial that was interrupted
     folder.mkdir(mode=0o700)
     output = folder / OUTPUT_FILE
+    gate.learn_job(settings.command, {})
     result = Result(began_at=time.time())
     call, environment = _call(settings, switch, folder), _environment(switch, folder)
-    with started(call, environment, output, result.survivors) as supervisor, output.open("rb") as reader:
+    with _kept(output), started(call, environment, output, result.survivors) as supervisor, output.open("rb") as reader:
         gauge = Gauge(folder, reader)
         while not has_ended(supervisor, _POLL_SECONDS):
             gauge.read()
@@ -73,17 +75,16 @@ def run_trial(
     with contextlib.suppress(FileNotFoundError):
         result.probe_notes = sorted(set((folder / probe.NOTES_FILE).read_text(errors="replace").split()))
     if result.cut != "abandoned":
-        _read_ending(result, folder, supervisor.returncode, settings.command)
+        _read_ending(result, folder, supervisor.returncode)
     if result.failure:  # a heartbeat goes on through a hang, and a crash has much to say
         result.reach.repeated_lines = gauge.repeated_lines_at(result.reach.seconds)
-    _trim(output)
     return result
 
 
 def reset(command: str, output: Path, should_stop: Callable[[], bool]) -> None:
     """Run the user's command that puts the job back to its start."""
     output.unlink(missing_ok=True)
-    with started(["/bin/sh", "-c", command], launch.inherited_environment(), output, []) as shell:
+    with _kept(output), started(["/bin/sh", "-c", command], launch.inherited_environment(), output, []) as shell:
         while not has_ended(shell, _POLL_SECONDS) and not should_stop():
             pass
     if shell.returncode and not should_stop():
@@ -115,7 +116,7 @@ def _environment(switch: Switch | None, folder: Path) -> dict[str, str]:
     return {name: value for name, value in environment.items() if value is not None}
 
 
-def _read_ending(result: Result, folder: Path, status: int | None, command: list[str]) -> None:
+def _read_ending(result: Result, folder: Path, status: int | None) -> None:
     try:
         report = msgspec.json.decode((folder / _REPORT_FILE).read_bytes(), type=RunReport)
     except (OSError, msgspec.DecodeError):
@@ -129,23 +130,21 @@ def _read_ending(result: Result, folder: Path, status: int | None, command: list
     result.exit_status = None if result.cut else report.exit_status
     if not (result.exit_status or report.incidents):
         return
-    result.failure = _failure(report, command)
+    result.failure = _failure(report)
     if result.failure.symptom != "hang":
         detected_at = report.incidents[0].detected_at if report.incidents else time.time()
         result.reach.seconds = round(min(result.seconds, max(0.0, detected_at - result.began_at)), 3)
 
 
-def _failure(report: RunReport, command: list[str]) -> Failure:
+def _failure(report: RunReport) -> Failure:
     incident = next((each for each in report.incidents if each.causes or each.culprit), None)
     if incident is None:
         return Failure(headline=f"Exit status {report.exit_status}")
-    scrubber = Scrubber()
-    scrubber.learn_command(command)
     location = incident.culprit.location if incident.culprit else None
     return Failure(
         symptom=incident.symptom,
-        headline=shorten(scrubber.text(incident.headline), 300),
-        location=location and scrubber.text(location),
+        headline=shorten(gate.clean_text(incident.headline), 300),
+        location=location and gate.clean_text(location),
         causes={cause.id: cause.confidence for cause in incident.causes},
     )
 
@@ -156,10 +155,22 @@ def _last_line(output: Path) -> str:
         return file.read().decode(errors="replace").strip().rpartition("\n")[2]
 
 
-def _trim(output: Path) -> None:
-    """Hundreds of trials must not fill the disk."""
-    if (left_out := output.stat().st_size - KEPT_HEAD - KEPT_TAIL) > 0:
-        with output.open("rb") as file:
-            head = file.read(KEPT_HEAD)
-            file.seek(-KEPT_TAIL, os.SEEK_END)
-            write_whole(output, head + f"\n[{left_out} bytes not kept]\n".encode() + file.read())
+@contextlib.contextmanager
+def _kept(output: Path) -> Iterator[None]:
+    """The job writes the file itself. Afterwards it loses its secrets, and its middle lest trials fill the disk."""
+    try:
+        yield
+    finally:
+        with contextlib.suppress(FileNotFoundError), output.open("rb") as file:
+            if (left_out := output.stat().st_size - KEPT_HEAD - KEPT_TAIL) > 0:
+                head = file.read(KEPT_HEAD)
+                file.seek(-KEPT_TAIL, os.SEEK_END)
+                write_whole(output, gate.clean_output(_join_ends(head, file.read(), left_out)))
+            elif (cleaned := gate.clean_output(whole := file.read())) != whole:
+                write_whole(output, cleaned)
+
+
+def _join_ends(head: bytes, tail: bytes, left_out: int) -> bytes:
+    """The rest of a line that was cut goes too, since it may be a secret without its label."""
+    cut = tail.find(b"\n", 0, _LONGEST_CUT_LINE) + 1
+    return head + f"\n[{left_out + cut} bytes not kept]\n".encode() + tail[cut:]

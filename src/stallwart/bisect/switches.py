@@ -10,7 +10,7 @@ from stallwart.diagnose.machine.nccl_settings import Setting, Settings, resolve
 from stallwart.diagnosis import Symptom
 from stallwart.doctor.retries import changes_for
 from stallwart.evidence.machine import Machine, is_wsl
-from stallwart.privacy.secrets import scrub_command, scrub_environment
+from stallwart.privacy import gate
 from stallwart.probe.switches import NO_CUDNN, NO_PINNING, NO_WORKERS
 from stallwart.terminal.text import printable
 
@@ -46,9 +46,9 @@ class Switch(Struct, frozen=True, kw_only=True):
     @property
     def change(self) -> str:
         """As it may be shown and stored: without secrets."""
-        shown = scrub_environment({name: value for name, value in self.variables.items() if value is not None})
+        shown = gate.clean_environment({name: value for name, value in self.variables.items() if value is not None})
         words = [f"{name}={_quoted(shown[name])}" if name in shown else f"unset {name}" for name in self.variables]
-        return self.in_pytorch or printable(" ".join([*words, *map(_quoted, scrub_command(list(self.arguments)))]))
+        return self.in_pytorch or printable(" ".join([*words, *map(_quoted, gate.clean_command(list(self.arguments)))]))
 
 
 def _quoted(word: str) -> str:

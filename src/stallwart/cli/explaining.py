@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 from stallwart.errors import UserError
+from stallwart.privacy import gate
 
 _POINT_TO_HUNG = "If the job stopped making progress without an error, run this again with --hung."
 
@@ -22,6 +23,7 @@ def explain(inputs: list[str], rules: list[Path], *, hung: bool, as_json: bool) 
     gc.freeze()
     gc.enable()
     evidence, notes = collect(inputs or ["-"], knowledge, hung=hung)
+    gate.learn_from(evidence.logs)  # a headline is shortened, and a citation leaves out the lines around it
     diagnosis = diagnose(evidence, knowledge)
     diagnosis.notes += notes
     if diagnosis.symptom == "none" and evidence.job is None and evidence.logs:

@@ -12,6 +12,8 @@ from typing import Any
 
 from typer.core import TyperCommand, TyperGroup
 
+from stallwart.privacy import gate
+
 _WIDEST = 100
 _SIDE_BY_SIDE = 64
 """In fewer columns, an option's text goes under its name."""
@@ -34,6 +36,14 @@ class Group(TyperGroup):
             print(self.get_help(ctx))
             ctx.exit(2)
         return super().parse_args(ctx, args)
+
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            return super().invoke(ctx)
+        except Exception as error:
+            if isinstance(message := getattr(error, "message", None), str):  # a complaint may quote an argument
+                error.message = gate.clean_text(message)  # type: ignore[attr-defined]
+            raise
 
     def get_usage(self, ctx: Any) -> str:
         return f"Usage: {ctx.command_path} COMMAND [ARGS]..."

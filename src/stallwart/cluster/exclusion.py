@@ -44,7 +44,7 @@ def record(hosts: list[str], chosen: Path | None, job_folder: Path | None, say: 
             r"(?:[^\s,\[]|\[[^\]]*\])+", (shared_files.read_afresh(path) or b"").decode(errors="replace")
         )
         names = dict.fromkeys([*listed, *filter(_HOST_NAME.fullmatch, hosts)])
-        shared_files.replace(path.resolve(), f"{','.join(names)}\n".encode())
+        shared_files.replace(path.resolve(), f"{','.join(names)}\n".encode(), private=False)
 
     try:
         Errand(add).result(10)

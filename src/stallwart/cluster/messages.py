@@ -7,10 +7,12 @@ from typing import Literal, TypeVar
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from stallwart.diagnosis import Incident, Workaround
 from stallwart.evidence.job import Occasion
-from stallwart.evidence.nodes import Nodes
+from stallwart.evidence.nodes import Nodes, Sight
+from stallwart.privacy import gate
 
 SCHEMA = 1
 OWN, ABORTED, CONSEQUENCE = range(3)
@@ -180,7 +182,24 @@ def orders_of_the_attempt(earlier: list[Kept], order: Order, entry: Kept) -> lis
 
 
 def encode(message: object) -> bytes:
-    return msgspec.json.encode(message)
+    return msgspec.json.encode(_without_secrets(message))
+
+
+def _without_secrets(message: object) -> object:
+    """Only the parts with a job's text. Names, ids and workarounds must arrive as they are, and a beat stay cheap."""
+    if isinstance(message, Sight):
+        subjects, any_work, excuse = gate.clean((message.subjects, message.any_work, message.excuse))
+        return replace(message, subjects=subjects, any_work=any_work, excuse=excuse)
+    if isinstance(message, Summary) and (message.status.incident or message.status.vote):
+        status = replace(message.status, incident=gate.clean(message.status.incident))
+        if vote := status.vote:
+            status.vote = replace(vote, veto=gate.clean(vote.veto), hopeless=gate.clean(vote.hopeless))
+        return replace(message, status=status)
+    if isinstance(message, Verdict):
+        return replace(message, incident=gate.clean(message.incident))
+    if isinstance(message, Judge):
+        return replace(message, last_work=gate.clean(message.last_work))
+    return replace(message, reason=gate.clean(message.reason)) if isinstance(message, Decision) else message
 
 
 def decode(data: bytes | msgspec.Raw | None, kind: type[Message]) -> Message | None:

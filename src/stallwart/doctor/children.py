@@ -16,6 +16,7 @@ import msgspec
 from msgspec import Struct
 
 from stallwart.evidence.machine import Outcome
+from stallwart.privacy import gate
 from stallwart.terminal.text import shorten
 
 START_DEADLINE = 180.0
@@ -145,7 +146,7 @@ class _Group:
             if status < 0
             else f"Exited with status {status}"
         )
-        last_words = self._read(f"{rank}.log").strip().rpartition("\n")[2]
+        last_words = gate.clean_text(self._read(f"{rank}.log").strip().rpartition("\n")[2])
         return Result(outcome="error", detail=f"{ending}: {shorten(last_words, 300)}" if last_words else ending)
 
     def _read(self, name: str) -> str:

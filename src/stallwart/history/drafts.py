@@ -10,9 +10,8 @@ from stallwart.evidence.machine import Machine
 from stallwart.history.commands import command_key, program_of
 from stallwart.history.hosts import this_host
 from stallwart.history.records import Kind, RunRecord
-from stallwart.history.scrubbing import scrubbed
 from stallwart.history.surroundings import Sighting, Surroundings
-from stallwart.privacy.secrets import Scrubber
+from stallwart.privacy import gate
 
 _MOST_WORDS, _LONGEST_WORD = 400, 2000
 
@@ -20,9 +19,7 @@ _MOST_WORDS, _LONGEST_WORD = 400, 2000
 class Draft:
     def __init__(self, command: list[str], directory: str | None, environment: Mapping[str, str]) -> None:
         self._directory, self._environment = directory, environment
-        # The scrubber learns the secrets of both, and so finds them in the job's other texts too.
-        self._scrubber = Scrubber(environment)
-        self._words = self._scrubber.command(command)
+        self._words = gate.clean_command(command, environment)
         self._surroundings = Surroundings(command, directory, environment)
         self._described: tuple[Sighting | None, Machine | None, Fingerprint] = (None, None, {})
 
@@ -42,14 +39,14 @@ class Draft:
         """A stalled file system can block this."""
         if sighting != self._described[0]:
             machine, fingerprint = self._surroundings.describe(sighting)
-            self._described = sighting, scrubbed(machine, self._scrubber), scrubbed(fingerprint, self._scrubber)
+            self._described = sighting, gate.clean(machine), gate.clean(fingerprint)
 
     def finish(self, record: RunRecord, sighting: Sighting | None) -> RunRecord:
         """Return the record as it may be stored. Without a sighting no file is read, and the last one stands."""
         if sighting:
             self.describe(sighting)
         _, machine, fingerprint = self._described
-        return structs.replace(scrubbed(record, self._scrubber), machine=machine, fingerprint=fingerprint)
+        return structs.replace(gate.clean(record), machine=machine, fingerprint=fingerprint)
 
 
 def working_directory() -> str | None:

@@ -13,8 +13,7 @@ from stallwart.evidence.bundle import Evidence
 from stallwart.history.failures import gpus_of, how_far
 from stallwart.history.fingerprint import fingerprint_of
 from stallwart.history.records import RunRecord
-from stallwart.history.scrubbing import scrubbed
-from stallwart.privacy.secrets import Scrubber
+from stallwart.privacy import gate
 
 _STAMPED = re.compile(r"\d{8}-\d{6}-[\w.-]+", re.ASCII)
 _UNREADABLE = (OSError, ValueError, msgspec.MsgspecError)
@@ -27,7 +26,7 @@ def unrecorded(home: Path, known: set[str]) -> list[RunRecord]:
         for name in _names(home / folder):
             if _STAMPED.fullmatch(name) and name not in known:
                 with contextlib.suppress(*_UNREADABLE):
-                    records.append(scrubbed(read(home / folder / name), Scrubber()))
+                    records.append(gate.clean(read(home / folder / name)))
     return sorted(records, key=lambda record: record.began_at)
 
 

@@ -14,8 +14,7 @@ from stallwart.history.database import damage_in, opened, salvage
 from stallwart.history.hosts import this_host
 from stallwart.history.lock import locked
 from stallwart.history.records import RunRecord, new_id
-from stallwart.history.scrubbing import scrubbed
-from stallwart.privacy.secrets import Scrubber
+from stallwart.privacy import gate
 from stallwart.storage import state_home
 
 _LONGEST_NOTE = 300
@@ -40,7 +39,7 @@ def add_note(text: str, host: str | None, moment: float | None) -> RunRecord:
     note = RunRecord(id=new_id("note", moment), kind="note", began_at=moment, ended_at=moment, summary=text)
     note.host = host or this_host()
     with _explained("save the note"):
-        store.save(note := scrubbed(note, Scrubber()))
+        store.save(note := gate.clean(note))
     return store.find_run(note.id)
 
 

@@ -1,5 +1,6 @@
 """Reaches every piece of text in a structure, whatever fields it may gain."""
 
+import dataclasses
 import functools
 import typing
 from collections.abc import Callable
@@ -8,7 +9,7 @@ from typing import Any, Literal, TypeVar
 from msgspec import Struct, structs
 
 Value = TypeVar("Value")
-_IDENTIFIERS = {"cause", "check", "id", "kind", "rules", "run_id"}
+_IDENTIFIERS = {"candidate", "cause", "check", "id", "kind", "rules", "run_id", "switch"}
 """Fields that hold our own keys, which must stay as they are."""
 
 
@@ -17,8 +18,17 @@ def map_text(value: Value, change: Callable[[str], str]) -> Value:
     return map_labelled(value, lambda _, text: change(text))
 
 
-def map_labelled(value: Value, change: Callable[[str, str], str]) -> Value:
-    """The same, where the change depends on the name of the field or key that holds the string."""
+def map_labelled(
+    value: Value,
+    change: Callable[[str, str], str],
+    *,
+    keys: bool = True,
+    commands: Callable[[list[str]], list[str]] | None = None,
+) -> Value:
+    """The same, where the change depends on the name of the field or key that holds the string.
+
+    Without `keys`, those of dictionaries stay. `commands` changes the words of each command, together.
+    """
 
     def walk(part: Any, label: str) -> Any:
         if isinstance(part, str):
@@ -28,9 +38,18 @@ def map_labelled(value: Value, change: Callable[[str, str], str]) -> Value:
             fields = {name: walk(getattr(part, name), own) for name, own in labels.items()}
             return structs.replace(part, **fields) if fields else part
         if isinstance(part, dict):
-            return {walk(key, label): walk(item, key if isinstance(key, str) else label) for key, item in part.items()}
-        if isinstance(part, list | tuple | set) and not _is_numbers(part):
-            return type(part)(walk(item, label) for item in part)
+            return {
+                walk(key, label) if keys else key: walk(item, key if isinstance(key, str) else label)
+                for key, item in part.items()
+            }
+        if commands and label == "command" and isinstance(part, list):
+            return commands(part)
+        if isinstance(part, list | tuple | set | frozenset) and not _is_numbers(part):
+            items = [walk(item, label) for item in part]
+            return part._make(items) if hasattr(part, "_make") else type(part)(items)
+        if dataclasses.is_dataclass(part) and not isinstance(part, type):
+            names = [field.name for field in dataclasses.fields(part) if field.name not in _IDENTIFIERS]
+            return dataclasses.replace(part, **{name: walk(getattr(part, name), name) for name in names})
         return part
 
     return typing.cast(Value, walk(value, ""))
@@ -63,4 +82,6 @@ def _fields_with_text(kind: type[Struct]) -> list[str]:
 def _may_hold_text(hint: Any) -> bool:
     if typing.get_origin(hint) is Literal or hint in (int, float, bool, type(None), Ellipsis):
         return False
+    if typing.get_origin(hint) is dict and typing.get_origin(typing.get_args(hint)[1]) is Literal:
+        return False  # our own ids, each with one of our own words
     return any(map(_may_hold_text, arguments)) if (arguments := typing.get_args(hint)) else True

@@ -11,6 +11,7 @@ from rich.text import Text
 from stallwart.diagnose.history.aspects import title_of
 from stallwart.diagnose.history.wording import listed
 from stallwart.history.comparison import Comparison, Level, Row, Side
+from stallwart.privacy import gate
 from stallwart.terminal.console import labelled, show
 from stallwart.terminal.findings import show_findings
 from stallwart.terminal.history import timestamp
@@ -21,6 +22,7 @@ _MOST_NAMED = 8
 
 
 def show_comparison(console: Console, comparison: Comparison) -> None:
+    comparison = gate.clean(comparison)
     sides = {"A": comparison.first, "B": comparison.second}
     commands_differ = comparison.first.command != comparison.second.command
     for letter, side in sides.items():

@@ -7,6 +7,8 @@ from typing import IO, TYPE_CHECKING
 
 import msgspec
 
+from stallwart.privacy import gate
+
 if TYPE_CHECKING:
     from rich.console import Console, RenderableType
     from rich.text import Text
@@ -29,11 +31,14 @@ def make_console(file: IO[str] | None = None) -> "Console":
 
 
 def show(console: "Console", *parts: "RenderableType") -> None:
-    """Print without the trailing blanks of padded cells, and in whatever encoding the stream has."""
+    """Print without the trailing blanks of padded cells, and in whatever encoding the stream has.
+
+    Wrapping can part a secret from its label, so what holds a job's text passes `gate.clean` before it is laid out.
+    """
     with console.capture() as captured:
         for part in parts:
             console.print(part)
-    text = "".join(line.rstrip() + "\n" for line in captured.get().splitlines())
+    text = gate.clean_lines("".join(line.rstrip() + "\n" for line in captured.get().splitlines()))
     console.file.write(text.encode(console.encoding, "replace").decode(console.encoding))
     console.file.flush()
 
@@ -51,7 +56,12 @@ def labelled(label: "Text | str", body: "Text | str", indent: int = 0) -> "Rende
 
 
 def to_json(value: object) -> bytes:
-    return msgspec.json.format(msgspec.json.encode(value), indent=2) + b"\n"
+    """Without secrets, like all that is printed here."""
+    return msgspec.json.format(to_compact_json(value), indent=2) + b"\n"
+
+
+def to_compact_json(value: object) -> bytes:
+    return msgspec.json.encode(gate.clean(value))
 
 
 def print_json(value: object) -> None:

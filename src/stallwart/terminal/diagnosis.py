@@ -8,6 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from stallwart.diagnosis import Cause, Citation, Diagnosis, Party
+from stallwart.privacy import gate
 from stallwart.terminal.console import labelled, show
 from stallwart.terminal.naming import describe_culprit, name_party, source_of
 from stallwart.terminal.text import printable, shorten
@@ -20,7 +21,7 @@ _CONFIDENCE_STYLES = {"confirmed": "bold red", "likely": "bold yellow", "possibl
 
 
 def show_diagnosis(console: Console, diagnosis: Diagnosis) -> None:
-    show(console, *_parts(diagnosis))
+    show(console, *_parts(gate.clean(diagnosis)))
 
 
 def _parts(diagnosis: Diagnosis) -> Iterator[RenderableType]:

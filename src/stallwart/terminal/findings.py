@@ -6,6 +6,7 @@ from rich.console import Console, RenderableType
 from rich.text import Text
 
 from stallwart.findings import Finding
+from stallwart.privacy import gate
 from stallwart.terminal.console import labelled, show
 from stallwart.terminal.diagnosis import MOST_CITATIONS, cite
 from stallwart.terminal.text import printable
@@ -15,7 +16,7 @@ _INDENT = 8
 
 
 def show_findings(console: Console, findings: Iterable[Finding]) -> None:
-    show(console, *(part for finding in findings for part in _parts(finding)))
+    show(console, *(part for finding in gate.clean(list(findings)) for part in _parts(finding)))
 
 
 def _parts(finding: Finding) -> Iterator[RenderableType]:

@@ -22,6 +22,7 @@ from stallwart.diagnose.history.wording import (
 )
 from stallwart.history.overview import Overview
 from stallwart.history.records import RunRecord
+from stallwart.privacy import gate
 from stallwart.terminal.console import labelled, show
 from stallwart.terminal.diagnosis import show_diagnosis
 from stallwart.terminal.findings import show_findings
@@ -38,6 +39,7 @@ def timestamp(moment: float) -> str:
 
 
 def show_overview(console: Console, overview: Overview) -> None:
+    overview = gate.clean(overview)  # an older release may have stored what it did not recognise
     if not overview.runs:
         show(console, "No runs are recorded. Start one with: stallwart run -- COMMAND")
         return
@@ -125,6 +127,7 @@ def _trend(trend: Trend, calendar: Calendar) -> Iterator[RenderableType]:
 
 
 def show_record(console: Console, record: RunRecord) -> None:
+    record = gate.clean(record)
     title = f"{record.kind.capitalize()} {record.name}"
     result = _result(record) if record.kind == "stress" else _OUTCOMES.get(record.outcome, record.outcome)
     outcome = "" if result == "unknown" else f": {result}"

@@ -3,6 +3,7 @@
 import contextlib
 import sys
 
+from stallwart.privacy import gate
 from stallwart.terminal.text import printable
 
 
@@ -10,5 +11,5 @@ def say(text: str, *, keep_lines: bool = False) -> None:
     """A stream that is closed, full or missing costs only the line."""
     with contextlib.suppress(OSError, ValueError):
         if sys.stderr is not None:
-            sys.stderr.write(f"stallwart: {printable(text, keep_lines=keep_lines)}\n")
+            sys.stderr.write(f"stallwart: {printable(gate.clean_text(text), keep_lines=keep_lines)}\n")
             sys.stderr.flush()

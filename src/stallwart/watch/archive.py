@@ -2,19 +2,16 @@
 
 import re
 import shutil
-import sys
 import time
 from pathlib import Path
 
-import msgspec
 import psutil
 
 from stallwart.diagnosis import Incident
 from stallwart.evidence.bundle import Evidence
-from stallwart.history.scrubbing import scrubbed, scrubbed_output
-from stallwart.privacy.secrets import Scrubber
+from stallwart.privacy import gate
 from stallwart.storage import Errand, state_home, write_whole
-from stallwart.terminal.console import to_json
+from stallwart.terminal.console import to_compact_json, to_json
 from stallwart.watch.followers import new_run_id
 
 KEPT_RUNS = 100
@@ -32,7 +29,8 @@ class Archive:
 
     def save(self, incident: Incident, evidence: Evidence, output: bytes) -> Path:
         """Raises OSError when the folder is unwritable or stalled, or the disk is full."""
-        files = _documents(incident, evidence) | {"output.log": scrubbed_output(output, _scrubber())}
+        log = gate.clean_output(output)  # first, since it may label a secret that stands alone in the others
+        files = _documents(incident, evidence) | {"output.log": log}
         return Errand(lambda: self._add(files)).result(_DEADLINE)
 
     def _add(self, files: dict[str, bytes]) -> Path:
@@ -82,18 +80,8 @@ def _is_running(run_id: str) -> bool:
         return False
 
 
-def _scrubber() -> Scrubber:
-    scrubber = Scrubber()
-    scrubber.learn_command(sys.argv)  # which ends with the job's command
-    return scrubber
-
-
 def _documents(incident: Incident, evidence: Evidence) -> dict[str, bytes]:
-    scrubber = _scrubber()
-    return {
-        "diagnosis.json": to_json(scrubbed(incident, scrubber)),
-        "evidence.json": msgspec.json.encode(scrubbed(evidence, scrubber)),
-    }
+    return {"diagnosis.json": to_json(incident), "evidence.json": to_compact_json(evidence)}
 
 
 def _write(folder: Path, files: dict[str, bytes]) -> None:

@@ -9,6 +9,7 @@ from typing import TypeVar
 import msgspec
 
 from stallwart import shared_files
+from stallwart.privacy import gate
 from stallwart.storage import Errand
 
 T = TypeVar("T")
@@ -45,10 +46,10 @@ class Folder:
             return None
 
     def write(self, name: str, message: msgspec.Struct) -> None:
-        self._call(lambda: shared_files.replace(self.path / name, msgspec.json.encode(message)))
+        self._call(lambda: shared_files.replace(self.path / name, msgspec.json.encode(gate.clean(message))))
 
     def create(self, name: str, message: msgspec.Struct) -> bool:
-        return self._call(lambda: shared_files.create(self.path / name, msgspec.json.encode(message)))
+        return self._call(lambda: shared_files.create(self.path / name, msgspec.json.encode(gate.clean(message))))
 
     def remove(self, name: str) -> None:
         path = self.path / name

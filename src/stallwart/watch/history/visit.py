@@ -12,9 +12,12 @@ from stallwart.history.failures import gpus_of, how_far
 from stallwart.history.recall import recall_in_time
 from stallwart.history.store import save_if_possible
 from stallwart.history.surroundings import Sighting
+from stallwart.privacy import gate
 from stallwart.watch.launch import PROBE_VARIABLE
 from stallwart.watch.observer import Observer
 from stallwart.watch.tree import Member
+
+_MOST_ASKED_FOR_SECRETS = 16
 
 
 class Visit:
@@ -24,6 +27,9 @@ class Visit:
         with contextlib.suppress(psutil.Error):
             if root.handle:
                 command, directory, environment = root.handle.cmdline(), root.handle.cwd(), root.handle.environ()
+        for member in members[1:_MOST_ASKED_FOR_SECRETS]:  # a job's script may export more than it was given
+            with contextlib.suppress(psutil.Error):
+                gate.learn_job(member.command, member.handle.environ() if member.handle else {})
         self._python = next(((each.pid, each.command[0]) for each in members if each.python and each.command), None)
         self._is_supervised = PROBE_VARIABLE in environment
         self._draft = Draft(command, directory, environment)
