@@ -21,7 +21,7 @@ STALLWART = [sys.executable, "-m", "stallwart"]
 AWKWARD = [
     "a", "a.", "a-", "token=", "token=\"", "--token ", "eyJa", "eyJaaaaaaaaa.", "http://a:", "a://", "1.", "a:",
     "a@", " ", "-----BEGIN PRIVATE KEY-----", "curl ", "ssh ", "?sig=", "a[1", "/home/", "hf_", "host: ",
-    "a1.b.", "&token=",
+    "a1.b.", "&token=", "|token", "token:\n ", "key='", "login ", "token=a,", "│ token = aaaaaaaa │\n",
 ]  # fmt: skip
 
 

@@ -1,5 +1,6 @@
 """Labels, separators and wrappers in every combination, and the lines that a diagnosis needs."""
 
+import cProfile
 import itertools
 import json
 import random
@@ -80,6 +81,8 @@ FORMS = [
     "secrets:\n  wandb: abc\n  comet: {}", "api_keys = ['a', '{}']", "--key {}", "--wandb-key={}", "TOKEN_FOR_CI={}",
     "| user | api_key |\n|---|---|\n| ann | {} |", "Access key ID,Secret access key\nabc,{}", "next=%2Fa%3Ftoken%3D{}",
     "│ api_key =       │\n│ '{}' │", "python a.py \\\n  --hf_token \\\n  {}", "{}\n-----END RSA PRIVATE KEY-----",
+    "Logging in to W&B with {}", "me:{}@git.example.org/repo", 'comet_ml.Experiment("{}", project_name="x")',
+    "kubectl create secret generic a --from-literal=b={}", "Stored key: {}", "Your new token for the hub is {}",
 ]  # fmt: skip
 HASH = "3f9a1c07" * 5
 GPU = "GPU-8f6e1c52-9d3b-4a70-b1e4-27c5d90a6f13"
@@ -105,6 +108,7 @@ HARMLESS = [
     "- name: HF_TOKEN\n- name: NCCL_DEBUG\n  value: INFO", "ssh login01 -p 2222", "mkdir -p out",
     "tcp://[::1]:29500...", f"Enter your token:\ncommit {HASH}", "backward pass: 120.5ms",
     "wandb: Currently logged in. Use `wandb login --relogin`",
+    "def login(self, token: str, key: Optional[str] = None):",
 ]  # fmt: skip
 
 
@@ -180,3 +184,30 @@ def test_a_secret_in_one_argument_costs_no_other():
 def test_any_text_keeps_its_lines(parts):
     text = "".join(parts)
     assert Scrubber({}).lines(text, learn=True).count("\n") == text.count("\n")
+
+
+@pytest.mark.parametrize("form", ["a key, and then key {}", "[0] api_key:\n[0]   desc: null\n[0]   value: {}\n"])
+def test_a_harmless_twin_shields_no_secret(form):
+    secret = made_up(form)[0]
+    assert secret not in scrubbed(form.format("null") * 3 + " " + form.format(secret))
+
+
+def test_the_work_grows_no_faster_than_the_text():
+    """Calls are counted, since time is not to be trusted in a test. `benchmarks/report.py` times the patterns."""
+
+    def calls(text):
+        with cProfile.Profile() as profile:
+            scrubbed(text)
+        return sum(entry.callcount for entry in profile.getstats())
+
+    for part in (
+        "token {} ",
+        "|token|{}",
+        "key={}=",
+        "secret:\n {} ",
+        "'token','3f9a1c073f9a{}',",
+        "│ token = a{:09} │\n",
+    ):
+        scrubbed(part.format(1))  # compiles the patterns
+        small, large = (calls("".join(map(part.format, range(count)))) for count in (150, 600))
+        assert large < 5 * small, part

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from stallwart.privacy.layout import Span, lines_with
-from stallwart.privacy.values import is_placeholder
+from stallwart.privacy.values import is_placeholder, looks_random
 
 # Patterns are compiled on first use. Each begins at the edge of a word and consumes it, or is bounded in length.
 _PREFIXES = (
@@ -63,12 +63,21 @@ _PLACES = {
     r"[^\r\n|;]{0,200}?(?:login|passw|token|sudo -S)",
     ("<<<",): rf"""(?:login|passw|token)[^\r\n|;<]{{0,200}}<<< ?["']?{_WORD}""",
     ("password",): r"\b(?:machine \S{1,200}|login \S{1,200})\s{1,20}password[ \t]{1,20}(\S+)",
+    ("--from-literal",): r"""--from-literal[= ]["']?[\w.-]{1,80}=["']?([^\s"']+)""",
     ("identified by",): rf"(?i)identified by {_STRING}",
     ("auth", "login(", "cred"): r"""(?i)(?:auth|login|creds|credentials)["']? ?[=:]? ?[(\[]"""
     rf"""(?:\\?["'][^"'\r\n]{{0,200}}["']|[\w.]{{1,60}}), ?{_STRING}[,)\]]""",
     ("login(",): rf"login\((?:[^()\r\n]{{0,200}}?\bkey ?= ?{_STRING}|{_STRING}\))",
 }
 """By the words that must be on the line. The group that has matched is the secret."""
+_DOUBTFUL_PLACES = {
+    ("g in", "d in", "n in"): r"(?i)\b(?:log|sign)(?:g?ed|g?ing)? in"
+    r"[^\r\n]{0,60}? (?:with|using|via):? ([\w+/=.~-]+)",
+    ("@",): r"(?<![\w.:/-])[\w.-]{1,64}:([\w+=.~-]{12,200})@[\w-]{1,63}[.:/](?<!@sha256:)",
+    ("client(", "api(", "experiment(", "whoami(", "github(", "openai(", "bot("): r"(?i)(?:client|api|experiment|whoami"
+    rf"|github|openai|bot)\({_STRING}",
+}
+"""The same, where the secret must also look random."""
 
 _URL = r"(?<![A-Za-z0-9+])([A-Za-z][A-Za-z0-9+]{0,30})://([^\s\"'<>`]+)"
 _PLAIN_SCHEMES = (
@@ -96,6 +105,8 @@ def secrets_by_form(text: str, lower: str) -> Iterator[Span]:
         for match in _matches(pattern, clues, text, lower):
             if not is_placeholder(match[match.lastindex or 0]):
                 yield match.span(match.lastindex or 0)
+    for clues, pattern in _DOUBTFUL_PLACES.items():
+        yield from (match.span(1) for match in _matches(pattern, clues, text, lower) if looks_random(match[1]))
 
 
 def _matches(pattern: str, clues: tuple[str, ...], text: str, lower: str) -> Iterator[re.Match[str]]:

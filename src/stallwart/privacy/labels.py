@@ -7,7 +7,7 @@ from stallwart.privacy.values import is_number, is_placeholder, looks_random
 
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 _PASSWORD = re.compile(
-    r"password|passwd|passphrase|passcode|secret(?:s|key)?$"
+    r"passwor[dt]|passwd|passphrase|passcode|secret(?:s|key)?$"
     r"|(?:api|access|app|auth|bearer|hf|private|refresh|session|wandb)(?:key|token)s?$"
 )
 _SECRET = {"auth", "authorization", "cookie", "cookies", "credential", "credentials", "creds", "jwt", "webhook"}
@@ -15,6 +15,7 @@ _SECRET_IN_VARIABLES = {"dsn", "key", "pass", "pat", "pw", "pwd"}
 _SECRET_AFTER = {
     "key": "access account api app auth client consumer deploy encryption licence license master private secret"
     " service shared sign signing ssh storage subscription wandb",
+    "code": "access activation auth authorization recovery",
     "keys": "access api private secret",
     "phrase": "pass",
     "pass": "admin db ftp http mail proxy redis smtp ssh user",
@@ -36,12 +37,13 @@ _OF_MANY_USES = {
     "pat", "psk", "pw", "pwd", "relogin", "sas", "sessionid", "signature", "token", "tokens",
 }  # fmt: skip
 _OF_NO_SECRET = {
-    "cache", "cached", "checksum", "commit", "digest", "dir", "error", "file", "fingerprint", "graph", "hash", "host",
+    "cache", "checksum", "commit", "digest", "dir", "error", "file", "fingerprint", "graph", "hash", "host",
     "idempotency", "missing", "name", "node", "object", "partition", "path", "primary", "pub", "public", "rendezvous",
     "run", "sha", "sort", "store", "unexpected",
 }  # fmt: skip
+LONGEST_LABEL = 80
 CLUES = ("pass", "secret", "key", "token", "auth", "cookie", "cred", "jwt", "hook", "dsn", "pat", "pw", "signature",
-         "string", "notify", "login", "bearer", "basic", "psk", "sas", "sessionid")  # fmt: skip
+         "string", "notify", "login", "bearer", "basic", "psk", "sas", "sessionid", "_code", "-code")  # fmt: skip
 """Every label of a secret holds one of these."""
 
 
@@ -84,7 +86,7 @@ def kind_of(label: str) -> str | None:
     if last in _ABOUT_A_SECRET:
         return None
     if any(_PASSWORD.search(word) for word in words):
-        return "password"
+        return "token" if "secret" in words[:-2] and last != "key" else "password"
     if last == "token":
         return None if before in _OF_A_MODEL else "token"
     if label.isupper() and before:

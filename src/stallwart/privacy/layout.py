@@ -10,9 +10,9 @@ RULES = "|\u2502\u2503\u2551\u2506\u250a\u00a6"
 _LONGEST_LINE, _MOST_LINES, _MOST_COLUMNS = 500, 12, 12
 _ALL_DIGITS_ALIKE = str.maketrans("123456789", "000000000")
 _NO_DIGITS = str.maketrans("", "", "0123456789")
-_PREFIX = re.compile(rf"(?:\[[\w:,. -]{{1,40}}\](?::|(?= ))|[0-9]{{1,6}}: |[{RULES[1:]}])*")
-_ONE_WORD_IN_A_BOX = re.compile(
-    rf"[ {RULES}]*[{RULES}]\r?\n(?:\[\w+\]:|[0-9]+:)?[ {RULES}]+([\w+/=.~-]+)(?=[\"']?,?[ {RULES}]+\r?$)", re.MULTILINE
+_PREFIX = rf"(?:\[[\w:,. -]{{1,40}}\](?::|(?= ))|[0-9]{{1,6}}: |[{RULES[1:]}])*"
+_ONE_WORD_IN_A_BOX = (
+    rf"(?m)[ {RULES}]*[{RULES}]\r?\n(?:\[\w+\]:|[0-9]+:)?[ {RULES}]+([\w+/=.~-]+)(?=[\"']?,?[ {RULES}]+\r?$)"
 )
 
 
@@ -28,12 +28,14 @@ def lines_with(clues: Iterable[str], text: str) -> list[Span]:
     return sorted(lines)
 
 
-def shape_of(text: str, line: Span) -> tuple[str, str, str]:
-    """Return what a line and its neighbours have in common with those of other steps and ranks."""
+def shape_of(text: str, line: Span) -> int:
+    """Return a hash that a line and its neighbours share with those of other steps and ranks."""
     start, end = line
     above = text[line_around(text, max(0, start - 1))[0] : start]
-    below = text[end : line_around(text, end + 1)[1]]
-    return above.translate(_NO_DIGITS), text[start:end].translate(_ALL_DIGITS_ALIKE), below.translate(_NO_DIGITS)
+    own = text[start:end].translate(_ALL_DIGITS_ALIKE)
+    may_head_others = not re.search(r"[ =]0", own[-40:]) or own.rstrip().endswith((":", "{", "[", "("))
+    below = text[end : end + 2 * _LONGEST_LINE if may_head_others else line_around(text, end + 1)[1]]
+    return hash((above.translate(_NO_DIGITS), own, below.translate(_NO_DIGITS)))
 
 
 def line_around(text: str, position: int) -> Span:
@@ -54,7 +56,7 @@ def following_lines(text: str, position: int) -> Iterator[tuple[int, int, bool]]
         line = text[start:end].translate(_ALL_DIGITS_ALIKE)
         # What two lines begin with alike is a logger's or a launcher's prefix.
         shared = line[: common_start(lead, line)].rstrip("\"'").rpartition(" ")[0]
-        prefix = _PREFIX.match(line)
+        prefix = re.match(_PREFIX, line)
         skipped = max(len(shared), prefix.end() if prefix else 0)
         indent = _indent(line[skipped:])
         yield start + skipped + indent, end, indent > _indent(lead[skipped:]) or line[skipped + indent :][:2] == "- "
@@ -68,7 +70,7 @@ def continuation(text: str, span: Span) -> Iterator[Span]:
     """Yield the rest of a value that a box or a table's cell has folded."""
     end = span[1]
     for _ in range(_MOST_LINES if end - span[0] >= 8 else 0):
-        if not (rest := _ONE_WORD_IN_A_BOX.match(text, end, end + _LONGEST_LINE)):
+        if not (rest := re.compile(_ONE_WORD_IN_A_BOX).match(text, end, end + _LONGEST_LINE)):
             return
         yield rest.span(1)
         end = rest.end()

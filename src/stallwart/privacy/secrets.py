@@ -11,10 +11,7 @@ from urllib.parse import quote, unquote
 
 from stallwart.privacy.forms import secrets_by_form
 from stallwart.privacy.labelled import labelled_secrets
-from stallwart.privacy.labels import CLUES as CLUES
-from stallwart.privacy.labels import is_secret as is_secret
-from stallwart.privacy.labels import is_secret_variable
-from stallwart.privacy.labels import kind_of as kind_of
+from stallwart.privacy.labels import is_secret, is_secret_variable, kind_of
 from stallwart.privacy.layout import Span
 from stallwart.privacy.values import common_start, is_path, is_unlike_a_word, looks_random
 
