@@ -83,6 +83,7 @@ FORMS = [
     "│ api_key =       │\n│ '{}' │", "python a.py \\\n  --hf_token \\\n  {}", "{}\n-----END RSA PRIVATE KEY-----",
     "Logging in to W&B with {}", "me:{}@git.example.org/repo", 'comet_ml.Experiment("{}", project_name="x")',
     "kubectl create secret generic a --from-literal=b={}", "Stored key: {}", "Your new token for the hub is {}",
+    "https://a.example/v1/token/{}/verify",
 ]  # fmt: skip
 HASH = "3f9a1c07" * 5
 GPU = "GPU-8f6e1c52-9d3b-4a70-b1e4-27c5d90a6f13"
