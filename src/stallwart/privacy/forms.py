@@ -73,7 +73,7 @@ _PLACES = {
 _DOUBTFUL_PLACES = {
     ("g in", "d in", "n in"): r"(?i)\b(?:log|sign)(?:g?ed|g?ing)? in"
     r"[^\r\n]{0,60}? (?:with|using|via):? ([\w+/=.~-]+)",
-    ("token/", "key/", "secret/"): r"(?i)\b(?:token|api[_-]?key|secret)/([\w-]{16,})",
+    ("token/", "key/", "secret/"): r"(?i)\b(?:token|api[_-]?key|secret)/([\w+=-]+(?:/(?-i:(?![a-z]+\b))[\w+=-]+){0,8})",
     ("@",): r"(?<![\w.:/-])[\w.-]{1,64}:([\w+=.~-]{12,200})@[\w-]{1,63}[.:/](?<!@sha256:)",
     ("client(", "api(", "experiment(", "whoami(", "github(", "openai(", "bot("): r"(?i)(?:client|api|experiment|whoami"
     rf"|github|openai|bot)\({_STRING}",
