@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Struct
 
 from stallwart.evidence.log import Collective, FlightRecord, Frame, LogEvidence
+from stallwart.probe.recorder import settle_batches
 
 MOST_PER_GROUP = 40
 _MOST_ENTRIES, _MOST_GROUPS, _MOST_FRAMES = 20_000, 64, 40
@@ -39,7 +40,7 @@ def is_flight_record(document: object) -> bool:
 
 def read_flight_record(source: str, document: dict[str, Any]) -> LogEvidence:
     """Raises msgspec.ValidationError when the entries are not of a known form."""
-    raw_entries = msgspec.convert(document.get("entries", []), list[Any])[-_MOST_ENTRIES:]
+    raw_entries = settle_batches(msgspec.convert(document.get("entries", []), list[dict[Any, Any]])[-_MOST_ENTRIES:])
     pending: dict[str, list[_Entry]] = {}
     done: dict[str, deque[_Entry]] = {}
     for entry in msgspec.convert(raw_entries, list[_Entry], strict=False):

@@ -27,7 +27,8 @@ def to_json(value: object) -> str:
 
 
 class Channel:
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, inherited: Channel | None = None) -> None:
+        """In a forked child it takes the place of the parent's, so that faulthandler's descriptor is never closed."""
         connection = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM)
         try:
             connection.setblocking(False)
@@ -38,7 +39,10 @@ class Channel:
                 raise PermissionError("another user listens there")
             timeout = _PATIENCE_SECONDS.to_bytes(8, sys.byteorder) + bytes(8)
             connection.setsockopt(_socket.SOL_SOCKET, _socket.SO_SNDTIMEO, timeout)
-            self.descriptor = _out_of_the_way(connection.fileno())
+            if inherited and inherited.is_open():
+                self.descriptor: int = os.dup2(connection.fileno(), inherited.descriptor, inheritable=False)
+            else:
+                self.descriptor = _out_of_the_way(connection.fileno())
         finally:
             connection.close()
         self._inode = os.fstat(self.descriptor).st_ino

@@ -71,7 +71,7 @@ class Failures:
             self._fatal_sent = True
             self._send("fatal", error)
             if "/gloo/" in str(error):  # NCCL's recorder asks CUDA, which may be what has failed
-                record = self._session.pytorch.collectives(with_history=True, with_stacks=True)
+                record = self._session.pytorch.collectives(with_history=True, with_stacks=True, with_nccl=False)
                 self._session.send("record", collectives=record)
 
     def check_handling(self) -> None:

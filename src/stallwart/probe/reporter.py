@@ -7,6 +7,7 @@ import _thread
 import os
 import select
 
+from .faults import STACK_SIGNAL
 from .hooks import allocate_lock, quietly, start_new_thread
 from .motion import MotionSensor
 from .stacks import describe_threads
@@ -30,7 +31,7 @@ class Reporter:
         self._stopped = False
         self._reported: tuple[int, int, int] = (0, 0, 0)
         # The job's signals must go on interrupting the job's threads, so this one starts with them blocked.
-        blocked = set(_signal.valid_signals()) - _SYNCHRONOUS_SIGNALS - {_signal.SIGURG}
+        blocked = set(_signal.valid_signals()) - _SYNCHRONOUS_SIGNALS - {STACK_SIGNAL}
         before = _signal.pthread_sigmask(_signal.SIG_BLOCK, blocked)
         try:
             start_new_thread(quietly, (self._serve,))  # not a threading.Thread, which the job could see
@@ -76,7 +77,6 @@ class Reporter:
 
     def _answer(self, still_for: float | None, with_stacks: bool) -> None:
         pytorch = self._session.pytorch
-        # The whole record takes tens of milliseconds to read, which only a blocked process does not miss.
         blocked = still_for is None or still_for >= _BLOCKED_AFTER_SECONDS
         self._channel.send(
             "answer",
@@ -84,5 +84,5 @@ class Reporter:
             threads=describe_threads(self._session.main_ident),
             still_for=still_for,
             groups=pytorch.groups(),
-            collectives=pytorch.collectives(with_history=blocked or with_stacks, with_stacks=with_stacks),
+            collectives=pytorch.collectives(with_history=blocked, with_stacks=with_stacks),
         )

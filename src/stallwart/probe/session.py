@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import _signal
-import faulthandler
 import os
 import sys
 import time
 
 from .channel import Channel
 from .failures import Failures
+from .faults import FaultHandler
 from .hooks import Spy, get_ident, quietly
 from .pytorch import PyTorch
 
@@ -25,6 +24,7 @@ _VARIABLES = (
     "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "PMI_RANK", "PMI_SIZE", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS",
     "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "CUDA_LAUNCH_BLOCKING",
 )  # fmt: skip
+_DRIVERS = ("libcuda.so", "libcudart.so", "libamdhip64.so")
 _PR_SET_PTRACER = 0x59616D61
 
 
@@ -37,44 +37,35 @@ class Session:
     def __init__(self, address: str) -> None:
         self._address = address
         self._channel: Channel | None = None
-        self._owns_faulthandler = not faulthandler.is_enabled()
-        self._enable_faulthandler, self._disable_faulthandler = faulthandler.enable, faulthandler.disable
+        self._needs_reporter = False
+        self.faults = FaultHandler()
         self._environment: dict[bytes, bytes] | None = None
         self._variables: dict[str, str] = {}
         self.pytorch = PyTorch()
         self.failures = Failures(self)
         self.connect()
 
-    def connect(self) -> None:
+    def connect(self, inherited: Channel | None = None) -> None:
         self.main_ident = get_ident()
         self._reporter: Reporter | None = None
         self._identity: dict[str, Any] = {}
         self._spawn_index: int | None = None
-        self._channel = channel = Channel(self._address)
+        self._channel = channel = Channel(self._address, inherited)
         self.send(
             "hello", pid=os.getpid(), parent=os.getppid(), time=time.time(), main_ident=self.main_ident,
             name=os.path.basename(sys.executable or "python"),
         )  # fmt: skip
-        if self._owns_faulthandler:
-            self._enable_faulthandler(channel.descriptor, all_threads=True)
-        # SIGURG is ignored by default, so a request for stacks that comes too late does no harm.
-        faulthandler.register(_signal.SIGURG, channel.descriptor, all_threads=True)
+        self.faults.write_to(channel.descriptor)
         quietly(self._allow_py_spy)
 
     def on_faulthandler_claimed(self, *_: object) -> None:
-        self._owns_faulthandler = False
+        self.faults.is_ours = False
 
     def after_fork(self) -> None:
         inherited, self._channel = self._channel, None
-        self._reporter = None
-        if inherited:
-            faulthandler.unregister(_signal.SIGURG)
-            if self._owns_faulthandler:
-                self._disable_faulthandler()
-            inherited.close()
         self.pytorch.reset()
         self.failures.reset()
-        self.connect()
+        self.connect(inherited)
 
     def at_exit(self) -> None:
         if self._reporter:
@@ -105,17 +96,28 @@ class Session:
             self.send("identity", **identity)
 
     def start_reporter(self) -> None:
-        """Only where PyTorch is loaded: such a process has threads anyway, and others may need to stay without."""
-        if self._reporter is None and self._channel and "torch" in sys.modules:
+        if self._reporter is None and self._channel and self._needs_reporter:
             from .reporter import Reporter
 
             self._reporter = Reporter(self, self._channel)
+
+    def watch_gpu_library(self, _module: ModuleType | None = None) -> None:
+        """Only such a process gets our thread: it has threads anyway, and others may need to stay without."""
+        self._needs_reporter = True
+        self.start_reporter()
+
+    def watch_ctypes(self, ctypes: ModuleType) -> None:
+        def on_load(path: object = None, *_: object) -> None:
+            if os.path.basename(str(path)).startswith(_DRIVERS) and not self._needs_reporter:
+                self.watch_gpu_library()
+
+        Spy(ctypes, "_dlopen", on_load)
 
     def watch_torch(self, torch: ModuleType) -> None:
         quietly(self.pytorch.watch_torch, torch)
         if "STALLWART_ATTEMPT" in os.environ:
             quietly(self._watch_saves)
-        self.start_reporter()
+        self.watch_gpu_library()
 
     def _watch_saves(self) -> None:
         from .saves import Saves
@@ -128,8 +130,11 @@ class Session:
 
     def watch_groups(self, c10d: ModuleType) -> None:
         self.pytorch.watch_groups(c10d, self._on_leaving_group)
-        # init_process_group calls this first. A rank that a bare os.fork() made has lost our thread.
-        quietly(Spy, c10d, "_check_valid_timeout", lambda *_: self.start_reporter())
+        quietly(Spy, c10d, "_check_valid_timeout", self._on_making_group)  # init_process_group calls this first
+
+    def _on_making_group(self, *_: object) -> None:
+        self.pytorch.recorder.note_settings()
+        self.start_reporter()  # a rank that a bare os.fork() made has lost our thread
 
     def _on_leaving_group(self) -> None:
         self.announce()

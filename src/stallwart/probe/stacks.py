@@ -5,6 +5,9 @@ from __future__ import annotations
 import gc
 import os
 import sys
+import time
+
+from .hooks import get_ident
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -46,16 +49,36 @@ def of_all_threads(snapshot: Callable[[], dict[int, Any]]) -> dict[int, Any]:
 
 def describe_threads(main_ident: int) -> list[dict[str, Any]]:
     known = getattr(sys.modules.get("threading"), "_active", {})
-    threads = []
-    for ident, frame in of_all_threads(sys._current_frames).items():
-        thread = known.get(ident)
-        tid = os.getpid() if ident == main_ident else getattr(thread, "native_id", None)
-        if tid is not None:
-            name, daemon = getattr(thread, "name", ""), bool(getattr(thread, "daemon", False))
-            threads.append(
-                {"tid": tid, "name": name, "daemon": daemon, "stack": stack_from(frame), "joins": _joined(frame)}
-            )
-    return threads
+    frames = of_all_threads(sys._current_frames)
+    del frames[get_ident()]
+    tids = {ident: getattr(known.get(ident), "native_id", None) for ident in frames}
+    tids[main_ident] = os.getpid()
+    foreign = of_all_threads(_kernel_ids) if None in tids.values() else {}
+    return [
+        {
+            "tid": tids[ident] or foreign[ident],
+            "name": getattr(known.get(ident), "name", ""),
+            "daemon": bool(getattr(known.get(ident), "daemon", ident != main_ident)),
+            "foreign": not tids[ident],
+            "stack": stack_from(frame),
+            "joins": _joined(frame),
+        }
+        for ident, frame in frames.items()
+        if tids[ident] or ident in foreign
+    ]
+
+
+def _kernel_ids() -> dict[int, int]:
+    """Of every thread that runs Python, whoever started it. A thread's clock has its id in the upper bits.
+
+    Asking for the clock of a thread that has ended can crash. Here no bytecode runs between listing and asking, so
+    the GIL is never let go.
+    """
+    from itertools import chain, starmap, tee
+
+    idents, again = tee(chain.from_iterable(starmap(sys._current_frames, [()])))
+    clocks = dict(zip(idents, map(time.pthread_getcpuclockid, again)))
+    return {ident: ~(clock >> 3) for ident, clock in clocks.items()}
 
 
 def _joined(frame: FrameType | None) -> int | None:

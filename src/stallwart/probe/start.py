@@ -7,23 +7,34 @@ import os
 from .hooks import ImportWatcher, Spy, quietly
 from .session import Session
 
+# A CPU that waits for a GPU spins, so only from inside does a loop of such waits differ from one that never ends.
+_GPU_LIBRARIES = (
+    "jax", "cupy", "tensorflow", "numba.cuda", "pycuda.driver", "cuda.bindings", "warp", "taichi", "paddle", "mxnet",
+    "onnxruntime", "tensorrt", "mpi4py.MPI",
+)  # fmt: skip
+
 
 def start() -> None:
     session = Session(os.environ["STALLWART_PROBE"])
     session.failures.install()
-    for name in ("enable", "disable"):  # a job that uses faulthandler itself keeps it, in forked children too
-        Spy(faulthandler, name, session.on_faulthandler_claimed)
+    session.faults.hide()
+    Spy(faulthandler, "enable", session.on_faulthandler_claimed)  # then it is the job's, in forked children too
     atexit.register(quietly, session.at_exit)
     os.register_at_fork(after_in_child=lambda: quietly(session.after_fork))
     if os.environ.get("STALLWART_BISECT"):
         quietly(_start_switches, session)
+    recorder = session.pytorch.recorder
     ImportWatcher(
         {
             "threading": session.failures.watch_threading,
             "multiprocessing.process": session.watch_multiprocessing,
             "torch.distributed.distributed_c10d": session.watch_groups,
             "torch.utils.data.dataloader": session.pytorch.watch_loaders,
+            "torch.cuda.graphs": lambda module: recorder.watch_captures(module.CUDAGraph),
+            "torch.accelerator.graphs": lambda module: recorder.watch_captures(module.Graph),
             "torch": session.watch_torch,
+            "ctypes": session.watch_ctypes,
+            **dict.fromkeys(_GPU_LIBRARIES, session.watch_gpu_library),
         }
     )
 

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import selectors
-import signal
 import socket
 import struct
 import threading
@@ -12,8 +11,9 @@ from dataclasses import dataclass, field
 
 from stallwart.checkpoint.store import wire
 from stallwart.probe.channel import MESSAGE_MARK
+from stallwart.probe.faults import STACK_SIGNAL
 from stallwart.recover.holdings import Holdings
-from stallwart.watch import reports
+from stallwart.watch import procfs, reports
 from stallwart.watch.pace import Pace
 from stallwart.watch.tree import Member, Tree
 
@@ -96,15 +96,16 @@ class Listener:
             self._news.wait_for(lambda: all(m.ending or (m.report and m.report.answer) for m in asked), patience)
 
     def dump_stacks(self, members: list[Member]) -> None:
-        """Have faulthandler write the stacks, which needs neither ptrace nor the GIL."""
+        """Have faulthandler write the stacks, which needs neither ptrace nor the GIL. It can disturb the process."""
         with self._news:
             asked = [m for m in members if m.report and m.pid in self._connections and not m.report.crash_signal()]
+            asked = [member for member in asked if procfs.catches(member.pid, STACK_SIGNAL)]
             for member in asked:
                 assert member.report
                 member.report.dump.clear()
                 # Given a thread's id, the kernel prefers that thread: the job's own calls are not interrupted.
                 with contextlib.suppress(OSError):
-                    os.kill(member.report.reporter_tid or member.pid, signal.SIGURG)
+                    os.kill(member.report.reporter_tid or member.pid, STACK_SIGNAL)
             self._news.wait_for(
                 lambda: all(m.report and m.report.dumped_stack(of_crashed_thread=False) for m in asked), 0.5
             )

@@ -97,6 +97,11 @@ def fields(path: str) -> dict[str, str]:
     return {name: value.strip() for name, _, value in (line.partition(":") for line in read(path).splitlines())}
 
 
+def catches(pid: int, number: int) -> bool:
+    """Say whether the process has a handler for this signal. Some sandboxes do not tell."""
+    return bool(int(fields(f"/proc/{pid}/status").get("SigCgt", "-1"), 16) >> (number - 1) & 1)
+
+
 def numbered_entries(folder: str) -> list[int]:
     try:
         return [int(name) for name in os.listdir(folder) if name.isdigit()]

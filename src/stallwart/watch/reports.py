@@ -95,6 +95,7 @@ class ThreadStack(Struct, kw_only=True):
     tid: int
     name: str = ""
     daemon: bool = False
+    foreign: bool = False
     stack: list[Frame]
     joins: int | None = None
 
