@@ -29,14 +29,10 @@ class Voice:
 
     @contextlib.contextmanager
     def _on_a_fresh_line(self) -> Iterator[None]:
-        self._relay.drain()
-        stream = self._relay.streams[2]
-        with contextlib.suppress(OSError, ValueError):
-            if not stream.at_line_start:  # a progress bar
-                sys.stderr.write("\n")
-                stream.at_line_start = True
         # Rich answers a broken pipe with SystemExit.
-        with contextlib.suppress(OSError, ValueError, SystemExit):
+        with self._relay.own_output() as line_end, contextlib.suppress(OSError, ValueError, SystemExit):
+            with contextlib.suppress(OSError, ValueError):
+                sys.stderr.write(line_end)  # after a progress bar
             yield
             sys.stderr.flush()
 

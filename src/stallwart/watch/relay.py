@@ -1,21 +1,28 @@
-"""Passes the job's output on, byte for byte, and keeps a bounded copy."""
+"""Keeps a bounded copy of the job's output. Only a pipe, a socket or a terminal makes it pass through us."""
 
 import contextlib
+import ctypes
 import errno
 import fcntl
 import os
 import select
+import stat
 import struct
 import subprocess
 import termios
 import threading
 import time
+from collections.abc import Iterator
+
+from stallwart.watch.logfile import LogFile
 
 KEPT_HEAD = 128 << 10
 KEPT_TAIL = 1 << 20
 _CHUNK = 1 << 16
 _GATHER_SECONDS = 0.01
 _EMPTY_ROUNDS = 4
+_PAGE = select.PIPE_BUF
+_LIBC = ctypes.CDLL(None)
 # Takes over when the supervisor's end of standard input closes, so that the job outlives any fate of the supervisor.
 _STANDBY = "trap '' INT QUIT HUP TERM USR1 USR2; read _; exec cat <&2 2>/dev/null"
 
@@ -47,7 +54,10 @@ class Capture:
 
 
 class Stream:
-    """One channel from the job to a descriptor of ours. A terminal is stood in for by a terminal."""
+    """One channel from the job to a descriptor of ours: a pipe or, for a terminal, a pseudo-terminal.
+
+    Output stays in that channel until the reader can take it, so none is lost if we are killed while it waits.
+    """
 
     def __init__(self, destination: int, capture: Capture) -> None:
         self.destination = destination
@@ -59,6 +69,12 @@ class Stream:
         self._open = True
         self._source, self.job_end = self._make_terminal() or os.pipe()
         self._standby: subprocess.Popen[bytes] | None = None
+        self._copies = os.pipe() if stat.S_ISFIFO(os.fstat(destination).st_mode) else None
+        if self._copies:
+            # Spliced pages may be half empty, and a reader that reads only after the end relies on the pipe's size.
+            with contextlib.suppress(OSError):
+                size = fcntl.fcntl(destination, fcntl.F_GETPIPE_SZ)
+                fcntl.fcntl(destination, fcntl.F_SETPIPE_SZ, max(size, 4 * _CHUNK))
 
     def _make_terminal(self) -> tuple[int, int] | None:
         if not os.isatty(self.destination):
@@ -109,39 +125,63 @@ class Stream:
                 poller.poll(1)  # the rest of a large write follows at once
 
     def _move(self) -> int:
+        self._writing_since = time.monotonic()
         try:
-            data = os.read(self._source, _CHUNK)
+            select.select([], [self.destination], [])
+            moved = self._splice() or self._copy()
+        except OSError as error:
+            # Once nobody reads any more, the job is to notice that as it would without us.
+            self.reader_gone = error.errno in (errno.EPIPE, errno.ECONNRESET)
+            moved = 0 if self.reader_gone else 1  # a closed terminal costs the text, not the job
+        finally:
+            self._writing_since = None
+        if not moved:
+            self._close()
+        return moved
+
+    def _splice(self) -> int:
+        """Move whole pages from pipe to pipe inside the kernel. A smaller piece would fill a page too."""
+        waiting = struct.unpack("i", fcntl.ioctl(self._source, termios.FIONREAD, bytes(4)))[0] if self._copies else 0
+        if self._copies is None or waiting < _PAGE:
+            return 0
+        copied = _LIBC.tee(self._source, self._copies[1], ctypes.c_size_t(waiting - waiting % _PAGE), 0)
+        if copied <= 0:  # a sandbox without that call
+            return 0
+        data = os.read(self._copies[0], copied)
+        try:
+            moved = os.splice(self._source, self.destination, len(data))
+        except OSError:  # copying will meet the same error, if it is one
+            return 0
+        self._keep(data[:moved])
+        return moved
+
+    def _copy(self) -> int:
+        try:
+            data = rest = os.read(self._source, _PAGE)  # no more than a writable destination takes at once
         except OSError:  # a terminal's way to say that the last writer has gone
-            data = b""
+            return 0
+        try:
+            while rest:
+                try:
+                    rest = rest[os.write(self.destination, rest) :]
+                except BlockingIOError:
+                    select.select([], [self.destination], [])
+        finally:
+            self._keep(data)
+        return len(data)
+
+    def _keep(self, data: bytes) -> None:
         if data:
             self._capture.add(data)
             self.at_line_start = data.endswith(b"\n")
-        if not data or not self._write(data):
-            self._close()
-        return len(data)
-
-    def _write(self, data: bytes) -> bool:
-        """Return False once nobody reads any more, which the job is then to notice as it would without us."""
-        self._writing_since = time.monotonic()
-        try:
-            while data:
-                try:
-                    data = data[os.write(self.destination, data) :]
-                except BlockingIOError:
-                    select.select([], [self.destination], [])
-        except OSError as error:
-            self.reader_gone = error.errno == errno.EPIPE
-            return not self.reader_gone  # a full disk or a closed terminal costs the text, not the job
-        finally:
-            self._writing_since = None
-        return True
 
     def _close(self) -> None:
         self._open = False
         if self._standby:
             self._standby.kill()
             self._standby.communicate()
-        os.close(self._source)
+        for descriptor in (self._source, *(self._copies or ())):
+            os.close(descriptor)
 
     def drain(self) -> None:
         """Pass on what has been written so far, without waiting for processes that may write more."""
@@ -167,24 +207,30 @@ class Relay:
     def __init__(self) -> None:
         self.capture = Capture()
         self.streams: dict[int, Stream] = {}
+        """By descriptor. The job gets the others as they are, with their offsets and their errors."""
+        self._files: dict[int, LogFile] = {}
         for descriptor in (1, 2):
-            if descriptor == 2 and os.path.sameopenfile(1, 2):
-                self.streams[2] = self.streams[1]  # one channel keeps the order between the two
-            else:
-                self.streams[descriptor] = Stream(descriptor, self.capture)
+            mode = os.fstat(descriptor).st_mode
+            is_shared = descriptor == 2 and os.path.sameopenfile(1, 2)  # one channel keeps the order between the two
+            if stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode) or os.isatty(descriptor):
+                self.streams[descriptor] = self.streams[1] if is_shared else Stream(descriptor, self.capture)
+            elif stat.S_ISREG(mode):
+                with contextlib.suppress(OSError, KeyError):  # we may not read it
+                    self._files[descriptor] = self._files[1] if is_shared else LogFile(descriptor, self.capture.add)
         self._distinct = list(dict.fromkeys(self.streams.values()))
+        self._all: list[Stream | LogFile] = [*self._distinct, *dict.fromkeys(self._files.values())]
 
     def start(self) -> None:
-        for stream in self._distinct:
-            stream.start()
+        for each in self._all:
+            each.start()
 
     def resize(self) -> None:
         for stream in self._distinct:
             stream.resize()
 
     def drain(self) -> None:
-        for stream in self._distinct:
-            stream.drain()
+        for each in self._all:
+            each.drain()
 
     def hand_over(self) -> None:
         for stream in self._distinct:
@@ -192,8 +238,19 @@ class Relay:
 
     def close(self) -> None:
         """For when no process of the job is left."""
-        for stream in self._distinct:
-            stream.close()
+        for each in self._all:
+            each.close()
+
+    @contextlib.contextmanager
+    def own_output(self) -> Iterator[str]:
+        """For our own words on standard error. Gives what must come first for them to begin a line."""
+        self.drain()
+        file = self._files.get(2)
+        errors = file or self.streams.get(2)
+        with file.skipping() if file else contextlib.nullcontext():
+            yield "\n" if errors and not errors.at_line_start else ""
+            if errors:
+                errors.at_line_start = True
 
     @property
     def reader_gone(self) -> bool:
