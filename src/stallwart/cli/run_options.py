@@ -44,7 +44,7 @@ class Option(NamedTuple):
 
     @property
     def opposite(self) -> str:
-        return "--no-" + self.flag[2:]
+        return "--" + (self.flag[5:] if self.flag.startswith("--no-") else f"no-{self.flag[2:]}")
 
     @property
     def variable(self) -> str:
@@ -57,10 +57,11 @@ OPTIONS = (
         "S",
         read_seconds,
         "Stop the job after this long with no progress and nobody working. Seconds, or 10m, 2h.",
-        default="5m, or twice the job's longest pause",
+        default="5m or twice the job's longest pause, if nothing could end its wait",
     ),
     Option("hard_timeout", "S", read_seconds, "Stop the job after this long with no progress, even if it is busy."),
     Option("warn_only", None, _switch, "Diagnose, but never stop anything."),
+    Option("no_probe", None, _switch, "Run nothing inside the job. It is watched from outside, which shows less."),
     Option(
         "max_restarts",
         "N",

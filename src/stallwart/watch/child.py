@@ -18,7 +18,7 @@ _OWN_SIGNAL_SECONDS = 1.5
 class Child:
     """Starts the command, with these changes to its environment. From then on, `wait` must run in the main thread."""
 
-    def __init__(self, command: list[str], stage: Stage, changes: dict[str, str]) -> None:
+    def __init__(self, command: list[str], stage: Stage, changes: dict[str, str], *, probe: bool = True) -> None:
         self.command = command
         self.environment = stage.environment | changes
         self.began_at = time.time()
@@ -33,8 +33,10 @@ class Child:
         self.elder_children = stage.elder_children
         environment = self.environment
         with contextlib.suppress(OSError):
-            self.server, address = launch.open_probe_socket()
-            environment = launch.with_probe(environment, address)
+            if probe:
+                self.server, address = launch.open_probe_socket()
+                environment = launch.with_probe(environment, address, command)
+        self.sets_pythonpath = bool(environment.get("PYTHONPATH")) and not self.environment.get("PYTHONPATH")
         self.relay = Relay()
         descriptors: dict[int, int | None] = {target: stream.job_end for target, stream in self.relay.streams.items()}
         descriptors |= dict.fromkeys(stage.closed_descriptors)
@@ -52,7 +54,7 @@ class Child:
         self._forwarder.close()
 
     def _pass_on(self, received: signal.struct_siginfo) -> None:
-        number = signal.Signals(received.si_signo)
+        number = received.si_signo
         self._note(number)
         if number == signal.SIGCONT:
             self.continued_at = time.monotonic()
@@ -91,11 +93,11 @@ class Child:
         """Ctrl-C can end the job before we have seen our own copy of it. Say whether a signal to end has come."""
         before = self.cancellation
         while received := signals.wait_for(signals.CANCELLING | signals.WARNING, 0):
-            self._note(signal.Signals(received.si_signo))
+            self._note(received.si_signo)
         return self.cancellation != before
 
-    def _note(self, number: signal.Signals) -> None:
+    def _note(self, number: int) -> None:
         if number in signals.CANCELLING and signal.getsignal(number) != signal.SIG_IGN:
-            self.cancellation = (number, time.monotonic())
+            self.cancellation = (signal.Signals(number), time.monotonic())
         elif number in signals.WARNING:
-            self.warning = (number, time.monotonic())
+            self.warning = (signal.Signals(number), time.monotonic())

@@ -1,4 +1,4 @@
-"""Starts the job with the probe in its environment, and otherwise as a shell would."""
+"""Starts the job as a shell would."""
 
 import contextlib
 import ctypes
@@ -11,9 +11,10 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from stallwart.errors import UserError
+from stallwart.watch.injection import PROBE_VARIABLE as PROBE_VARIABLE
+from stallwart.watch.injection import with_probe as with_probe
+from stallwart.watch.injection import without_probe
 
-PROBE_VARIABLE = "STALLWART_PROBE"
-_BOOT_FOLDER = Path(__file__).parent.parent / "probe" / "boot"
 _PR_SET_CHILD_SUBREAPER = 36
 
 
@@ -27,18 +28,12 @@ def open_probe_socket() -> tuple[socket.socket, str]:
 
 
 def inherited_environment() -> dict[str, str]:
-    environment = dict(os.environ)
+    environment = without_probe(os.environ)
     with contextlib.suppress(OSError):
         given = Path("/proc/self/environ").read_bytes().split(b"\0")
         if not any(entry.startswith(b"LC_CTYPE=") for entry in given):
             environment.pop("LC_CTYPE", None)  # our own Python adds it under the C locale
     return environment
-
-
-def with_probe(environment: Mapping[str, str], address: str) -> dict[str, str]:
-    path = environment.get("PYTHONPATH")
-    added = {PROBE_VARIABLE: address, "PYTHONPATH": os.pathsep.join(filter(None, (str(_BOOT_FOLDER), path)))}
-    return {**environment, **added, **({} if path else {"STALLWART_PATH_WAS_EMPTY": "1"})}
 
 
 def has_children() -> bool:

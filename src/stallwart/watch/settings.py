@@ -16,11 +16,16 @@ def is_trial(environment: Mapping[str, str]) -> bool:
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     hang_timeout: float | None = None
-    """Seconds without progress or work before the job is stopped. None: five minutes, or twice its longest pause."""
+    """Seconds without progress or work before the job is stopped.
+
+    None: five minutes or twice its longest pause, and only if nothing could end its wait.
+    """
     hard_timeout: float | None = None
     """Seconds without progress after which the job is stopped even if it is busy."""
     warn_only: bool = False
     """Diagnose, but never stop anything."""
+    no_probe: bool = False
+    """Run nothing inside the job, and leave its environment as it is."""
     max_restarts: int = 0
     """How often a failed job may be started again."""
     workarounds: bool = False

@@ -19,14 +19,24 @@ CANCELLING = frozenset({signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIG
 JOB_CONTROL = frozenset({signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU})
 WARNING = frozenset({signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM, signal.SIGXCPU})
 """How schedulers say that the time is nearly up."""
-HANDLED = CANCELLING | JOB_CONTROL | WARNING | {signal.SIGCONT, signal.SIGWINCH, signal.SIGCHLD}
+_OTHERS = (
+    signal.SIGURG,
+    signal.SIGPWR,
+    signal.SIGIO,
+    signal.SIGPROF,
+    signal.SIGVTALRM,
+    signal.SIGCONT,
+    signal.SIGWINCH,
+)
+_REAL_TIME = range(signal.SIGRTMIN, signal.SIGRTMAX + 1)
+HANDLED: frozenset[int] = CANCELLING | JOB_CONTROL | WARNING | {*_OTHERS, *_REAL_TIME, signal.SIGCHLD}
 _FROM_TERMINAL = 0x80  # SI_KERNEL
 _WITNESS_SECONDS = 0.05
 _LIBC = ctypes.CDLL(None)
 _SHELLS = ("bash", "zsh", "ksh")
 
 
-def wait_for(numbers: frozenset[signal.Signals], seconds: float) -> signal.struct_siginfo | None:
+def wait_for(numbers: frozenset[int], seconds: float) -> signal.struct_siginfo | None:
     """Take one of these blocked signals, if it comes in time.
 
     Python's own `sigtimedwait` returns uninitialised memory if the process was stopped beyond the time-out, as by

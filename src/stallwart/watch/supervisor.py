@@ -92,7 +92,7 @@ class _Run:
         changes = self._recovery.trials.changes if self._recovery else {}
         changes |= {ATTEMPT_VARIABLE: str(self._attempts + 1)} if self._settings.max_restarts else {}
         try:
-            child = Child(self._command, stage, changes)
+            child = Child(self._command, stage, changes, probe=not self._settings.no_probe)
         except OSError as error:
             raise UserError(f"the job could not be started: {error}", OWN_ERROR) from None
         self._attempts += 1

@@ -1,7 +1,8 @@
-"""Python imports this at start-up, since `stallwart run` puts its folder on PYTHONPATH.
+"""Python imports this at start-up where `stallwart run` has put its folder on PYTHONPATH.
 
-It starts the probe, steps out of the way and runs the `sitecustomize` that it hid. Any Python, however old, must be
-able to parse it, hence the type comments.
+It starts the probe, steps out of the way and runs the `sitecustomize` that it hid. In Stallwart's own environment,
+`stallwart-probe.pth` runs it under another name, only to start the probe. Any Python, however old, must be able to
+parse it, hence the type comments.
 """
 
 import os
@@ -51,3 +52,8 @@ if __name__ == "sitecustomize":
         pass
     if _HERE not in sys.path:
         _run_hidden_sitecustomize()
+elif __name__ == "_stallwart_pth":
+    try:  # noqa: SIM105 - contextlib would cost every process of the job its import
+        _start_probe()
+    except Exception:  # noqa: BLE001
+        pass
