@@ -69,6 +69,7 @@ def test_waits_are_followed_through_a_subgroup(bench, device):
         ("both_receive", [], None, ""),
         pytest.param("crossed_groups", ["--cuda"], None, "", marks=pytest.mark.gpu),
         pytest.param("different_sizes", ["--cuda"], None, "", marks=pytest.mark.gpu),
+        pytest.param("capture_then_mismatch", ["--cuda"], None, "", marks=pytest.mark.gpu),
     ],
 )
 def test_a_mismatch_ends_the_job_with_no_option_set(bench, scenario, device, rank, function):
@@ -141,7 +142,15 @@ def test_a_launcher_is_left_to_restart_its_workers(bench):
 
 
 @pytest.mark.parametrize(
-    "scenario", ["compute_in_pool", "compute_while_polled", "download_slowly", "evaluate_slowly", "run_short_commands"]
+    "scenario",
+    [
+        "compute_in_pool",
+        "compute_while_polled",
+        "download_slowly",
+        "evaluate_slowly",
+        "run_short_commands",
+        "wait_for_child_beside_a_collective",
+    ],
 )
 def test_work_is_never_stopped(bench, scenario):
     assert_unharmed(bench.run(forked(scenario), SOON))
@@ -158,6 +167,11 @@ def test_an_error_that_will_be_caught_is_no_failure(bench):
     assert_unharmed(bench.run(forked("retry_after_error"), env={"PAUSE": "10"}))
 
 
+@pytest.mark.parametrize("scenario", ["thread_sends_later", "meet_at_exit", "begin_a_new_world"])
+def test_what_only_looks_like_a_proof_of_deadlock_is_left_alone(bench, scenario):
+    assert_unharmed(bench.run(ddp(scenario), env={"PAUSE": "9"}))
+
+
 def test_a_node_never_stops_for_ranks_that_it_cannot_see(bench):
     world = {"MASTER_PORT": free_port(), "WORLD_SIZE": "2"}
     job = [JOB_PYTHON, JOBS / "ddp.py", "nap"]
@@ -167,8 +181,8 @@ def test_a_node_never_stops_for_ranks_that_it_cannot_see(bench):
     assert "rank 1 cannot be seen from here" in outcome.stderr
 
 
-def test_ranks_are_found_where_a_script_keeps_the_probe_out(bench):
-    outcome = bench.run(["env", "PYTHONPATH=.", *ddp("deadlock")], SOON)
+def test_ranks_are_found_without_the_probe(bench):
+    outcome = bench.run(ddp("deadlock"), f"{SOON} --no-probe")
     assert_ended(outcome, ("hang", "code.deadlock", 1, "take_lock_twice"), 124)
     assert "watched from outside" in outcome.stderr
 
@@ -223,6 +237,36 @@ def test_a_deadlock_in_a_backward_hook_is_found_on_the_engines_thread(bench):
 @pytest.mark.gpu
 def test_python_work_in_a_backward_hook_is_left_alone(bench):
     assert_unharmed(bench.run(ddp("compute_in_backward", "--cuda"), SOON, env={"PAUSE": "12"}))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("blocking_wait", ["0", "1"])
+def test_a_finished_batch_of_sends_and_receives_proves_nothing(bench, blocking_wait):
+    outcome = bench.run(ddp("ring_then_long_kernel", "--cuda"), env={"TORCH_NCCL_BLOCKING_WAIT": blocking_wait})
+    assert_unharmed(outcome)
+
+
+@pytest.mark.gpu
+def test_nor_does_it_hide_the_collective_that_a_rank_waits_in(bench):
+    outcome = bench.run(ddp("ring_then_deadlock", "--cuda"), SOON)
+    assert_ended(outcome, ("hang", "code.deadlock", 1, "take_lock_twice"), 124)
+    assert outcome.party("waiting")[0]["state"].startswith("all_reduce #")
+
+
+@pytest.mark.gpu
+def test_a_slow_capture_of_collectives_is_not_disturbed(bench):
+    outcome = bench.run(ddp("capture_slowly", "--cuda"))
+    assert_unharmed(outcome)
+    assert "CUDA" not in outcome.stderr
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("options", [SOON, f"{SOON} --no-probe"])
+@pytest.mark.parametrize("library", ["jax", "cupy"])
+def test_a_loop_of_short_gpu_calls_without_pytorch_is_alive(bench, library, options):
+    pytest.importorskip(library)
+    outcome = bench.run([JOB_PYTHON, JOBS / "other_libraries.py", library], options)
+    assert (outcome.status, outcome.report["incidents"]) == (0, [])
 
 
 @pytest.mark.gpu

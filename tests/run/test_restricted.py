@@ -31,7 +31,7 @@ def test_so_it_does_in_a_script_without_pytorch(bench):
 def test_attach_says_how_to_get_stacks_where_ptrace_is_denied(bench):
     job = bench.start(bench.script("print('started', flush=True)\n" + HOLDS_THE_GIL))
     wait_until(lambda: bench.read("stdout"))
-    assert bench.start([*NO_PTRACE, *STALLWART, "attach", job.pid, "--seconds", 2]).wait(60) == 0
+    assert bench.start([*NO_PTRACE, *STALLWART, "attach", job.pid, "--seconds", 2, "--native"]).wait(60) == 0
     assert f"stallwart attach {job.pid}" in " ".join(bench.read("stdout").split())
 
 

@@ -240,10 +240,10 @@ def test_an_unwritable_state_folder_and_a_full_disk_cost_only_the_saving(bench):
         assert text in outcome.stderr
 
 
-def test_a_full_disk_under_the_output_does_not_end_the_job(bench):
+def test_the_job_learns_of_a_full_disk_under_its_output(bench):
     with open("/dev/full", "wb") as full:
-        outcome = bench.run(["sh", "-c", "seq 100000; echo done >&2"], stdout=full)
-    assert (outcome.status, outcome.stderr) == (0, "done\n")
+        outcome = bench.run(["sh", "-c", "seq 100000 2> /dev/null || echo refused >&2"], stdout=full)
+    assert (outcome.status, outcome.stderr) == (0, "refused\n")
 
 
 def test_the_saved_output_is_bounded_and_keeps_both_ends(bench):
@@ -252,7 +252,7 @@ def test_the_saved_output_is_bounded_and_keeps_both_ends(bench):
         print("chatter\\n" * 5_000_000, flush=True)
         raise ValueError("last words")
     """)
-    outcome = bench.run(job, "--job-dir kept", stdout=subprocess.DEVNULL, stderr=subprocess.STDOUT)
+    outcome = bench.run(job, "--job-dir kept", stderr=subprocess.STDOUT)
     saved = bench.read("kept/incident-1/output.log")
     assert saved.startswith("first words\n")
     assert saved.endswith("ValueError: last words\n")

@@ -11,6 +11,7 @@ from stallwart.cluster.membership import Membership
 from stallwart.cluster.messages import ABORTED, CONSEQUENCE, OWN, Status, Trouble, encode
 from stallwart.cluster.pulse import Tempo
 from stallwart.cluster.sight import sight_of
+from stallwart.diagnose.job.failures import may_be_tolerated
 from stallwart.diagnose.job.standstill import Standstill, analyse
 from stallwart.evidence.job import Look
 from stallwart.watch.aftermath import Aftermath, is_worth_telling
@@ -69,14 +70,15 @@ class NodeStatus:
         from stallwart.diagnose.job.order import first_failure
         from stallwart.watch.incidents import knowledge_for_a_job
 
-        failure = first_failure(self._job.observer.glance(), knowledge_for_a_job()[0]) or aftermath.failure
+        look = self._job.observer.glance()
+        failure = first_failure(look, knowledge_for_a_job()[0]) or aftermath.failure
         is_vague = failure.kind != "error" and failure.status in (-signal.SIGABRT, -signal.SIGTERM, -signal.SIGINT)
         return Trouble(
             time=failure.time,
             grade=ABORTED if is_vague else CONSEQUENCE if failure.secondary else OWN,
             rank=failure.process.rank,
             timed_out=failure.reading is not None and failure.reading.symptom == "comm_timeout",
-            minor=not is_worth_telling(failure),
+            minor=not is_worth_telling(failure) or may_be_tolerated(failure, look),
         )
 
     def publish(self, standstill: Standstill | None, cancelled_by: signal.Signals | None) -> None:

@@ -131,8 +131,6 @@ class NodeWatcher(Watcher):
             return
         if (stall := self._stall) and stall.standstill:
             stall.look(closely=True)
-            if not stall.standstill.working:
-                self._read_the_stubborn(stall, keep_idle=True)
             self._show(stall, stall.standstill)
         else:
             self._status.show_glance()
@@ -169,6 +167,12 @@ class NodeWatcher(Watcher):
         case, host = None, self.membership.placement.host
         if (dossier := delivery.dossier) and order.verdict in self._awaited:
             look = self._failure_look() if order.occasion == "failure" else self._status.look_from(dossier.looked)
+            is_to_be_stopped = (
+                order.stop == "everything" and order.occasion != "failure" and not dossier.nodes.timed_out
+            )
+            if is_to_be_stopped and not self.job.settings.warn_only and (stall := self._stall) and stall.standstill:
+                stall.take_last_look(keep_idle=order.occasion == "stall")
+                look = stall.standstill.look
             detected_at = self._aftermath.detected_at if self._aftermath and order.occasion == "failure" else None
             case = speaking.diagnose_job(self.scribe, order, look, dossier.nodes, host, detected_at)
         if order.stop != "nothing" and not self.job.settings.warn_only:

@@ -86,7 +86,6 @@ class _Tables:
     def subject(self, process: Process, activity: Activity | None) -> Subject:
         failure, gpu = failure_of(process), next(iter(process.gpus), None)
         last_stack = failure.stack if failure else process.ending.stack if process.ending else []
-        carries_on = any(thread.stack and not thread.daemon for thread in process.threads[1:])
         subject = Subject(
             pid=process.pid,
             name=process.name,
@@ -105,7 +104,7 @@ class _Tables:
             ],
             records=None if process.collectives is None else self._records(process.collectives),
             left_group_at=None if failure else process.left_group_at,
-            finished=process.finished and not (carries_on or failure),
+            finished=(activity.is_exiting if activity else process.finished) and not failure,
             ended_at=process.ending.time if process.ending else None,
             failure=shorten(failure.text.strip().partition("\n")[0], _LONGEST_TEXT) if failure else None,
             handling=self._handling(process),
@@ -115,7 +114,8 @@ class _Tables:
         if activity:
             subject.wait, subject.still = activity.wait, is_still(activity.main)
             subject.light_work, subject.side_work = activity.light_work, activity.side_work
-            subject.gpu_work = activity.gpu_work
+            subject.gpu_work, subject.threads_may_act = activity.gpu_work, activity.threads_may_act
+            subject.stuck_for_good = activity.stuck_for_good
         return subject
 
     def _stack(self, frames: list[Frame]) -> int:
@@ -143,7 +143,16 @@ class _Tables:
         kept = entries[max(0, oldest - _DONE_KEPT) : end] + entries[end:][-1:]
         kept = [each for each in entries if each.point_to_point and each.done][:1] + kept
         operations = tuple(
-            Operation(e.sequence, e.operation, e.done, e.point_to_point, e.elements, e.dtype, self._stack(e.stack))
+            Operation(
+                e.sequence,
+                e.operation,
+                e.done,
+                e.point_to_point,
+                e.elements,
+                e.dtype,
+                self._stack(e.stack),
+                e.synchronous,
+            )
             for e in kept
         )
         return Record(entries[0].group, entries[0].backend, operations)

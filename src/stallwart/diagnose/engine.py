@@ -17,9 +17,12 @@ def diagnose(evidence: Evidence, knowledge: Knowledge | None = None) -> Diagnosi
     knowledge = knowledge or load_knowledge()
     if evidence.job:
         from stallwart.diagnose.job.disagreement import blame_the_odd_rank
+        from stallwart.diagnose.job.interference import notes_on_interference
 
         situation = _assess_job_and_logs(evidence, evidence.job, knowledge)
         blame_the_odd_rank(situation, evidence.job, knowledge)
+        if evidence.job.occasion == "failure":
+            situation.notes += notes_on_interference(evidence.job, situation.headline or "")
     else:
         situation = assess_logs(evidence.logs, knowledge, hung=evidence.hung)
     if evidence.stress:

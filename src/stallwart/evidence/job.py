@@ -53,6 +53,10 @@ class Thread(Struct, kw_only=True, omit_defaults=True):
     """Innermost first."""
     still_for: float | None = None
     """How long it has been inside one call without running any Python."""
+    same_line_only: bool = False
+    """`still_for` rests on equal stacks, which a loop that spends its time in one call gives too."""
+    bounded_loop: bool = False
+    """The innermost loop that it is in counts towards an end."""
     daemon: bool = False
     foreign: bool = False
     """A library started it, not Python, and it has called into Python."""
@@ -84,6 +88,8 @@ class Collective(Struct, kw_only=True, omit_defaults=True):
     elements: int | None = None
     dtype: str | None = None
     issued_at: float | None = None
+    synchronous: bool = False
+    """Its source line shows that the caller's stream waits for it."""
     stack: list[Frame] = []
 
 
@@ -138,6 +144,14 @@ class Process(Struct, kw_only=True, omit_defaults=True):
     ran_commands: bool = False
     """A child of it ended during the window."""
     network_bytes: int = 0
+    listens: bool = False
+    """On a TCP port."""
+    launcher: bool = False
+    """Such as torchrun, which fails when a rank does."""
+    supervises: bool = False
+    """It is a `stallwart run` of its own, and what it has started is left to it."""
+    passes_errors_on: bool = False
+    """It waits for `mp.spawn`, and would not catch the error of a rank."""
     groups: list[Group] = []
     collectives: list[Collective] | None = None
     """The latest, oldest first; None without a flight recorder."""
@@ -190,5 +204,7 @@ class JobEvidence(Struct, kw_only=True, omit_defaults=True):
     """Those that were tried against this fault."""
     nodes: Nodes | None = None
     """The rest of a job that has several supervisors."""
+    set_pythonpath: bool = False
+    """We set it, where the user had not."""
     gaps: list[str] = []
     """What could not be looked at, and why."""

@@ -18,6 +18,7 @@ class Operation(Struct, frozen=True, array_like=True, gc=False):
     elements: int | None
     dtype: str | None
     stack: int
+    synchronous: bool = False
 
 
 class Record(Struct, frozen=True, gc=False):
@@ -63,6 +64,8 @@ class Subject(Struct, kw_only=True, omit_defaults=True):
     light_work: str | None = None
     side_work: str | None = None
     gpu_work: bool = False
+    threads_may_act: bool = False
+    stuck_for_good: bool = False
     stack: int = 0
     groups: list[tuple[int, int | None]] = []
     """Each with its sequence number."""

@@ -3,8 +3,8 @@
 import time
 from dataclasses import dataclass, field
 
-from stallwart.diagnose.job.failures import Failure, peers_of
-from stallwart.diagnose.job.standstill import Standstill
+from stallwart.diagnose.job.failures import Failure, may_be_tolerated, peers_of, principal_failures
+from stallwart.diagnose.job.standstill import Standstill, is_stuck_for_good
 from stallwart.evidence.job import Look, Process
 
 STUCK_SECONDS = 4.0
@@ -28,6 +28,18 @@ class Aftermath:
     @property
     def age(self) -> float:
         return time.monotonic() - self.opened
+
+    @property
+    def is_incident(self) -> bool:
+        """Of a job that went on or succeeded: only if we stepped in, or its launcher had to restart the ranks."""
+        was_restarted = self.failure.process.restartable and is_worth_telling(self.failure)
+        return self.shown or self.ranks_ended_at is not None or was_restarted
+
+    def may_end_by_itself(self, standstill: Standstill) -> bool:
+        """A sweep's failed trial is left to its clean-up, since the sweep may depend on how it ends."""
+        failed = standstill.activities.get(self.failure.process.pid)
+        is_tolerated = failed is not None and may_be_tolerated(self.failure, standstill.look)
+        return failed is not None and is_tolerated and not is_stuck_for_good(failed, standstill)
 
     def survivors(self, look: Look) -> list[Process]:
         """Return the failed process, if it lingers, and its peers that are alive."""
@@ -62,6 +74,8 @@ class Aftermath:
         doomed = {process.pid for process in self.doomed(standstill)}
         if not doomed or standstill.excuse or self.age < STUCK_SECONDS:
             return False
+        if self.may_end_by_itself(standstill):
+            return idle_for >= hang_timeout
         if idle_for >= STUCK_SECONDS:
             return not any(each.saving for each in standstill.activities.values()) or self.age > hang_timeout
         failed = standstill.activities.get(self.failure.process.pid)
@@ -76,9 +90,20 @@ class Aftermath:
         """Say whether what is left after the ranks were ended waits for them in vain, rather than starting anew."""
         if self.ranks_ended_at is None or self.failure.process.rank is None or self.failure.process.restartable:
             return False
+        if may_be_tolerated(self.failure, standstill.look):
+            return False
         anew = any(each.process.started_at > self.failure.time for each in standstill.activities.values())
         pauses = any(standstill.focus(subject).wait.kind == "sleep" for subject in standstill.subjects)
         return idle_for >= STUCK_SECONDS - 1 and not (anew or pauses or standstill.excuse or standstill.out_of_sight)
+
+
+def needs_no_diagnosis(look: Look, *, reader_gone: bool) -> bool:
+    """Of a command that has failed: its reader had had enough, or a `stallwart run` inside it has said why."""
+    failures = principal_failures(look)
+    first = next((each for each in failures if each.kind != "exit"), None)
+    if reader_gone and (first is None or "BrokenPipeError" in first.text):
+        return True
+    return first is None and any(each.supervises and each.ending and each.ending.status for each in look.processes)
 
 
 def is_worth_telling(failure: Failure) -> bool:

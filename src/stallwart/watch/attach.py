@@ -27,7 +27,8 @@ _MOST_READ_CLOSELY = 8
 _LOOK_SECONDS = 0.4
 
 
-def attach(pid: int, seconds: float) -> Diagnosis:
+def attach(pid: int, seconds: float, *, native: bool = False) -> Diagnosis:
+    """Only `native` can disturb the job: it pauses the suspects to read their native frames."""
     _check_access(pid)
     tree = Tree(_top_of_job(pid))
     telemetry = Telemetry()
@@ -38,7 +39,7 @@ def attach(pid: int, seconds: float) -> Diagnosis:
         tree.refresh()
         telemetry.refresh(patience=3)
         observer.set_baseline()
-        look = _watch(observer, seconds)
+        look = _watch(observer, seconds, native=native)
     finally:
         telemetry.close()
     if not any(process.threads for process in look.processes):
@@ -52,7 +53,7 @@ def attach(pid: int, seconds: float) -> Diagnosis:
     return diagnosis
 
 
-def _watch(observer: Observer, seconds: float) -> Look:
+def _watch(observer: Observer, seconds: float, *, native: bool) -> Look:
     """A healthy GPU loop is nearly always at the same line, so it takes many looks to see it move."""
     end = time.monotonic() + seconds
     places: dict[int, set[tuple[Frame, ...]]] = {}
@@ -64,10 +65,10 @@ def _watch(observer: Observer, seconds: float) -> Look:
             places.setdefault(process.pid, set()).update([tuple(stack)] if stack else [])
     earlier = analyse(look)
     suspects = [*map(earlier.focus, earlier.awaited), *earlier.subjects][:_MOST_READ_CLOSELY]
-    look = observer.look(thorough={activity.process.pid for activity in suspects})
+    look = observer.look(thorough={activity.process.pid for activity in suspects}, may_interrupt=native)
     for process in look.processes:
         if process.threads and len(places.get(process.pid, ())) > 1:
-            process.threads[0].still_for = 0
+            process.threads[0].still_for, process.threads[0].same_line_only = 0, False
     return look
 
 

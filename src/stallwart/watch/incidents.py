@@ -15,6 +15,7 @@ from stallwart.evidence.job import JobEvidence, Look, Occasion, Process
 from stallwart.evidence.machine import Machine
 from stallwart.logs.scan import scan_bytes
 from stallwart.machine.kernel_log import KernelLogUnreadable, read_kernel_log
+from stallwart.privacy import gate
 from stallwart.watch.observer import Observer
 
 _ABOUT_A_PROCESS = re.compile(r"\[(\d+)\]:? (?:segfault|general protection|trap )|Killed process (\d+)")
@@ -35,7 +36,9 @@ def _compiles(process: Process) -> bool:
     return any("/_inductor/compile_worker/" in frame.file for frame in process.threads[0].stack)
 
 
-def job_evidence(observer: Observer, look: Look, occasion: Occasion, stalled_for: float) -> JobEvidence:
+def job_evidence(
+    observer: Observer, look: Look, occasion: Occasion, stalled_for: float, *, no_probe: bool = False
+) -> JobEvidence:
     telemetry = observer.telemetry
     since = look.time - stalled_for - _MARGIN_SECONDS
     gaps = [_stack_gap(problem, look, occasion) for problem in observer.stacks.problems]
@@ -43,10 +46,12 @@ def job_evidence(observer: Observer, look: Look, occasion: Occasion, stalled_for
     if telemetry.failure and on_gpu:
         gaps.append(f"The GPUs could not be read. {telemetry.failure}.")
     unprobed = [p for p in look.processes if p.python and p.threads and not p.probed and not _compiles(p)]
-    if unprobed and occasion != "attach":
+    if unprobed and no_probe:
+        gaps.append("The job was watched from outside only (--no-probe).")
+    elif unprobed and occasion != "attach":
         gaps.append(
             f"The probe did not load in {unprobed[0].name}, so it was watched from outside only. "
-            "Python's -I, -E and -S keep it out, and so does a script that replaces PYTHONPATH instead of adding to it."
+            "Python's -I, -E and -S keep it out. Otherwise, install Stallwart in the job's own environment."
         )
     return JobEvidence(
         host=socket.gethostname(),
@@ -68,8 +73,10 @@ def _stack_gap(problem: str, look: Look, occasion: Occasion) -> str:
         return f"The stacks have no native frames: {problem}."
     if problem == "ptrace is denied":
         when, pid = ("Run", look.root) if occasion == "attach" else ("While it hangs, run", "PID")
+        has_stacks = any(thread.stack for process in look.processes for thread in process.threads)
+        missing = "native frames" if has_stacks else "stacks"
         return (
-            f'No stacks: ptrace is denied. {when}: sudo env "PATH=$PATH" stallwart attach {pid} '
+            f'No {missing}: ptrace is denied. {when}: sudo env "PATH=$PATH" stallwart attach {pid} '
             "(a container needs --cap-add SYS_PTRACE)."
         )
     return f"Stacks are missing or have no native frames: {problem}."
@@ -82,6 +89,7 @@ def complete(
     add_more: Callable[[Evidence], None] | None = None,
 ) -> tuple[Evidence, Diagnosis]:
     """Add the job's output, the kernel's and, where it could matter, the machine. Diagnose the whole."""
+    gate.learn_output(output)
     knowledge, gaps = knowledge_for_a_job()
     kernel_text, unreadable = _kernel_text(job)
     texts = {"output": output, "kernel log": kernel_text.encode()}

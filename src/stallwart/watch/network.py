@@ -1,5 +1,6 @@
 """Bytes moved over each TCP socket. /proc does not count `recv`, so without this a download looks like a hang."""
 
+import contextlib
 import socket
 import struct
 from typing import NamedTuple
@@ -10,6 +11,7 @@ _DUMP_REQUEST = 0x301
 _DONE_OR_ERROR = (2, 3)
 _INET_DIAG_INFO = 2
 _ESTABLISHED_OR_CLOSING = 1 << 1 | 1 << 4 | 1 << 5 | 1 << 8
+_LISTENING = 1 << 10
 _HEADER = struct.Struct("=IHHII")
 _SOCKET_LENGTH = 72  # struct inet_diag_msg
 _BYTE_COUNTS_OFFSET = 120  # tcpi_bytes_acked and tcpi_bytes_received in struct tcp_info
@@ -26,6 +28,15 @@ def tcp_traffic(ignored_ports: set[int]) -> dict[int, int]:
         except (OSError, struct.error):
             continue
     return traffic
+
+
+def listening_sockets() -> set[int]:
+    """Return their inodes."""
+    found: set[int] = set()
+    for family in (socket.AF_INET, socket.AF_INET6):
+        with contextlib.suppress(OSError, struct.error):
+            found |= {struct.unpack_from("=I", record, 68)[0] for record in _dump(family, _LISTENING)}
+    return found
 
 
 class Connection(NamedTuple):
@@ -53,8 +64,8 @@ def _address(family: int, raw: bytes) -> str:
     return socket.inet_ntop(family, raw[: 4 if family == socket.AF_INET else 16]).removeprefix("::ffff:")
 
 
-def _dump(family: int) -> list[bytes]:
-    body = struct.pack("=BBBxI48x", family, socket.IPPROTO_TCP, 1 << (_INET_DIAG_INFO - 1), _ESTABLISHED_OR_CLOSING)
+def _dump(family: int, states: int = _ESTABLISHED_OR_CLOSING) -> list[bytes]:
+    body = struct.pack("=BBBxI48x", family, socket.IPPROTO_TCP, 1 << (_INET_DIAG_INFO - 1), states)
     records: list[bytes] = []
     with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, _NETLINK_SOCK_DIAG) as kernel:
         kernel.settimeout(1)

@@ -6,11 +6,13 @@ import time
 from msgspec import structs
 
 from stallwart.evidence.job import Collective, Ending, Error, Look, Process
+from stallwart.watch import procfs
 from stallwart.watch.gpus import Telemetry, physical_gpus
 from stallwart.watch.listener import Listener
-from stallwart.watch.ranks import Role, assign_ranks, variables_of
+from stallwart.watch.network import listening_sockets
+from stallwart.watch.ranks import Role, assign_ranks, is_launcher, is_supervisor, variables_of
 from stallwart.watch.reports import Identity, ProbeReport
-from stallwart.watch.source import sure_to_escape
+from stallwart.watch.source import in_bounded_loop, is_synchronous, passes_errors_on, sure_to_escape
 from stallwart.watch.stacks import StackReader
 from stallwart.watch.threads import Measured, Meter, describe_call
 from stallwart.watch.tree import Member, Tree
@@ -69,10 +71,13 @@ class Observer:
         self._measure(self.tree.alive())
 
     def look(self, *, thorough: set[int] | None = None, may_interrupt: bool = False) -> Look:
-        """Look at every thread. The processes in `thorough` are also read at some cost to them."""
+        """Look at every thread, and with `thorough` at the collectives' lines too.
+
+        Only `may_interrupt` can disturb the job. It gives the processes in `thorough` their native frames.
+        """
         closely = thorough is not None
         self.tree.refresh()
-        alive = {member.pid: member for member in self.tree.alive()}
+        alive = {member.pid: member for member in self._members() if member.ending is None}
         measured = self._measure(list(alive.values()))
         for member in alive.values():
             member.check_for_gpu_driver(at_once=closely)
@@ -87,20 +92,37 @@ class Observer:
         pairs = [(alive[p.pid], p) for p in look.processes if p.ending is None and p.pid in measured]
         for member, process in pairs:
             self._add_measurement(member, process, measured[process.pid])
+            if closely and member.report and member.report.answer:
+                _note_synchronous_calls(process)
         pythons = [pair for pair in pairs if pair[1].python]
         self.stacks.fill(pythons, thorough=thorough or set(), may_interrupt=may_interrupt, closely=closely)
+        listening = listening_sockets()
         for _, process in pairs:
-            for thread in process.threads[1:]:
-                if thread.stack:
-                    describe_call(process.pid, thread, self._own_input)
-            process.errors = [_with_fate(process, error) for error in process.errors]
-            process.finished |= any(frame.function == "_shutdown" for frame in process.threads[0].stack[-1:])
+            self._add_details(process, listening)
         look.window = self.meter.window
         look.gpu_samples = self.telemetry.samples_since(look.time - _GPU_SECONDS)
         return look
 
+    def _add_details(self, process: Process, listening: set[int]) -> None:
+        main = process.threads[0]
+        for thread in (each for each in process.threads if each.stack):
+            if thread is not main:
+                describe_call(process.pid, thread, self._own_input)
+            thread.bounded_loop = bool(thread.usage.wakeups) and in_bounded_loop(process.pid, thread.stack)
+        process.errors = [_with_fate(process, error) for error in process.errors]
+        process.finished |= any(frame.function == "_shutdown" for frame in main.stack[-1:])
+        process.passes_errors_on = passes_errors_on(process.pid, main.stack)
+        if process.python and listening and main.syscall not in ("sleep", "wait", "read"):
+            process.listens = not listening.isdisjoint(procfs.socket_inodes(process.pid))
+
     def _members(self) -> list[Member]:
-        return [member for member in self.tree.everyone() if not member.settled]
+        """Under a supervisor, that is without what another one below it has started."""
+        members = [member for member in self.tree.everyone() if not member.settled]
+        inner = {member.pid for member in members if self._listener and is_supervisor(member)}
+        theirs: set[int] = set()
+        for member in sorted(members, key=lambda each: (each.started_at, each.pid)) if inner else ():
+            theirs |= {member.pid} if member.parent in inner or member.parent in theirs else set()
+        return [member for member in members if member.pid not in theirs]
 
     def _measure(self, members: list[Member]) -> dict[int, Measured]:
         # The store's connections carry PyTorch's own heartbeats.
@@ -133,6 +155,8 @@ class Observer:
             started_at=member.started_at,
             python=member.python,
             probed=report is not None,
+            launcher=is_launcher(member),
+            supervises=self._listener is not None and is_supervisor(member),
             restartable=variables.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0",
             uses_gpu=self.uses_gpu(member),
             ending=member.ending and _ending(member.ending, report),
@@ -149,6 +173,12 @@ class Observer:
             found = physical_gpus(member.pid, identity, variables, telemetry.gpus, telemetry.processes)
             process.gpus = member.gpus = found or member.gpus
         return process
+
+
+def _note_synchronous_calls(process: Process) -> None:
+    pending = [entry for entry in process.collectives or () if entry.backend == "nccl" and not entry.done]
+    for entry in {entry.group: entry for entry in reversed(pending)}.values():  # the oldest of each group
+        entry.synchronous = is_synchronous(process.pid, entry.stack)
 
 
 def _name(member: Member) -> str:

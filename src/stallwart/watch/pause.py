@@ -39,11 +39,18 @@ class Habits:
 
 
 class Pause(abc.ABC):
-    def __init__(self, settings: Settings, habits: Habits, say: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        habits: Habits,
+        say: Callable[[str], None],
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self._clock = clock
         self.standstill: Standstill | None = None
         self.last_work: str | None = None
         self._settings, self._habits, self._say = settings, habits, say
-        self._idle_since = time.monotonic()
+        self._idle_since = self._clock()
         self._proven_since: float | None = None
         self._noticed = self._warned_of_group = False
 
@@ -61,7 +68,7 @@ class Pause(abc.ABC):
 
     @property
     def idle_for(self) -> float:
-        return time.monotonic() - self._idle_since
+        return self._clock() - self._idle_since
 
     @property
     def _notice_after(self) -> float:
@@ -69,7 +76,7 @@ class Pause(abc.ABC):
         return min(usual, self.hang_timeout * 2 / 3)
 
     def end(self) -> None:
-        if self._habits.time_out and time.monotonic() < self._habits.time_out[1] - 1:
+        if self._habits.time_out and self._clock() < self._habits.time_out[1] - 1:
             self._habits.time_out = None
         if self.standstill and not self.standstill.excuse:
             self._habits.longest_idle = max(self._habits.longest_idle, self.idle_for)
@@ -79,7 +86,7 @@ class Pause(abc.ABC):
     def _weigh_look(self) -> tuple[bool, bool]:
         """Return whether the latest look shows anyone active, and whether it proves a deadlock."""
         assert self.standstill
-        now, active = time.monotonic(), self.standstill.working or bool(self.standstill.excuse)
+        now, active = self._clock(), self.standstill.working or bool(self.standstill.excuse)
         if active:
             self._idle_since = now
             self.last_work = next((f"{who(each.process)} was {work}" for each, work in self.standstill.workers), None)
@@ -95,9 +102,13 @@ class Pause(abc.ABC):
             return "hard_limit"
         if standstill.working:
             return None
-        if self._proven_since and time.monotonic() - self._proven_since >= PROOF_SECONDS:
+        if standstill.proven_dead and self._proven_since and self._clock() - self._proven_since >= PROOF_SECONDS:
             return "stall"
-        return "stall" if self.idle_for >= self.hang_timeout and not standstill.out_of_sight else None
+        return "stall" if self.idle_for >= self.hang_timeout and self._may_time_out(standstill) else None
+
+    def _may_time_out(self, standstill: Standstill) -> bool:
+        """A time-out that the user gave is their word that no wait is that long. Ours is not."""
+        return not standstill.out_of_sight and (self._settings.hang_timeout is not None or standstill.is_understood)
 
     def notice_due(self) -> bool:
         standstill = self.standstill
@@ -124,6 +135,8 @@ class Pause(abc.ABC):
             outlook = f"It is left to wait, as {standstill.out_of_sight}."
         elif self._settings.warn_only:
             outlook = "It will not be stopped (--warn-only)."
+        elif not self._may_time_out(standstill):
+            outlook = "It is left to wait, since that may still end. With --hang-timeout it would be stopped."
         else:
             outlook = f"Unless it moves, it will be stopped in {duration(max(1, self.hang_timeout - self.idle_for))}."
         self._say(f"no progress for {duration(self.length)}: {notices.describe_standstill(standstill)}. {outlook}")
@@ -134,7 +147,7 @@ class Pause(abc.ABC):
         if found is None or found[0] > _GROUP_TIMEOUT_SHARE * found[1]:
             return
         if found[0] > 0:
-            self._habits.time_out = (self.standstill.look, time.monotonic() + found[0])
+            self._habits.time_out = (self.standstill.look, self._clock() + found[0])
         if not self._warned_of_group:
             self._warned_of_group = True
             self._say(notices.warn_of_group_timeout(self.standstill, *found))

@@ -1,5 +1,6 @@
-"""Stacks from outside, through py-spy under a deadline."""
+"""Stacks from outside, through py-spy or our own worker, under a deadline."""
 
+import errno
 import os
 import shutil
 import subprocess
@@ -15,6 +16,7 @@ from stallwart.machine.helpers import end_helper, start_helper
 from stallwart.probe.stacks import MOST_FRAMES
 
 DEADLINE = 8.0
+_DENIED = "ptrace is denied"
 
 
 class _Local(Struct):
@@ -54,7 +56,7 @@ def _program() -> str | None:
 
 
 def dump(pid: int, *, native: bool, pause: bool = True, with_locals: bool = False) -> Dump:
-    """Read every Python thread. Native frames need the process paused for a moment."""
+    """Read every Python thread. Native frames need the process paused, which can cut a write of its short."""
     program = _program()
     if program is None:
         return Dump(problem="py-spy is not installed", denied=True)
@@ -73,8 +75,26 @@ def dump(pid: int, *, native: bool, pause: bool = True, with_locals: bool = Fals
     except msgspec.MsgspecError:
         text = errors.decode(errors="replace")
         if any(sign in text.lower() for sign in ("permission denied", "not permitted", "eperm")):
-            return Dump(problem="ptrace is denied", denied=True)
+            return Dump(problem=_DENIED, denied=True)
         return Dump(problem=f"py-spy: {text.strip().partition(chr(10))[0].removeprefix('Error: ') or 'no answer'}")
+
+
+def spinning_in(pid: int, tid: int) -> Dump:
+    """Return the libraries that a spinning thread runs in, as its native frames. No other thread is touched."""
+    worker = os.path.join(os.path.dirname(__file__), "spin_worker.py")
+    streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    try:
+        child = start_helper([sys.executable, "-I", "-S", worker, str(pid), str(tid)], **streams)
+    except OSError:
+        return Dump()
+    try:
+        libraries = child.communicate(timeout=DEADLINE)[0].decode(errors="replace").splitlines()
+    except subprocess.TimeoutExpired:
+        end_helper(child)
+        return Dump()
+    if child.returncode == errno.EACCES:
+        return Dump(problem=_DENIED, denied=True)
+    return Dump({tid: [Frame("0x", library, native=True) for library in dict.fromkeys(libraries) if library]})
 
 
 def _parse(pid: int, traces: list[_Trace]) -> Dump:

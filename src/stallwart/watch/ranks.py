@@ -1,5 +1,6 @@
 """Works out which process is which rank. Children inherit a rank's variables, so those alone do not say."""
 
+import itertools
 import os
 from typing import NamedTuple
 
@@ -11,7 +12,10 @@ _RANK_AND_SIZE = (
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
     ("PMI_RANK", "PMI_SIZE"),
 )
-_LAUNCHER_MODULES = {"torch.distributed.run", "torch.distributed.launch", "deepspeed.launcher.launch"}
+_LAUNCHER_MODULES = {
+    "torch.distributed.run", "torch.distributed.launch", "deepspeed.launcher.launch", "deepspeed.launcher.runner",
+    "accelerate.commands.launch",
+}  # fmt: skip
 _LAUNCHER_PROGRAMS = {
     "torchrun", "accelerate", "accelerate-launch", "deepspeed", "ft_launcher", "fabric", "horovodrun", "mpirun",
     "mpiexec", "orterun", "prterun", "srun",
@@ -30,6 +34,13 @@ def is_launcher(member: Member) -> bool:
     return any(word in _LAUNCHER_MODULES or os.path.basename(word) in _LAUNCHER_PROGRAMS for word in words)
 
 
+def is_supervisor(member: Member) -> bool:
+    """Say whether it is a `stallwart run` or a `stallwart bisect`."""
+    words = [os.path.basename(word) for word in member.command[:6]]
+    calls = itertools.pairwise(words)
+    return member.python and any(first == "stallwart" and second in ("run", "bisect") for first, second in calls)
+
+
 def variables_of(member: Member) -> dict[str, str]:
     """The probe sees what the job has set since it started, which /proc does not."""
     return (member.report.identity.variables if member.report else None) or member.variables
@@ -46,7 +57,7 @@ def _claim(member: Member, spawn_index: int | None) -> Role | None:
     world = variables.get("MASTER_PORT", "")
     if identity.rank is not None:
         return Role(identity.rank, identity.world_size, world, certain=True)
-    if is_launcher(member):
+    if is_launcher(member) or is_supervisor(member):
         return None
     spawn_index = spawn_index if identity.spawn_index is None else identity.spawn_index
     if spawn_index is not None and "LOCAL_RANK" not in variables:

@@ -151,10 +151,11 @@ class Scribe:
         if any(process.uses_gpu for process in look.processes):
             job.telemetry.refresh(patience=1.0)
             job.observer.place_on_gpus(look)
-        evidence = job_evidence(job.observer, look, occasion, stalled_for)
+        evidence = job_evidence(job.observer, look, occasion, stalled_for, no_probe=job.settings.no_probe)
         before, now = self._oom_counts[0][1], _oom_kills()
         oom_kills = None if before is None or now is None else now - before
         evidence.workarounds = [each for each in self._memory.workarounds if each.helped is False]
+        evidence.set_pythonpath = job.child.sets_pythonpath
         return structs.replace(
             evidence, exit_status=job.child.status, step_seconds=job.pace.step_seconds, oom_kills=oom_kills
         )

@@ -3,12 +3,15 @@
 import ast
 import functools
 import os
+import re
 import tokenize
+import warnings
 from collections.abc import Iterator
 
 from stallwart.evidence.job import Frame
 
 _LARGEST_FILE = 2 << 20
+_COLLECTIVE_WRAPPERS = ("/distributed/distributed_c10d.py", "/distributed/c10d_logger.py")
 _EXITS = {"exit", "_exit", "abort", "quit"}
 _SWALLOWING = ("suppress", "raises", "Raises", "catch", "attempt", "retry")
 # These turn any exception of the job into a failed exit.
@@ -40,6 +43,78 @@ def with_code(pid: int, stack: list[Frame]) -> list[Frame]:
     return stack
 
 
+@functools.lru_cache(maxsize=8)
+def _syntax(source: str) -> ast.Module:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # what the job's source is warned of is not ours to print
+            return ast.parse(source)
+    except (SyntaxError, ValueError, RecursionError):
+        return ast.Module([], [])
+
+
+def _around(pid: int, frame: Frame) -> list[tuple[ast.stmt, str]] | None:
+    """Return the compound statements of its function that the frame is in, or None without its source."""
+    if not (body := _syntax(_source_of(pid, frame)).body):
+        return None
+    around = list(_statements_around(body, frame.line))
+    scopes = [index for index, (node, _) in enumerate(around) if isinstance(node, ast.FunctionDef)]
+    return around[scopes[-1] + 1 :] if scopes else around
+
+
+def in_bounded_loop(pid: int, stack: list[Frame]) -> bool:
+    """Say whether the innermost loop counts towards an end, unlike one that polls until something happens."""
+    frames = [frame for frame in stack if not frame.native]
+    if not frames or not re.search(r"sleep\(|\.acquire\(", frames[0].code or ""):
+        return False  # what wakes it is inside the call
+    for frame in frames:
+        if (around := _around(pid, frame)) is None:
+            break
+        if loops := [node for node, part in around if isinstance(node, ast.For | ast.While) and part == "body"]:
+            return _is_bounded(loops[-1])
+    return False
+
+
+def _is_bounded(loop: ast.For | ast.While) -> bool:
+    if isinstance(loop, ast.For):
+        return not re.search(r"\b(count|cycle|repeat)\(", ast.unparse(loop.iter))
+    counters = {ast.unparse(node.target) for node in ast.walk(loop) if isinstance(node, ast.AugAssign)}
+    orderings = [
+        node
+        for node in ast.walk(loop.test)
+        if isinstance(node, ast.Compare) and isinstance(node.ops[0], ast.Lt | ast.LtE | ast.Gt | ast.GtE)
+    ]
+    sides = [ast.unparse(side) for node in orderings for side in (node.left, *node.comparators)]
+    return any(side in counters or re.search(r"\b(time|monotonic|perf_counter|now)\(\)", side) for side in sides)
+
+
+def is_synchronous(pid: int, stack: list[Frame]) -> bool:
+    """Say whether the collective that this stack issued makes its caller's stream wait."""
+    if not stack:
+        return True  # DDP's own, from a thread without Python. The backward pass ends by waiting for it
+    caller = next((frame for frame in stack if not frame.file.endswith(_COLLECTIVE_WRAPPERS)), None)
+    if caller is None or caller is stack[0]:
+        return False
+    tree = _syntax(_source_of(pid, caller))
+    calls = [n for n in ast.walk(tree) if isinstance(n, ast.Call) and n.lineno <= caller.line <= (n.end_lineno or 0)]
+    return bool(calls) and not any(map(_may_ask_for_async, calls))
+
+
+def _may_ask_for_async(call: ast.Call) -> bool:
+    named = any(each.arg in ("async_op", None) and ast.unparse(each.value) != "False" for each in call.keywords)
+    return named or len(call.args) > 3 or any(isinstance(each, ast.Starred) for each in call.args)
+
+
+def passes_errors_on(pid: int, stack: list[Frame]) -> bool:
+    """Say whether the thread waits for `mp.spawn`, and nothing above would catch the error of a rank."""
+    frames = [frame for frame in stack if not frame.native]
+    spawns = [index for index, frame in enumerate(frames) if frame.file.endswith("/torch/multiprocessing/spawn.py")]
+    callers = (
+        [frame for frame in frames[spawns[-1] + 1 :] if not frame.file.endswith(_ENDS_THE_PROCESS)] if spawns else []
+    )
+    return bool(callers) and all(_lets_through(pid, frame, is_handler=False) for frame in callers)
+
+
 def sure_to_escape(pid: int, traceback: list[Frame], stack: list[Frame]) -> bool:
     """Say whether the exception that a thread is handling will end the program once the clean-up is over.
 
@@ -58,14 +133,8 @@ def sure_to_escape(pid: int, traceback: list[Frame], stack: list[Frame]) -> bool
 
 
 def _lets_through(pid: int, frame: Frame, *, is_handler: bool) -> bool:
-    try:
-        source = _source_of(pid, frame)
-        around = list(_statements_around(ast.parse(source).body, frame.line))
-    except (SyntaxError, ValueError, RecursionError):
-        return False
-    scopes = [index for index, (node, _) in enumerate(around) if isinstance(node, ast.FunctionDef)]
-    around = around[scopes[-1] + 1 :] if scopes else around
-    if not source or (is_handler and not any(part in ("finalbody", "handlers") for _, part in around)):
+    around = _around(pid, frame)
+    if around is None or (is_handler and not any(part in ("finalbody", "handlers") for _, part in around)):
         return False
     return all(_passes(node, part, frame.line) for node, part in around)
 

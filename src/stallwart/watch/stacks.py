@@ -1,4 +1,7 @@
-"""Gets stacks by the gentlest way that works: the probe's answer, then py-spy, then faulthandler."""
+"""Gets stacks from the probe or, without stopping the process, from py-spy.
+
+Native frames and faulthandler's stacks can disturb a process, so they are read only of a job that is to be stopped.
+"""
 
 import os
 import time
@@ -6,7 +9,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
-from stallwart.diagnose.job.frames import python_frames
+from stallwart.diagnose.job.activity import touches_new_memory
 from stallwart.evidence.job import Frame, Process, Thread
 from stallwart.watch import pyspy
 from stallwart.watch.listener import Listener
@@ -18,7 +21,6 @@ from stallwart.watch.tree import Member
 _BUSY_SHARE = 0.05
 _FRESH_SECONDS = 20.0
 _MOST_DUMPS_A_LOOK = 64
-_RESTARTED_CALLS = ("futex", "read", "wait", "lock_file")
 
 
 @dataclass
@@ -30,8 +32,6 @@ class _Known:
     totals: dict[int, Counters | None] = field(default_factory=dict)
     """What each thread in the dump had consumed by then."""
     native: dict[int, list[Frame]] = field(default_factory=dict)
-    foreign: dict[int, list[Frame]] = field(default_factory=dict)
-    """The Python frames of threads that the probe cannot name, from the same dump."""
     native_at: float = float("-inf")
     native_pause: float = 5.0
     denied: bool = False
@@ -53,19 +53,20 @@ class StackReader:
     def fill(
         self, pairs: list[tuple[Member, Process]], *, thorough: set[int], may_interrupt: bool, closely: bool = False
     ) -> None:
-        """Give the threads of these Python processes their stacks; those in `thorough` get native frames as well."""
+        """Give the threads of these Python processes their stacks; with `may_interrupt`, native ones in `thorough`."""
         self._known = {member.pid: self._known.get(member.pid) or _Known() for member, _ in pairs}
         silent = [(member, process) for member, process in pairs if not (member.report and member.report.answer)]
         due = [p for _, p in silent if may_interrupt or self._needs_dump(p, thorough) or self._has_moved(p, closely)]
         self._each(self._dump, sorted(due, key=lambda process: process.rank is None))
-        self._use_faulthandler(
-            [(m, p) for m, p in silent if p in due and not self._known[p.pid].dump.stacks], may_interrupt
-        )
+        if may_interrupt:
+            self._use_faulthandler([(m, p) for m, p in silent if not self._known[p.pid].dump.stacks])
         for known in (self._known[process.pid] for process in due):
             known.totals = {tid: self._meter.totals(tid) for tid in known.dump.stacks}
         for member, process in pairs:
             self._apply_python_stacks(member, process)
-        self._each(self._dump_native, [process for _, process in pairs if self._needs_native(process, thorough)])
+        readable = [process for _, process in pairs if self._may_trace(process)]
+        self._each(self._dump_native, [process for process in readable if may_interrupt and process.pid in thorough])
+        self._each(self._find_spinning_code, [process for process in readable if self._has_new_spinner(process)])
         for _, process in pairs:
             for thread in process.threads:
                 thread.stack = with_code(process.pid, self._native_frames(process, thread) + thread.stack)
@@ -120,16 +121,8 @@ class StackReader:
             self.problems[dump.problem or ""] = None
         return dump
 
-    def _use_faulthandler(self, pairs: list[tuple[Member, Process]], may_interrupt: bool) -> None:
-        """Reading the frames of a thread that runs Python could crash it, and a signal cuts some waits short."""
-        safe = [
-            member
-            for member, process in pairs
-            if member.report
-            and process.threads[0].state not in "TtD"
-            and (may_interrupt or not any(self._busy(thread) for thread in process.threads))
-            and (may_interrupt or member.report.reporter_tid or process.threads[0].syscall in _RESTARTED_CALLS)
-        ]
+    def _use_faulthandler(self, pairs: list[tuple[Member, Process]]) -> None:
+        safe = [member for member, process in pairs if member.report and process.threads[0].state not in "TtD"]
         if self._listener and safe:
             self._listener.dump_stacks(safe)
         for member in safe:
@@ -143,10 +136,10 @@ class StackReader:
         told = {thread.tid: thread for thread in answer.threads} if answer else {}
         for thread in process.threads:
             if own := told.get(thread.tid):
-                thread.stack, thread.daemon, thread.joins, thread.name = own.stack, own.daemon, own.joins, own.name
-            elif answer:
-                self._apply_foreign_stack(known, thread)
-            else:
+                thread.stack, thread.daemon, thread.joins = own.stack, own.daemon, own.joins
+                thread.foreign = own.foreign or thread.name.startswith("pt_autograd")
+                thread.name = own.name or thread.name
+            elif not answer:
                 thread.stack = known.dump.stacks.get(thread.tid, [])
                 thread.name = known.dump.names.get(thread.tid) or thread.name
                 thread.foreign = bool(thread.stack) and thread.name.startswith("pt_autograd")
@@ -154,10 +147,7 @@ class StackReader:
             stack, since = known.unchanged.get(thread.tid, (None, now))
             if stack != thread.stack:
                 since = now
-                if not thread.foreign:
-                    known.native.pop(thread.tid, None)
-                if thread.tid == process.pid:
-                    known.foreign.clear()
+                known.native.pop(thread.tid, None)
             known.unchanged[thread.tid] = (thread.stack, since)
             if answer and thread.tid == process.pid and answer.still_for is not None:
                 thread.still_for = answer.still_for
@@ -165,41 +155,42 @@ class StackReader:
                 thread.still_for = self._meter.window
             elif thread.stack and self._busy(thread):
                 thread.still_for = now - since
+                # A probe that does not answer cannot get the GIL, and neither can any other Python code.
+                thread.same_line_only = bool(answer) or not (member.report and member.report.reporter_tid)
 
-    @staticmethod
-    def _apply_foreign_stack(known: _Known, thread: Thread) -> None:
-        if stack := known.foreign.get(thread.tid):
-            thread.stack, thread.foreign, thread.daemon = stack, True, True
+    def _may_trace(self, process: Process) -> bool:
+        """Pausing a process that is stopped would change its state, and one in the kernel would keep us waiting."""
+        return not (self._known[process.pid].denied or process.threads[0].state in "TtD" or process.traced)
 
-    def _needs_native(self, process: Process, thorough: set[int]) -> bool:
-        known, main = self._known[process.pid], process.threads[0]
-        if known.denied or main.state in "TtD" or process.traced:
-            return False  # pausing such a process would change its state, or wait for ever
-        if time.monotonic() - known.native_at < known.native_pause:
-            return False
-        if process.pid in thorough:
-            return main.tid not in known.native
+    def _spinners(self, process: Process) -> list[Thread]:
+        busy = [thread for thread in process.threads if thread.stack and self._busy(thread) and thread.state == "R"]
+        return [
+            thread
+            for thread in busy
+            if (thread.still_for or 0) > 1 and not touches_new_memory(thread, self._meter.window)
+        ]
+
+    def _has_new_spinner(self, process: Process) -> bool:
+        known = self._known[process.pid]
+        age = time.monotonic() - known.native_at
         explained = any(not entry.done for entry in process.collectives or ())
-        spinning = [t for t in process.threads if t.stack and self._busy(t) and (t.still_for or 0) > 1]
-        may_spin = process.uses_gpu or process.rank is not None
-        return may_spin and not explained and any(t.tid not in known.native or self._is_stale(known) for t in spinning)
+        if explained or age < known.native_pause or not (process.uses_gpu or process.rank is not None):
+            return False
+        is_stale = age > 3 * known.native_pause  # one Python line can compile a kernel first and wait for the GPU later
+        return any(is_stale or thread.tid not in known.native for thread in self._spinners(process))
 
-    @staticmethod
-    def _is_stale(known: _Known) -> bool:
-        """One Python line can compile a kernel first and wait for the GPU later."""
-        return time.monotonic() - known.native_at > 3 * known.native_pause
+    def _find_spinning_code(self, process: Process) -> None:
+        known = self._known[process.pid]
+        known.native_at, known.native_pause = time.monotonic(), min(60, known.native_pause * 1.5)
+        for thread in self._spinners(process):
+            known.native |= self._noting_problems(known, pyspy.spinning_in(process.pid, thread.tid)).stacks
 
     def _dump_native(self, process: Process) -> None:
         known = self._known[process.pid]
         dump = self._noting_problems(known, pyspy.dump(process.pid, native=True))
         self._meter.discount(process.pid)
-        known.native_at, known.native_pause = time.monotonic(), min(60, known.native_pause * 1.5)
-        known.native = {tid: [frame for frame in stack if frame.native] for tid, stack in dump.stacks.items()}
-        unnamed = [thread for thread in process.threads[1:] if thread.foreign or not thread.stack]
-        known.foreign = {t.tid: python_frames(dump.stacks.get(t.tid, [])) for t in unnamed}
-        for thread in unnamed:
-            thread.stack, thread.foreign = [], False
-            self._apply_foreign_stack(known, thread)
+        known.native_at = time.monotonic()
+        known.native |= {tid: [frame for frame in stack if frame.native] for tid, stack in dump.stacks.items()}
         if dump.problem and not dump.denied:
             self.problems[dump.problem] = None
 

@@ -60,12 +60,25 @@ class Stall(Pause):
         return True
 
     def look(self, *, closely: bool = False, last: bool = False) -> None:
+        """The `last` look may disturb the job, so it is only for one that is to be stopped."""
         thorough = suspects(self.standstill) if closely and self.standstill else None
-        look = self._observer.look(thorough=thorough, may_interrupt=last)
+        # Only the line that issued an operation shows whether the rank waits for it.
+        held = self.standstill
+        is_unproven = held is not None and bool(held.mismatch or held.departed) and _on_nccl(held) and not held.working
+        look = self._observer.look(thorough=set() if is_unproven and not closely else thorough, may_interrupt=last)
         look.output_blocked = self._relay.blocked
         look.unattributed_output = self._relay.capture.last_written_at > self._idle_since and not counts_io_by_thread()
         self.standstill = analyse(look)
         self._recent.append((self.standstill, self.idle_for))
+
+    def take_last_look(self, *, keep_idle: bool) -> None:
+        """Add native frames, and the stack of a rank that holds the GIL. The reading itself can look like work."""
+        held = self.standstill
+        assert held
+        if suspects(held) or any(each.process.probed and not each.main.stack for each in held.subjects):
+            self.look(closely=True, last=True)
+            assert self.standstill
+            self.standstill = held if self.standstill.working and keep_idle else self.standstill
 
     def earlier_than(self, moment: float) -> Look | None:
         """Return the last look from before a Unix time."""
@@ -76,6 +89,10 @@ class Stall(Pause):
         past, idle_for = next((pair for pair in reversed(self._recent) if pair[0].look.time < moment), (None, 0.0))
         stuck = past and not (past.working or past.excuse or past.out_of_sight) and idle_for >= self._notice_after
         return past.look if past and stuck else None
+
+
+def _on_nccl(standstill: Standstill) -> bool:
+    return any(call.entry and call.entry.backend == "nccl" for calls in standstill.calls.values() for call in calls)
 
 
 def suspects(standstill: Standstill) -> set[int]:

@@ -4,10 +4,11 @@ import signal
 import threading
 import time
 
-from stallwart.diagnose.job.failures import Failure, principal_failures
+from stallwart.diagnose.job.failures import Failure, may_be_tolerated, principal_failures
+from stallwart.diagnose.job.frames import location
 from stallwart.evidence.job import Look, Process
 from stallwart.recover.teardown import GRACE_SECONDS, end_processes, wait_while_saving
-from stallwart.watch.aftermath import VERDICT_SECONDS, Aftermath, is_worth_telling
+from stallwart.watch.aftermath import VERDICT_SECONDS, Aftermath, is_worth_telling, needs_no_diagnosis
 from stallwart.watch.job import Job
 from stallwart.watch.scribe import Memory, Scribe
 from stallwart.watch.stall import Habits, Stall, Verdict
@@ -31,6 +32,7 @@ class Watcher:
         self._settled_stall: float | None = None
         """The beginning of a stall whose verdict has been given, under --warn-only."""
         self._ended_by_us_at: float | None = None
+        self._ended_a_trial = False
         self._scanned_at = 0.0
         self._news = -1
 
@@ -56,7 +58,9 @@ class Watcher:
     def stopped_the_job(self) -> bool:
         """A script that goes on to other work after we ended its ranks keeps its own exit status."""
         moment = self._ended_by_us_at
-        return moment is not None and (self.job.given_up.is_set() or self.job.pace.last_progress < moment + 3)
+        if moment is None or self.job.given_up.is_set():
+            return moment is not None
+        return self.job.pace.last_progress < moment + 3 and not (self._ended_a_trial and self.job.child.status == 0)
 
     @property
     def job_failed(self) -> bool:
@@ -121,10 +125,18 @@ class Watcher:
 
     def _leave_behind(self, aftermath: Aftermath, look: Look) -> None:
         look.processes = [process for process in look.processes if process.started_at < aftermath.failure.time]
-        if is_worth_telling(aftermath.failure):
-            self.scribe.tell(self.scribe.failure(aftermath, look), again=False)
+        self._tell_of_survived_failure(aftermath, look, "the job went on")
         self.job.observer.settle(aftermath.failure.time)
         self._aftermath = None
+
+    def _tell_of_survived_failure(self, aftermath: Aftermath, look: Look, sequel: str) -> None:
+        """A shell goes on whether or not it has noticed, so there the failure gets one line."""
+        failure = aftermath.failure
+        if aftermath.is_incident:
+            self.scribe.tell(self.scribe.failure(aftermath, look), again=False)
+        elif is_worth_telling(failure) and not may_be_tolerated(failure, look):
+            place = f" at {found}" if (found := location(failure.stack)) else ""
+            self.job.voice.say(f"rank {failure.process.rank} failed{place}, but {sequel}")
 
     def _act_on(self, stall: Stall) -> None:
         assert stall.standstill
@@ -149,18 +161,9 @@ class Watcher:
         stall.look(closely=True)
         if stall.verdict() != verdict or self.job.pace.last_progress != stall.began or self.job.child.ended.is_set():
             return False
-        self._read_the_stubborn(stall, keep_idle=verdict == "stall")
+        if not self.job.settings.warn_only:
+            stall.take_last_look(keep_idle=verdict == "stall")
         return True
-
-    def _read_the_stubborn(self, stall: Stall, *, keep_idle: bool) -> None:
-        """A rank that holds the GIL gives its stack only to a signal, whose handler then looks like work."""
-        assert stall.standstill
-        if not self.job.settings.warn_only and any(
-            a.process.probed and not a.main.stack for a in stall.standstill.subjects
-        ):
-            held = stall.standstill
-            stall.look(closely=True, last=True)
-            stall.standstill = held if stall.standstill.working and keep_idle else stall.standstill
 
     def _stop_hang(self, stall: Stall, verdict: Verdict) -> None:
         assert stall.standstill
@@ -188,11 +191,13 @@ class Watcher:
         if stop and not warn_only:
             case = self.scribe.failure(aftermath, standstill.look)
             self.job.voice.say(f"{case.incident.headline}. The job cannot go on; stopping it.")
+            self._ended_a_trial = may_be_tolerated(aftermath.failure, standstill.look)
             self._end_ranks(aftermath, aftermath.doomed(standstill))
             if self.job.given_up.is_set():
                 self.scribe.tell(case)
             return True
-        if not aftermath.shown and aftermath.doomed(standstill) and (stop or aftermath.age > VERDICT_SECONDS):
+        is_due = stop or (aftermath.age > VERDICT_SECONDS and not aftermath.may_end_by_itself(standstill))
+        if is_due and not aftermath.shown and aftermath.doomed(standstill):
             aftermath.shown = True
             self.scribe.tell(self.scribe.failure(aftermath, standstill.look))
             reason = "--warn-only" if warn_only else standstill.excuse or "part of it is still at work"
@@ -236,11 +241,13 @@ class Watcher:
             self._conclude_cancelled()
         elif job.child.status != 0 or self.stopped_the_job:
             look = job.observer.look() if self._aftermath and job.tree.alive() else job.observer.glance()
-            case = self.scribe.failure(self._aftermath, look)
+            is_plain = not self.stopped_the_job and needs_no_diagnosis(look, reader_gone=job.child.relay.reader_gone)
+            case = None if is_plain else self.scribe.failure(self._aftermath, look)
             self._end_leftovers(grace=0.3)
-            self.scribe.tell(case)
-        elif self._aftermath and is_worth_telling(self._aftermath.failure):
-            self.scribe.tell(self.scribe.failure(self._aftermath, job.observer.glance()), again=False)
+            if case:
+                self.scribe.tell(case)
+        elif self._aftermath:
+            self._tell_of_survived_failure(self._aftermath, job.observer.glance(), "the command exited with status 0")
 
     def _conclude_cancelled(self) -> None:
         """Whoever interrupts a job that stands still wants to know where it stood."""

@@ -6,6 +6,7 @@ Each scenario is a function of the rank. The moment that it begins goes to the f
 # ruff: noqa: E402
 
 import argparse
+import atexit
 import contextlib
 import ctypes
 import datetime
@@ -329,6 +330,96 @@ def retry_after_error(rank):
 def nap(rank):
     if rank == 1:
         time.sleep(PAUSE)
+
+
+def thread_sends_later(rank):
+    if rank == 0:
+        threading.Timer(PAUSE, dist.send, (torch.ones(1), 1)).start()
+    else:
+        dist.recv(torch.ones(1), src=0)
+    dist.barrier()
+
+
+def meet_at_exit(rank):
+    """Rank 1's program is over long before its exit handler joins the last barrier."""
+
+    def upload_and_meet():
+        time.sleep(PAUSE * rank)
+        dist.barrier()
+        print(f"rank {rank} finished", flush=True)
+
+    atexit.register(upload_and_meet) if rank else upload_and_meet()
+    sys.exit(0)
+
+
+def wait_for_child_beside_a_collective(rank):
+    """Rank 1 joins the pending all-reduce only once the child of rank 0 has done its work."""
+    if rank == 0:
+        work = dist.all_reduce(torch.ones(1), async_op=True)
+        subprocess.run(["sh", "-c", f"timeout {PAUSE} sh -c 'while :; do :; done'; touch ready"], check=True)
+        work.wait()
+    else:
+        while not Path("ready").exists():
+            time.sleep(0.2)
+        reduce_one()
+
+
+def begin_a_new_world(rank):
+    """The new group has the old one's name, and rank 1 is slow to make its first call there."""
+    dist.destroy_process_group()
+    dist.init_process_group("gloo", store=dist.FileStore("store", 2), rank=rank, world_size=2)
+    time.sleep(PAUSE * rank)
+    dist.broadcast(torch.ones(3), 0)
+    dist.barrier()
+    return True
+
+
+def exchange_in_a_ring(rank):
+    mine, theirs = torch.ones(1024, device=DEVICE), torch.ones(1024, device=DEVICE)
+    for _ in range(20):
+        batch = [dist.P2POp(dist.isend, mine, 1 - rank), dist.P2POp(dist.irecv, theirs, 1 - rank)]
+        for request in dist.batch_isend_irecv(batch):
+            request.wait()
+    torch.cuda.synchronize()
+
+
+def ring_then_long_kernel(rank):
+    exchange_in_a_ring(rank)
+    torch.cuda._sleep(int(PAUSE * 1.7e9))
+    torch.cuda.synchronize()
+
+
+def ring_then_deadlock(rank):
+    exchange_in_a_ring(rank)
+    deadlock(rank)
+
+
+def capture_slowly(rank):
+    parts = [torch.ones(1024, device=DEVICE) for _ in range(2)]
+
+    def reduce_all():
+        with dist._coalescing_manager():
+            for part in parts:
+                dist.all_reduce(part, dist.ReduceOp.AVG)
+
+    reduce_all()
+    graph = torch.cuda.CUDAGraph()
+    torch.cuda.synchronize()
+    time.sleep(1)
+    with torch.cuda.graph(graph):
+        reduce_all()
+        time.sleep(PAUSE)
+    time.sleep(4)
+    graph.replay()
+    torch.cuda.synchronize()
+
+
+def capture_then_mismatch(rank):
+    """A graph without collectives leaves the flight record fit to be read."""
+    graph, tensor = torch.cuda.CUDAGraph(), torch.ones(8, device=DEVICE)
+    with torch.cuda.graph(graph):
+        tensor.mul_(2)
+    different_sizes(rank)
 
 
 class Samples(Dataset):

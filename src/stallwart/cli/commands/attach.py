@@ -12,6 +12,12 @@ def command(
         typer.Option("--seconds", parser=seconds, metavar="S", help="How long to watch. Take more than one step."),
     ] = 5,
     as_json: Annotated[bool, typer.Option("--json", help="Print the diagnosis as JSON.")] = False,
+    native: Annotated[
+        bool,
+        typer.Option(
+            "--native", help="Pause the suspects to read their native frames. That can cut a blocked write short."
+        ),
+    ] = False,
 ) -> None:
     """Diagnose a job that is already stuck, and leave it running.
 
@@ -23,7 +29,7 @@ def command(
     from stallwart.terminal.diagnosis import show_diagnosis
     from stallwart.watch.attach import attach
 
-    diagnosis = attach(pid, duration)
+    diagnosis = attach(pid, duration, native=native)
     if as_json:
         print_json(diagnosis)
     else:

@@ -4,9 +4,10 @@ import re
 from dataclasses import dataclass
 
 from stallwart.diagnose.job.frames import python_frames, users_frame
+from stallwart.diagnose.job.side_threads import may_call_collective
 from stallwart.diagnose.job.waits import Wait, in_backward, in_gpu_call, wait_of
 from stallwart.evidence.gpu import GpuSample
-from stallwart.evidence.job import Frame, Look, Process, Thread
+from stallwart.evidence.job import REPORT_SECONDS, Frame, Look, Process, Thread
 
 BUSY_SHARE = 0.05
 """Of one core, for a thread that is waited for."""
@@ -42,6 +43,14 @@ class Activity:
     """Plain work by any other thread."""
     gpu_work: bool = False
     saving: bool = False
+    threads_may_act: bool = False
+    """Another thread of it could still call a collective."""
+    may_be_looping: bool = False
+    """It spins in a wait for the GPU, and we cannot tell whether that is always the same one."""
+    stuck_for_good: bool = False
+    """Nothing in sight could end its wait. The analysis of the whole job fills this in."""
+    is_exiting: bool = False
+    """Its program is over, and no thread or exit handler of the user's is left."""
 
     @property
     def main(self) -> Thread:
@@ -55,8 +64,12 @@ class Activity:
 
 def activity_of(process: Process, look: Look) -> Activity:
     main, *others = process.threads
-    activity = Activity(process, *_main_wait(process))
-    if activity.wait.kind == "stopped" or look.window <= 0:
+    activity = Activity(process, *_main_wait(process), threads_may_act=may_call_collective(process))
+    carries_on = users_frame(main.stack) or any(thread.stack and not thread.daemon for thread in others)
+    activity.is_exiting = process.finished and not carries_on
+    if process.supervises:
+        activity.work = activity.light_work = "watching a job of its own"
+    if activity.wait.kind == "stopped" or look.window <= 0 or process.supervises:
         return activity
     window = look.window
     on_others = activity.wait.kind in _ON_OTHERS
@@ -75,8 +88,8 @@ def activity_of(process: Process, look: Look) -> Activity:
     if process.ran_commands and not on_others and _may_run_commands(awaited):
         activity.light_work = activity.light_work or "running short commands"  # a loop of curl or scp costs no CPU
     _add_network(activity, awaited, others, window)
-    if activity.wait.kind in _ON_OTHERS and process.uses_gpu:
-        activity.gpu_work = _gpu_works(process, look)
+    _add_motion(activity, awaited, window)
+    activity.gpu_work = process.uses_gpu and _gpu_works(process, look)
     if process.name in _MONITORS or process.name.startswith(("wandb-", "gpu_stats")):
         activity.work = activity.light_work = activity.side_work = None
     return activity
@@ -85,6 +98,59 @@ def activity_of(process: Process, look: Look) -> Activity:
 def _may_run_commands(awaited: list[Thread]) -> bool:
     """A monitor's calls of nvidia-smi must not count, so one of these threads has to have moved."""
     return any(thread.usage.wakeups and not is_still(thread) for thread in awaited)
+
+
+def _add_motion(activity: Activity, awaited: list[Thread], window: float) -> None:
+    """A loop of short waits for a GPU or for a library's threads costs its own thread next to no CPU time."""
+    process, text = activity.process, "running Python code"
+    users = [thread for thread in process.threads if thread not in awaited and users_frame(thread.stack)]
+    if any(_advances(process, thread, window, is_awaited=True) for thread in awaited):
+        activity.light_work = activity.light_work or text
+    if any(_advances(process, thread, window, is_awaited=False) for thread in users):
+        activity.side_work = activity.side_work or text
+    shows_progress = process.steps or process.groups
+    activity.may_be_looping = not shows_progress and any(
+        thread.same_line_only and in_gpu_call(process, thread) and not _is_made_for_one_step(thread)
+        for thread in (*awaited, *users)
+    )
+
+
+def _advances(process: Process, thread: Thread, window: float, *, is_awaited: bool) -> bool:
+    """Say whether its calls keep returning with their work done. A wait that only times out is polling."""
+    if not thread.stack or not thread.usage.wakeups:
+        return False
+    if thread.still_for is None:
+        is_sensed, has_moved = False, True
+    else:
+        is_sensed, has_moved = True, not is_still(thread) or thread.still_for + REPORT_SECONDS < window
+    if not has_moved or thread.same_line_only:
+        return False
+    kind = wait_of(process, thread).kind
+    is_released = thread.syscall == "futex" and thread.timed is False
+    if kind in ("gpu", "call"):
+        return is_released or (is_sensed and thread.syscall in (None, "futex")) or (kind == "gpu" and _syncs(thread))
+    if not is_awaited:
+        return False  # heartbeats, and the threads that they feed
+    return (is_released and kind in ("lock", "thread")) or (thread.bounded_loop and kind in ("sleep", "lock"))
+
+
+def _syncs(thread: Thread) -> bool:
+    """Not the threads of a backward pass, which also wake while it is stuck."""
+    return not in_backward(thread) and not thread.foreign
+
+
+def _is_made_for_one_step(thread: Thread) -> bool:
+    return thread.foreign or any(frame.file.endswith("/nn/parallel/parallel_apply.py") for frame in thread.stack)
+
+
+def gpu_is_idle(process: Process, look: Look) -> bool:
+    """Not even a kernel that spins is running on it."""
+    own = [sample for sample in look.gpu_samples if not process.gpus or sample.index in process.gpus]
+    return bool(own) and all(each.fault or (each.utilisation is not None and each.utilisation < 10) for each in own)
+
+
+def touches_new_memory(thread: Thread, window: float) -> bool:
+    return thread.usage.page_faults > _FAULTS_PER_SECOND * window
 
 
 def _gpu_works(process: Process, look: Look) -> bool:
@@ -118,9 +184,11 @@ def _main_wait(process: Process) -> tuple[Wait, Thread]:
         return inner if inner.kind in _NOT_ON_THE_GPU else wait, engine
     pending = [entry for entry in process.collectives or () if not entry.done]
     if pending and wait.kind == "call" and is_still(main):
-        asks = ".wait(" in next((frame.code or "" for frame in main.stack if not frame.native), "")
+        code = next((frame.code or "" for frame in main.stack if not frame.native), "")
+        asks = ".wait(" in code and main.syscall in (None, "futex")  # a store's wait is in poll
         has_native = any(frame.native for frame in main.stack)
-        if asks or (not has_native and any(entry.backend == "nccl" for entry in pending)):
+        on_nccl = not has_native and main.syscall in (None, "futex") and any(e.backend == "nccl" for e in pending)
+        if asks or on_nccl:
             return Wait("collective", "waiting in a collective"), main
     return wait, main
 
@@ -141,7 +209,7 @@ def _spins(process: Process, thread: Thread, window: float, *, on_others: bool) 
     """Say whether the thread only burns CPU time while it waits for a GPU or a peer."""
     if _HOUSEKEEPING.match(thread.name):
         return True
-    if thread.usage.page_faults > _FAULTS_PER_SECOND * window:
+    if touches_new_memory(thread, window):
         return False
     if not thread.stack:  # one of a library's own, such as NCCL's proxy or the thread of the backward pass
         pending = any(not entry.done and entry.backend == "nccl" for entry in process.collectives or ())

@@ -33,6 +33,8 @@ class Call:
     entry: Collective | None = None
     blocked: bool = True
     """Its main thread is seen to wait. Otherwise the operation is merely pending."""
+    certain: bool = True
+    """The stack shows that it waits for this very operation, and not for a long kernel or for another."""
     late: list[Process] = field(default_factory=list)
     """The members in sight that have not issued it, alive or not. Calls that are alike share the list, so for a send
     or a receive it can include the caller."""

@@ -17,6 +17,8 @@ from stallwart.evidence.job import Collective, Group, Process
 __all__ = ["Call", "Mismatch", "World", "first_difference", "group_calls"]
 
 GroupKey = tuple[str, int, int | None]
+_ENDS_WITHOUT_PEERS = ("broadcast", "reduce", "gather", "scatter", "broadcast_oop", "reduce_oop", "coalesced")
+"""With NCCL, on some ranks: what is sent needs no answer."""
 
 
 class World:
@@ -29,6 +31,7 @@ class World:
         self.unseen = [rank for rank in range(self.size) if rank not in self.members]
         self.alive = [process for process in processes if process.pid in activities and process.ending is None]
         self.ambiguous = len({process.rank for process in self.alive}) < len(self.alive)
+        self._activities = activities
         self._lowest: dict[GroupKey, int | None] = {}
         self.calls = {process.pid: calls for process in self.alive if (calls := self._calls(activities[process.pid]))}
         late: dict[object, list[Process]] = {}
@@ -55,12 +58,18 @@ class World:
                 oldest.setdefault((entry.group, entry.backend), entry)
         if oldest:
             entries = sorted(oldest.values(), key=lambda entry: entry.issued_at or 0)
-            return [recorded_call(process, entry, groups[entry.group], stack, blocked) for entry in entries]
+            calls = [recorded_call(process, entry, groups[entry.group], stack, blocked) for entry in entries]
+            for call in calls:
+                call.certain = _stack_agrees(call, activity)
+            if wait.operation in ("send", "recv") and not any(entry.point_to_point for entry in entries):
+                calls.insert(0, Call(process, wait.operation, stack, blocked=blocked))  # Gloo does not record these
+            return calls
         ahead = [group for group in process.groups if self._is_ahead(process, group)]
         unrecorded = process.collectives is None and (wait.kind == "collective" or (wait.kind == "gpu" and ahead))
         if unrecorded or wait.operation:
             group = next(iter(ahead or process.groups), None) if len(ahead or process.groups) == 1 else None
-            return [Call(process, wait.operation, stack, group, group.sequence if group else None, blocked=blocked)]
+            sequence, certain = group.sequence if group else None, _waits_on_the_host(activity)
+            return [Call(process, wait.operation, stack, group, sequence, blocked=blocked, certain=certain)]
         return []
 
     def _is_ahead(self, process: Process, group: Group) -> bool:
@@ -84,6 +93,8 @@ class World:
         if call.point_to_point:
             wanted = "recv" if (call.operation or "").startswith("send") else "send"
             return any((other.operation or "").startswith((wanted, "coalesced")) for other in theirs)
+        if call.entry and call.group and call.group.backend == "nccl" and not entries_like(peer, call.entry):
+            return (_sequence_in(peer, call.group) or 0) >= call.entry.sequence  # its record is not to be had
         if call.entry and peer.collectives is not None:
             return any(entry.sequence >= call.entry.sequence for entry in entries_like(peer, call.entry)[::-1])
         if call.group and call.sequence is not None and not theirs:
@@ -107,10 +118,26 @@ class World:
                 return found
         return None
 
+    def is_deadlock(self, mismatch: Mismatch) -> bool:
+        """A mismatch in the past can be sure while the job is not: NCCL lets some pass."""
+        return mismatch.proven and all(self._is_blocked(call.process) for call in mismatch.calls)
+
+    def _is_blocked(self, process: Process) -> bool:
+        return any(call.blocked for call in self.calls.get(process.pid, ()))
+
+    def may_be_released(self) -> bool:
+        """Say whether another thread of a rank that is waited for could still make the missing call."""
+        lists = {id(call.late): call.late for call in self._all_calls()}
+        if any(call.point_to_point for call in self._all_calls()):  # its peer is not known
+            lists = {0: self.alive}
+        awaited = (self._activities.get(peer.pid) for peers in lists.values() for peer in peers)
+        return any(activity.threads_may_act for activity in awaited if activity)
+
+    def _all_are_certain(self) -> bool:
+        return all(any(call.certain for call in calls) for calls in self.calls.values())
+
     def _everyone_is_blocked(self) -> bool:
-        return not self.unseen and all(
-            any(call.blocked for call in self.calls.get(member.pid, ())) for member in self.members.values()
-        )
+        return not self.unseen and all(map(self._is_blocked, self.members.values()))
 
     def _circular_wait(self) -> Mismatch | None:
         """Everyone waits, each for someone who waits elsewhere."""
@@ -122,7 +149,8 @@ class World:
             if call.operation == "coalesced" or self._count_late(call) < (max(peers, 1) if call.point_to_point else 1):
                 return None
         firsts = [own[0] for own in self.calls.values()]
-        proven = all(call.entry or call.point_to_point for call in calls)
+        proven = all(call.entry or call.point_to_point for call in calls) and self._all_are_certain()
+        proven = proven and not self.may_be_released()
         return Mismatch(firsts, odd_ones(firsts, [str(call) for call in firsts]), proven)
 
     def _mismatch_in_stacks(self) -> Mismatch | None:
@@ -141,14 +169,19 @@ class World:
             in_backward and not {"all_reduce", "reduce_scatter", "all_gather"} & set(kinds)
         )
         one_group = all(len(call.process.groups) == 1 for call in calls)
-        return Mismatch(calls, odd_ones(calls, kinds), differ and one_group)
+        # With NCCL, a rank may be a call ahead of another whose GPU is still busy.
+        in_step = on_gloo or (len({call.sequence for call in calls}) == 1 and all(call.operation for call in calls))
+        has_helpers = any(self._activities[call.process.pid].threads_may_act for call in calls)
+        return Mismatch(calls, odd_ones(calls, kinds), differ and one_group and in_step and not has_helpers)
 
-    def departed(self) -> list[Process]:
+    def departed(self, *, certainly: bool = False) -> list[Process]:
         """Return the ranks that have ended, or are ending, although a blocked one still needs them."""
         gone: dict[int, Process] = {}
         leaving: dict[tuple[int, bool], list[Process]] = {}
         for call in self._all_calls():
             if not call.blocked or self.ambiguous or (call.operation is None and not self._is_first_in(call)):
+                continue
+            if certainly and not call.certain:
                 continue
             if (key := (id(call.late), call.joins)) not in leaving:
                 leaving[key] = [p for p in call.late if p.ending or (not call.joins and self._is_leaving(p))]
@@ -163,8 +196,31 @@ class World:
         return call.group is not None and self._is_ahead(call.process, call.group)
 
     def _is_leaving(self, peer: Process) -> bool:
-        carries_on = any(thread.stack and not thread.daemon for thread in peer.threads[1:])
-        return peer.pid not in self.calls and (peer.left_group_at is not None or (peer.finished and not carries_on))
+        activity = self._activities.get(peer.pid)
+        is_exiting = activity.is_exiting if activity else peer.finished
+        return peer.pid not in self.calls and (peer.left_group_at is not None or is_exiting)
+
+
+def _waits_on_the_host(activity: Activity) -> bool:
+    """`monitored_barrier` has a time-out of its own, and jobs use it to find out who is there."""
+    wait, is_on_cpu = activity.wait, not activity.process.uses_gpu
+    if wait.operation in ("send", "recv") or is_on_cpu or all(g.backend == "gloo" for g in activity.process.groups):
+        return wait.kind == "collective" and wait.operation != "monitored_barrier"
+    return wait.operation == "barrier"
+
+
+def _stack_agrees(call: Call, activity: Activity) -> bool:
+    """The CPU waits alike for a collective and for a kernel of its own, which may be long and draw little power."""
+    entry = call.entry
+    assert entry
+    if entry.backend != "nccl":
+        return activity.wait.kind == "collective" and activity.wait.operation != "monitored_barrier"
+    if entry.point_to_point or call.operation in _ENDS_WITHOUT_PEERS:
+        return False
+    # Batches of sends and receives put some releases' numbers out of step.
+    if any(each.point_to_point and each.group == entry.group for each in call.process.collectives or ()):
+        return False
+    return entry.synchronous or activity.wait.operation == call.operation == "barrier"
 
 
 def _key(group: Group) -> GroupKey:

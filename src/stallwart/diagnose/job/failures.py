@@ -77,6 +77,12 @@ def ancestors(process: Process, look: Look) -> list[Process]:
     return found
 
 
+def may_be_tolerated(failure: Failure, look: Look) -> bool:
+    """Say whether a program of the user's has started the process, as a sweep does, and could go on without it."""
+    above = ancestors(failure.process, look)
+    return any(each.python and each.rank is None and not (each.launcher or each.passes_errors_on) for each in above)
+
+
 def principal_failures(look: Look) -> list[Failure]:
     """Return, oldest first, the failures that are the job's own. A helper's is for its parent to judge."""
     failures = [failure for process in look.processes if (failure := failure_of(process))]

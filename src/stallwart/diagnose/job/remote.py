@@ -51,6 +51,9 @@ class Remote:
                     light_work=subject.light_work,
                     side_work=subject.side_work,
                     gpu_work=subject.gpu_work,
+                    threads_may_act=subject.threads_may_act,
+                    stuck_for_good=subject.stuck_for_good,
+                    is_exiting=subject.finished,
                 )
 
     def _process(self, node: Node, subject: Subject, stacks: list[list[Frame]]) -> RemoteProcess:
@@ -95,6 +98,7 @@ class Remote:
                     point_to_point=each.point_to_point,
                     elements=each.elements,
                     dtype=each.dtype,
+                    synchronous=each.synchronous,
                     stack=stacks[each.stack],
                 )
                 for each in record.operations

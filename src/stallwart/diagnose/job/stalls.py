@@ -23,6 +23,8 @@ def assess_stall(standstill: Standstill, job: JobEvidence) -> Assessment:
         _mismatch(standstill.mismatch, job, result, parties)
     elif standstill.departed:
         blame_departure(standstill.departed, _first_call(standstill), job, result, parties)
+        if not standstill.has_deadlock:
+            result.clues[-1].weight, result.clues[-1].proof = STRONG + HINT, False
     elif standstill.awaited:
         _holdup(standstill, job, result, parties)
     elif standstill.calls:

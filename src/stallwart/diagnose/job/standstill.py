@@ -5,17 +5,17 @@ from dataclasses import dataclass, field
 
 from msgspec import structs
 
-from stallwart.diagnose.job.activity import Activity, activity_of
+from stallwart.diagnose.job.activity import Activity, activity_of, gpu_is_idle
 from stallwart.diagnose.job.collectives import Call, Mismatch, World
 from stallwart.diagnose.job.remote import Remote, RemoteProcess
+from stallwart.diagnose.job.side_threads import may_release_lock, python_threads
 from stallwart.diagnose.job.waits import FOR_OTHER_NODES, wait_of
 from stallwart.evidence.job import Look, Process, Thread
 from stallwart.evidence.nodes import Nodes, Sight
 
-# Threads that libraries leave about, and that never release anyone.
-_BYSTANDERS = ("tqdm/_monitor.py", "multiprocessing/queues.py", "_utils/pin_memory.py", "checkpoint/sigterm.py")
 RENDEZVOUS = "the launcher's rendezvous"
 UNSEEN_RANKS = "some ranks of the job are not among these processes"
+MAY_BE_LOOPING = "from outside, a loop of short waits for the GPU looks like one long wait"
 
 
 @dataclass
@@ -36,6 +36,10 @@ class Standstill:
     unseen_ranks: list[int] = field(default_factory=list)
     mismatch: Mismatch | None = None
     departed: list[Process] = field(default_factory=list)
+    has_deadlock: bool = False
+    """Stacks and flight records agree that the mismatch or the departure holds the ranks, and no thread can help."""
+    may_be_released: bool = False
+    """Another thread of a rank that is waited for could still make the missing call."""
     waits_for_anyone: bool = False
     """Someone is in a wait that any process could end."""
     delegated: str | None = None
@@ -50,7 +54,20 @@ class Standstill:
 
     @property
     def proven_dead(self) -> bool:
-        return bool(self.departed or (self.mismatch and self.mismatch.proven)) and not self.excuse
+        return self.has_deadlock and bool(self.departed or self.mismatch) and not self.excuse
+
+    @property
+    def is_understood(self) -> bool:
+        """Every wait is one that nothing in sight could end. A sleep, a socket or an unknown call may yet return."""
+        free = [subject for subject in self.subjects if not self.is_blocked_by_ranks(subject)]
+        is_all_ranks = not free and self.may_be_released
+        return (
+            all(subject.stuck_for_good or (subject.is_exiting and self.calls) for subject in free) and not is_all_ranks
+        )
+
+    def is_blocked_by_ranks(self, activity: Activity) -> bool:
+        """An operation that is merely pending does not keep a rank from waiting for something else."""
+        return any(call.blocked for call in self.calls.get(activity.process.pid, ()))
 
     def children(self, parent: Activity) -> list[Activity]:
         return list(self._by_parent.get(parent.process.pid, ()))
@@ -85,12 +102,30 @@ def analyse(look: Look, nodes: Nodes | None = None) -> Standstill:
     activities = {process.pid: activity_of(process, look) for process in alive}
     standstill = Standstill(look, activities, _subjects(list(activities.values()), look.root))
     _note_rendezvous(standstill)
+    for subject in standstill.subjects:
+        subject.stuck_for_good = is_stuck_for_good(subject, standstill)
     sights = _add_other_nodes(standstill, nodes) if nodes else []
     _compare_ranks(standstill)
     _find_awaited(standstill)
     _find_workers(standstill, sights)
     _find_excuse(standstill, sights)
     return standstill
+
+
+def is_stuck_for_good(activity: Activity, standstill: Standstill) -> bool:
+    process, kind, held = activity.process, activity.wait.kind, activity.held
+    if kind in ("lock", "thread"):
+        is_server = process.listens and process.rank is None  # a library's own threads may be serving
+        return held.timed is False and not (is_server or may_release_lock(process))
+    if kind == "gpu":
+        return gpu_is_idle(process, standstill.look) and not activity.may_be_looping
+    if kind == "loader" or (kind == "child" and held.syscall == "wait"):
+        below = [child for child in standstill.children(activity) if child is not activity]
+        below = [
+            child for child in below if not _is_idle_helper(child) and (kind == "child" or is_loader_worker(child))
+        ]
+        return bool(below) and all(is_stuck_for_good(child, standstill) for child in below)
+    return False
 
 
 def _note_rendezvous(standstill: Standstill) -> None:
@@ -124,8 +159,12 @@ def _compare_ranks(standstill: Standstill) -> None:
         standstill.calls |= world.calls
         standstill.unseen_ranks += world.unseen
         if len(names) == 1 or world.calls.keys() == {process.pid for process in world.alive}:
-            standstill.mismatch = standstill.mismatch or world.mismatch()
-            standstill.departed += world.departed()
+            mismatch, departed = world.mismatch(), world.departed()
+            standstill.mismatch = standstill.mismatch or mismatch
+            standstill.departed += departed
+            standstill.has_deadlock |= bool(mismatch and world.is_deadlock(mismatch))
+            standstill.has_deadlock |= bool(departed and world.departed(certainly=True))
+        standstill.may_be_released |= world.may_be_released()
 
 
 def _same_attempt(ranks: list[Process]) -> list[Process]:
@@ -144,9 +183,13 @@ def _subjects(activities: list[Activity], root: int) -> list[Activity]:
     return ranks or trainers or tops
 
 
-def _find_awaited(standstill: Standstill) -> None:
+def _late_pids(standstill: Standstill) -> set[int]:
     lists = {id(call.late): call.late for calls in standstill.calls.values() for call in calls}
-    late = {peer.pid for peers in lists.values() for peer in peers}
+    return {peer.pid for peers in lists.values() for peer in peers}
+
+
+def _find_awaited(standstill: Standstill) -> None:
+    late = _late_pids(standstill)
     free = [subject for subject in standstill.subjects if subject.process.pid not in standstill.calls]
 
     def suspicion(subject: Activity) -> tuple[bool, ...]:
@@ -167,7 +210,7 @@ def _find_workers(standstill: Standstill, sights: list[Sight]) -> None:
             found.setdefault(activity.process.pid, (activity, work))
 
     waits_for_anyone = any(sight.waits_for_anyone for sight in sights)
-    reached = [subject for subject in standstill.subjects if subject.process.pid not in standstill.calls]
+    reached = [subject for subject in standstill.subjects if not standstill.is_blocked_by_ranks(subject)]
     for activity in reached:
         gpu = "computing on the GPU" if activity.gpu_work else None
         note(activity, activity.light_work or activity.side_work or gpu)
@@ -177,10 +220,13 @@ def _find_workers(standstill: Standstill, sights: list[Sight]) -> None:
             for below in standstill.descendants(activity):
                 note(below, below.work or below.side_work)
         waits_for_anyone |= not _is_idle_helper(activity) and not _knows_whom(activity)
+    late = _late_pids(standstill)
     for pid, calls in standstill.calls.items():
-        if not all(call.late for call in calls):  # everyone is in: it may just be a long transfer or a long queue
-            activity = standstill.activities[pid]
-            note(activity, activity.side_work or ("computing on the GPU" if activity.gpu_work else None))
+        activity = standstill.activities[pid]
+        if pid in late or not all(call.late for call in calls):  # if everyone is in, it may be a long transfer
+            note(activity, activity.side_work)
+        if activity.gpu_work and not all(call.late and call.certain for call in calls):
+            note(activity, "computing on the GPU")
     if waits_for_anyone:
         for activity in standstill.activities.values():
             note(activity, activity.work or activity.side_work or _work_beside(activity.process))
@@ -199,14 +245,25 @@ def _find_what_is_unseen(standstill: Standstill, reached: list[Activity], sights
         a for a in standstill.activities.values() if a.wait.kind == "elsewhere" and (anyone or a.process.pid in pids)
     ]
     reasons = {each.wait.text == FOR_OTHER_NODES: f"{each.process.name} is {each.wait.text}" for each in away[::-1]}
-    standstill.delegated = reasons.get(False) or next((s.out_of_sight for s in sights if s.out_of_sight), None)
+    ends = [standstill.focus(each) for each in standstill.subjects if each.process.pid in pids]
+    unsure = MAY_BE_LOOPING if _may_be_looping(ends) else None
+    elsewhere = next((sight.out_of_sight for sight in sights if sight.out_of_sight), None)
+    standstill.delegated = reasons.get(False) or unsure or elsewhere
     standstill.out_of_sight = standstill.delegated or (None if standstill.nodes else reasons.get(True))
     # Without a flight recorder, a wait for the GPU may be one for a collective.
     for_ranks = anyone or all(each.wait.kind == "gpu" and each.process.collectives is None for each in reached)
     if standstill.unseen_ranks and for_ranks and not standstill.out_of_sight:
         standstill.out_of_sight = UNSEEN_RANKS
-    typing = next((each for each in reached if each.wait.kind == "input"), None)
-    standstill.excuse = typing.wait.text if typing else None
+    idle = [each for each in reached if each.wait.kind == "input"] + [
+        each for each in ends if each.wait.kind == "serving"
+    ]
+    standstill.excuse = idle[0].wait.text if idle else None
+
+
+def _may_be_looping(ends: list[Activity]) -> bool:
+    """Ranks that spin beside one that is plainly stuck are waiting for it."""
+    ranks = [each for each in ends if each.process.rank is not None]
+    return all(each.may_be_looping for each in ranks) if ranks else any(each.may_be_looping for each in ends)
 
 
 def _find_excuse(standstill: Standstill, sights: list[Sight]) -> None:
@@ -238,12 +295,7 @@ def _knows_whom(activity: Activity) -> bool:
 
 
 def other_python_threads(activity: Activity) -> list[Thread]:
-    return [
-        thread
-        for thread in activity.process.threads[1:]
-        if any(not frame.native for frame in thread.stack)
-        and not any(frame.file.endswith(_BYSTANDERS) for frame in thread.stack)
-    ]
+    return python_threads(activity.process)
 
 
 def is_loader_worker(activity: Activity) -> bool:

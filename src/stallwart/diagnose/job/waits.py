@@ -1,5 +1,6 @@
 """Says what a thread is waiting in, from its stack and its system call."""
 
+import itertools
 import re
 from typing import Literal, NamedTuple
 
@@ -7,8 +8,8 @@ from stallwart.diagnose.job.frames import native_frames, python_frames
 from stallwart.evidence.job import Frame, Process, Thread
 
 Kind = Literal[
-    "stopped", "prompt", "input", "elsewhere", "joining", "leaving", "collective", "gpu", "loader", "child", "thread",
-    "lock", "shared_lock", "sleep", "pipe", "socket", "file", "call",
+    "stopped", "prompt", "input", "serving", "elsewhere", "joining", "leaving", "collective", "gpu", "loader", "child",
+    "thread", "lock", "shared_lock", "sleep", "pipe", "socket", "file", "call",
 ]  # fmt: skip
 
 _DEBUGGERS = re.compile(r"/(pdb|ipdb|pudb|remote_pdb|getpass)(\.py|/)|pydevd|/debugpy/|/prompt_toolkit/|/_pyrepl/")
@@ -25,7 +26,10 @@ _COLLECTIVE_LIBRARIES = re.compile(r"c10d::(?!TCPStore)|gloo::|libmpi\b|libopen-
 _GPU_CALL = re.compile(r"\.(item|cpu|tolist|numpy|synchronize|cuda|to|backward|block_until_ready)\(")
 _GPU_FILES = re.compile(r"/torch/(cuda/|accelerator/|nn/parallel/comm\.py)")
 _ISSUES_COLLECTIVES = re.compile(r"/torch/(autograd|nn/parallel|distributed(?!/checkpoint))/")
-_LOCK_CALL = re.compile(r"lock|mutex|semaphore|\.acquire\(", re.IGNORECASE)
+_LOCK_CALL = re.compile(r"(?<![bc])lock|mutex|semaphore|\.acquire\(", re.IGNORECASE)
+_SERVER_LOOPS = {"serve_forever", "block_thread"}
+_PLAIN_WAITS = ("/selectors.py", "/threading.py")
+_EVENT_LOOPS = ("/asyncio/base_events.py", "/asyncio/runners.py", "/tornado/platform/asyncio.py")
 _AGENT_WAITS = ("_rendezvous", "_exit_barrier")
 FOR_OTHER_NODES = "waiting for the other nodes to join"
 
@@ -42,6 +46,7 @@ def wait_of(process: Process, thread: Thread) -> Wait:
     frames = python_frames(thread.stack)
     return (
         _held_from_outside(process, thread, frames)
+        or _between_requests(process, thread, frames)
         or _in_pytorch(process, thread, frames)
         or _in_library(thread, frames)
         or _in_kernel(thread)
@@ -72,6 +77,20 @@ def _held_from_outside(process: Process, thread: Thread, frames: list[Frame]) ->
     return None
 
 
+def _between_requests(process: Process, thread: Thread, frames: list[Frame]) -> Wait | None:
+    """A server or a notebook's kernel. While it handles a request, the handler's frames are the innermost."""
+    below = list(itertools.dropwhile(lambda frame: frame.file.endswith(_PLAIN_WAITS), frames))
+    in_event_loop = _innermost_in(below, *_EVENT_LOOPS)
+    is_kernel = any("/ipykernel/" in frame.file for frame in frames) and not _has_function(frames, ".py", "run_code")
+    in_own_loop = any(frame.function in _SERVER_LOOPS for frame in below[:1]) or _has_function(
+        below[:3], "/grpc/_server.py", "wait_for_termination"
+    )
+    accepts = thread.syscall == "accept" or _has_function(frames[:1], "/socket.py", "accept")
+    if in_own_loop or accepts or (in_event_loop and (process.listens or is_kernel)):
+        return Wait("serving", "waiting for its next cell" if is_kernel else "waiting for its next request")
+    return None
+
+
 def _in_pytorch(process: Process, thread: Thread, frames: list[Frame]) -> Wait | None:
     # The call that the job made is the outermost of those frames, as far as they reach down unbroken.
     inner = []
@@ -83,6 +102,8 @@ def _in_pytorch(process: Process, thread: Thread, frames: list[Frame]) -> Wait |
     if _JOINING.intersection(c10d):
         call = "init_process_group" if "init_process_group" in c10d else "new_group"
         return Wait("joining", f"waiting in {call} for the other ranks", call)
+    if any("/torch/distributed/rpc/" in frame.file for frame in frames[:5]):
+        return Wait("socket", "waiting for the other workers of its RPC group")
     if "destroy_process_group" in c10d:
         return Wait("leaving", "in destroy_process_group")
     if operation := next(filter(None, map(_OPERATIONS.match, c10d)), None):

@@ -14,7 +14,6 @@ from stallwart.history import store
 from stallwart.history.drafts import Draft, working_directory
 from stallwart.history.liveness import own_mark
 from stallwart.history.records import RunRecord
-from stallwart.privacy import gate
 from stallwart.storage import Errand
 from stallwart.watch.followers import Follower, Run
 from stallwart.watch.history.tally import Tally
@@ -80,7 +79,6 @@ class Recorder(Follower):
         return None if self._run.shared_folder else self._record.host
 
     def add_evidence(self, watcher: "Watcher", evidence: "Evidence") -> None:
-        gate.learn_output(watcher.job.child.relay.capture.contents())  # before any of the incident is told or stored
         if self._is_trial:  # its verdict must not depend on the trials before it
             return
         from stallwart.history.recall import recall_in_time

@@ -1,0 +1,72 @@
+"""Programs that cannot deadlock are never stopped: thousands on a made-up clock, and a few for real."""
+
+import gzip
+from pathlib import Path
+
+import msgspec
+import pytest
+from programs import generate
+from simulated_job import MadeUpPause, SimulatedJob
+from supervised import JOB_PYTHON, JOBS, free_port
+
+from stallwart.evidence.job import Look
+from stallwart.watch.settings import Settings
+
+on_both = pytest.mark.parametrize("backend", ["gloo", "nccl"])
+RECORDED = sorted(Path(__file__).with_name("recorded").glob("*.json.gz"))
+
+
+def not_finished(backend, seeds, settings=None, **shape):
+    jobs = {
+        seed: SimulatedJob(generate(seed, backend, **shape), backend, has_nvml=bool(settings or seed % 3))
+        for seed in seeds
+    }
+    return [seed for seed, job in jobs.items() if job.supervise(settings) != "finished"]
+
+
+@on_both
+def test_no_proof_is_found_against_them(backend):
+    assert not_finished(backend, range(1000)) == []
+
+
+@on_both
+def test_the_default_time_out_leaves_a_long_sleep_alone(backend):
+    kinds = ("sleep", "poll", "compute", "child")
+    assert not_finished(backend, range(1000, 1100), idle=(320, 400), busy=(320, 400), pauses=2, kinds=kinds) == []
+
+
+@on_both
+def test_a_short_time_out_leaves_work_alone(backend):
+    assert not_finished(backend, range(2000, 2300), Settings(hang_timeout=5), idle=None, busy=(8, 14)) == []
+
+
+@on_both
+def test_the_same_programs_are_stopped_once_a_rank_calls_the_wrong_collective(backend):
+    endings = []
+    for seed in range(150):
+        program = generate(seed, backend, pauses=0)
+        for number, (kind, _, ranks) in enumerate(program.operations):
+            if kind in ("all_reduce", "all_gather"):
+                endings.append(SimulatedJob(program, backend, swap=(ranks[0], number)).supervise(limit=400))
+                break
+    assert len(endings) > 100
+    assert set(endings) == {"stopped"}
+
+
+@pytest.mark.parametrize("file", RECORDED, ids=lambda file: file.name.partition(".")[0])
+def test_what_was_seen_of_real_nccl_jobs_gets_the_right_decision(file):
+    """benchmarks/healthy_jobs.py records these: for each pause, its length and the look, one look after another."""
+    verdicts = set()
+    for looks in msgspec.json.decode(gzip.decompress(file.read_bytes()), type=list[list[tuple[float, Look]]]):
+        pause = MadeUpPause()
+        verdicts |= {pause.show(look, length) for length, look in looks}
+    assert verdicts == ({None, "stall"} if file.name.startswith("hung") else {None})
+
+
+@pytest.mark.parametrize(
+    "device", [pytest.param([], id="gloo"), pytest.param(["--cuda"], id="nccl", marks=pytest.mark.gpu)]
+)
+@pytest.mark.parametrize("seed", [1, 2])
+def test_they_run_to_their_end(bench, seed, device):
+    outcome = bench.run([JOB_PYTHON, JOBS / "generated.py", seed, *device], env={"MASTER_PORT": free_port()})
+    assert (outcome.status, outcome.stdout, outcome.report["incidents"]) == (0, "finished\n", [])

@@ -1,0 +1,254 @@
+"""What it takes to stop a job, on made-up looks and a made-up clock."""
+
+import os
+
+import pytest
+from simulated_job import C10D, MadeUpPause, seconds_to_stop
+
+from stallwart.diagnose.engine import diagnose
+from stallwart.evidence.bundle import Evidence
+from stallwart.evidence.gpu import GpuSample
+from stallwart.evidence.job import (
+    Collective,
+    Ending,
+    Error,
+    Frame,
+    Group,
+    JobEvidence,
+    Look,
+    Process,
+    Raised,
+    Thread,
+    Usage,
+)
+from stallwart.watch.settings import Settings
+from stallwart.watch.source import in_bounded_loop, is_synchronous, with_code
+
+GIVEN = Settings(hang_timeout=15)
+LIBRARY = "/venv/lib/python3.12"
+AT_ONCE, AT_THE_DEFAULT, NEVER = 4, 310, None
+
+
+def thread(code, *inner, tid=10, **fields):
+    stack = [*inner, Frame("main", "/work/train.py", 7, code=code)]
+    return Thread(**{"tid": tid, "usage": Usage(), "still_for": 60, "stack": stack, **fields})
+
+
+def locked(**fields):
+    return thread("with lock:", **{"syscall": "futex", "private": True, "timed": False, **fields})
+
+
+def spinning(**fields):
+    return thread("loss.item()", **{"state": "R", "usage": Usage(cpu_seconds=1, wakeups=2), **fields})
+
+
+def in_call(operation, **fields):
+    return thread("", Frame(operation, C10D, 1), syscall="futex", private=True, timed=True, **fields)
+
+
+def process(*threads, **fields):
+    return Process(
+        **{
+            "pid": threads[0].tid,
+            "parent": 1,
+            "name": "train.py",
+            "started_at": 0,
+            "python": True,
+            "threads": list(threads),
+            **fields,
+        }
+    )
+
+
+def look(*processes, gpu=None):
+    samples = [GpuSample(index=0, time=0, utilisation=gpu[0], memory_utilisation=gpu[1])] if gpu else []
+    return Look(time=0, window=1, root=10, processes=list(processes), gpu_samples=samples)
+
+
+def rank(number, backend, main, *others, pending=(), **entry):
+    main.tid = 10 * (number + 1)
+    entries = [
+        Collective(group=group, backend=backend, sequence=1, operation=name, done=False, **entry)
+        for group, name in pending
+    ]
+    groups = [
+        Group(name=name, backend=backend, ranks=[0, 1], sequence=sum(e.group == name for e in entries)) for name in "01"
+    ]
+    return process(
+        main, *others, rank=number, world_size=2, uses_gpu=backend == "nccl", groups=groups, collectives=entries or None
+    )
+
+
+SLEEPER = thread("time.sleep(10)", tid=11, syscall="sleep", daemon=True)
+TIMER = Thread(
+    tid=11, usage=Usage(), stack=[Frame("wait", f"{LIBRARY}/threading.py")], syscall="futex", private=True, timed=True
+)
+LOGGER = Thread(
+    tid=11, usage=Usage(wakeups=3), stack=[Frame("run", f"{LIBRARY}/site-packages/wandb/sdk/router.py")], daemon=True
+)
+IDLE_POOL = Thread(tid=11, usage=Usage(), stack=[Frame("_worker", f"{LIBRARY}/concurrent/futures/thread.py")])
+UNKNOWN = Thread(
+    tid=11, usage=Usage(), stack=[Frame("run", f"{LIBRARY}/site-packages/weights/publisher.py")], daemon=True
+)
+
+
+@pytest.mark.parametrize(
+    ("beside", "seconds"),
+    [
+        ([], AT_ONCE),
+        ([LOGGER], AT_ONCE),
+        ([IDLE_POOL], AT_ONCE),
+        ([SLEEPER], NEVER),
+        ([TIMER], NEVER),
+        ([UNKNOWN], NEVER),
+    ],
+)
+def test_a_circular_wait_is_a_proof_only_if_no_thread_could_end_it(beside, seconds):
+    seen = look(
+        rank(0, "gloo", in_call("barrier"), *beside, pending=[("0", "barrier")]), rank(1, "gloo", in_call("recv"))
+    )
+    assert (seconds_to_stop(seen), seconds_to_stop(seen, GIVEN)) == (seconds, seconds or 16)
+
+
+@pytest.mark.parametrize(
+    ("operations", "entry", "gpu", "seconds"),
+    [
+        (["all_reduce"] * 2, {"synchronous": True}, (100, 0), AT_ONCE),
+        (["all_reduce"] * 2, {}, (100, 0), AT_THE_DEFAULT),
+        (["all_reduce"] * 2, {}, (100, 60), NEVER),
+        (["broadcast"] * 2, {"synchronous": True}, (100, 0), AT_THE_DEFAULT),
+        (["send 0->1", "send 1->0"], {"synchronous": True, "point_to_point": True}, (100, 0), AT_THE_DEFAULT),
+    ],
+)
+def test_with_nccl_the_stack_must_show_that_the_rank_waits_for_what_is_pending(operations, entry, gpu, seconds):
+    ranks = [rank(n, "nccl", spinning(), pending=[(str(n), name)], **entry) for n, name in enumerate(operations)]
+    assert seconds_to_stop(look(*ranks, gpu=gpu)) == seconds
+
+
+def test_a_recorded_mismatch_is_no_proof_while_a_party_to_it_does_something_else():
+    def seen(second):
+        first = rank(0, "gloo", in_call("all_reduce"), pending=[("0", "all_reduce")])
+        return look(first, rank(1, "gloo", second, pending=[("0", "broadcast")]))
+
+    assert seconds_to_stop(seen(in_call("broadcast"))) == AT_ONCE
+    assert seconds_to_stop(seen(thread("time.sleep(600)", syscall="sleep"))) == NEVER
+
+
+@pytest.mark.parametrize(("stack", "seconds"), [([], AT_ONCE), ([Frame("upload", "/work/train.py")], NEVER)])
+def test_a_rank_has_not_left_while_an_exit_handler_of_the_users_runs(stack, seconds):
+    leaver = rank(1, "gloo", Thread(tid=0, usage=Usage(), stack=stack, syscall="sleep"))
+    leaver.finished = True
+    assert seconds_to_stop(look(rank(0, "gloo", in_call("barrier"), pending=[("0", "barrier")]), leaver)) == seconds
+
+
+@pytest.mark.parametrize(
+    ("seen", "seconds"),
+    [
+        (look(process(locked())), AT_THE_DEFAULT),
+        (look(process(locked(), locked(tid=11))), AT_THE_DEFAULT),
+        (look(process(thread("", syscall="wait")), process(locked(tid=20), parent=10)), AT_THE_DEFAULT),
+        (look(process(spinning(), uses_gpu=True), gpu=(0, 0)), AT_THE_DEFAULT),
+        (look(process(locked(timed=True))), NEVER),
+        (look(process(locked(), SLEEPER)), NEVER),
+        (look(process(locked(), listens=True)), NEVER),
+        (look(process(thread("time.sleep(3600)", syscall="sleep"))), NEVER),
+        (look(process(thread("reply = fetch()", syscall="read", target="socket"))), NEVER),
+        (look(process(thread("solve()", state="T"))), NEVER),
+        (look(process(thread("", syscall="wait")), process(thread("", tid=20, syscall="sleep"), parent=10)), NEVER),
+        (look(process(spinning(), uses_gpu=True), gpu=(100, 0)), NEVER),
+        (look(process(spinning(), uses_gpu=True)), NEVER),
+    ],
+)
+def test_only_the_users_own_time_out_stops_a_wait_that_may_still_end(seen, seconds):
+    assert (seconds_to_stop(seen), seconds_to_stop(seen, GIVEN)) == (seconds, 16)
+
+
+def test_the_notice_says_that_such_a_job_is_left_to_wait():
+    pause = MadeUpPause()
+    pause.show(look(process(thread("time.sleep(3600)", syscall="sleep"))), 25)
+    assert pause.said == [
+        "no progress for 25 s: train.py (pid 10) is asleep at train.py:7 in main. "
+        "It is left to wait, since that may still end. With --hang-timeout it would be stopped."
+    ]
+
+
+RETURNS = {"usage": Usage(wakeups=5), "still_for": 0, "syscall": "futex", "private": True, "timed": False}
+
+
+@pytest.mark.parametrize(
+    "seen",
+    [
+        look(process(thread("step(x).block_until_ready()", **RETURNS), uses_gpu=True), gpu=(100, 0)),
+        look(process(thread("float(step(x))", **{**RETURNS, "still_for": None}), uses_gpu=True), gpu=(100, 0)),
+        look(process(spinning(still_for=0.3), uses_gpu=True), gpu=(100, 0)),
+        look(process(spinning(same_line_only=True), uses_gpu=True), gpu=(100, 0)),
+        look(
+            process(
+                thread("time.sleep(9)", syscall="sleep"),
+                thread("step(x)", tid=11, daemon=True, **{**RETURNS, "still_for": None}),
+            )
+        ),
+        look(process(thread("float(step(x))", syscall="futex", private=True), uses_gpu=True), gpu=(100, 60)),
+    ],
+)
+def test_calls_that_return_and_a_gpu_that_computes_outlast_any_time_out(seen):
+    assert seconds_to_stop(seen, GIVEN) is None
+
+
+def frames_at(tmp_path, source, text):
+    (file := tmp_path / "train.py").write_text(source)
+    line = next(number for number, each in enumerate(source.splitlines(), 1) if text in each)
+    return with_code(os.getpid(), [Frame("<module>", str(file), line)])
+
+
+@pytest.mark.parametrize(
+    ("loop", "is_bounded"),
+    [
+        ("for shard in shards:", True),
+        ("while step < steps:\n  step += 1", True),
+        ("while time.monotonic() < end:", True),
+        ("for attempt in itertools.count():", False),
+        ("while len(os.listdir()) < 8:", False),
+        ("for epoch in range(9):\n while not ready():", False),
+        ("while True:", False),
+        ("if True:", False),
+    ],
+)
+def test_a_loop_that_counts_is_told_from_one_that_polls(tmp_path, loop, is_bounded):
+    assert in_bounded_loop(os.getpid(), frames_at(tmp_path, f"{loop}\n  time.sleep(1)", "sleep")) == is_bounded
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        ("x", True),
+        ("x, async_op=False", True),
+        ("x,\n async_op=True", False),
+        ("x, async_op=overlap", False),
+        ("x, **options", False),
+        ("x, op, group, True", False),
+        ("x, (", False),
+    ],
+)
+def test_a_collective_counts_as_awaited_only_if_its_line_says_so(tmp_path, arguments, expected):
+    stack = [Frame("all_reduce", C10D, 1), *frames_at(tmp_path, f"dist.all_reduce({arguments})", "all_reduce")]
+    assert is_synchronous(os.getpid(), stack) == expected
+
+
+@pytest.mark.parametrize(
+    ("message", "file", "note"),
+    [
+        ("operation failed due to a previous error during capture", "/work/train.py", "asks CUDA"),
+        ("unshare(CLONE_NEWUSER) needs a single-threaded process", "/work/train.py", "adds a thread"),
+        ("[Errno 25] Inappropriate ioctl for device", "/work/train.py", "pseudo-terminal"),
+        ("bad sample", f"{LIBRARY}/site-packages/stallwart/probe/pytorch.py", "inside Stallwart's probe"),
+        ("bad sample", "/work/train.py", None),
+    ],
+)
+def test_a_failure_that_may_be_ours_says_so(message, file, note):
+    error = Error(
+        time=1, fate="fatal", chain=[Raised(type="RuntimeError", message=message, stack=[Frame("step", file)])]
+    )
+    failed = process(locked(), rank=0, probed=True, errors=[error], ending=Ending(time=1, status=1))
+    notes = diagnose(Evidence(job=JobEvidence(host="node", occasion="failure", failed=True, look=look(failed)))).notes
+    assert [note in each for each in notes] == [True] * bool(note)
