@@ -6,6 +6,8 @@ import pytest
 from simulated_job import C10D, MadeUpPause, seconds_to_stop
 
 from stallwart.diagnose.engine import diagnose
+from stallwart.diagnose.job.failures import failure_of
+from stallwart.diagnose.job.standstill import analyse
 from stallwart.evidence.bundle import Evidence
 from stallwart.evidence.gpu import GpuSample
 from stallwart.evidence.job import (
@@ -21,6 +23,7 @@ from stallwart.evidence.job import (
     Thread,
     Usage,
 )
+from stallwart.watch.aftermath import Aftermath
 from stallwart.watch.settings import Settings
 from stallwart.watch.source import in_bounded_loop, is_synchronous, with_code
 
@@ -92,15 +95,19 @@ UNKNOWN = Thread(
 )
 
 
+BUSY_POOL = Thread(
+    tid=11, usage=Usage(), stack=[Frame("run", f"{LIBRARY}/concurrent/futures/thread.py")], syscall="sleep"
+)
+CONSUMER = thread("", Frame("get", f"{LIBRARY}/multiprocessing/queues.py"), tid=11, daemon=True)
+FEEDER = Thread(tid=11, usage=Usage(), stack=[Frame("_feed", f"{LIBRARY}/multiprocessing/queues.py")], daemon=True)
+
+
 @pytest.mark.parametrize(
     ("beside", "seconds"),
     [
-        ([], AT_ONCE),
-        ([LOGGER], AT_ONCE),
-        ([IDLE_POOL], AT_ONCE),
-        ([SLEEPER], NEVER),
-        ([TIMER], NEVER),
-        ([UNKNOWN], NEVER),
+        *[(threads, AT_ONCE) for threads in ([], [LOGGER], [IDLE_POOL, LOGGER], [FEEDER], [locked(tid=12)])],
+        *[([each], NEVER) for each in (SLEEPER, TIMER, UNKNOWN, BUSY_POOL, CONSUMER)],
+        ([locked(tid=12), LOGGER], NEVER),
     ],
 )
 def test_a_circular_wait_is_a_proof_only_if_no_thread_could_end_it(beside, seconds):
@@ -195,6 +202,15 @@ def test_calls_that_return_and_a_gpu_that_computes_outlast_any_time_out(seen):
     assert seconds_to_stop(seen, GIVEN) is None
 
 
+@pytest.mark.parametrize(("has_namesake", "doomed"), [(False, [10]), (True, [])])
+def test_a_failed_rank_of_a_job_that_a_rank_has_started_dooms_nobody(has_namesake, doomed):
+    failed = process(locked(tid=30), rank=1, started_at=5, ending=Ending(time=0, status=1))
+    others = [rank(1, "gloo", thread("time.sleep(9)", syscall="sleep"))] * has_namesake
+    seen = look(rank(0, "gloo", in_call("barrier"), pending=[("0", "barrier")]), *others, failed)
+    failed.ending.time = seen.time = 9
+    assert [each.pid for each in Aftermath(failure_of(failed), None, 0).doomed(analyse(seen))] == doomed
+
+
 def frames_at(tmp_path, source, text):
     (file := tmp_path / "train.py").write_text(source)
     line = next(number for number, each in enumerate(source.splitlines(), 1) if text in each)
@@ -207,6 +223,8 @@ def frames_at(tmp_path, source, text):
         ("for shard in shards:", True),
         ("while step < steps:\n  step += 1", True),
         ("while time.monotonic() < end:", True),
+        ("while True:\n  step += 1\n  if step == 99: break", True),
+        ("while True:\n  if 0 <= timeout < time.time() - began: raise Timeout", False),
         ("for attempt in itertools.count():", False),
         ("while len(os.listdir()) < 8:", False),
         ("for epoch in range(9):\n while not ready():", False),

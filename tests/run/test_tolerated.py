@@ -63,8 +63,9 @@ def test_a_run_inside_the_job_keeps_its_own_time_out_and_gives_the_only_diagnosi
     [
         "for _ in range(20): time.sleep(0.35)",
         "with ThreadPoolExecutor() as pool: list(pool.map(time.sleep, [0.35] * 20 * pool._max_workers))",
+        "time.sleep(1.2)\n" * 7,
     ],
-    ids=["counting", "getting results"],
+    ids=["counting", "getting results", "line by line"],
 )
 def test_python_that_advances_is_alive_without_pytorch(bench, loop, options):
     assert_untouched(bench.run(bench.script(f"import time\nfrom concurrent.futures import *\n{loop}"), options))

@@ -27,6 +27,7 @@ from stallwart.storage import write_whole
 from stallwart.terminal.text import shorten
 from stallwart.watch import launch
 from stallwart.watch.relay import KEPT_HEAD, KEPT_TAIL
+from stallwart.watch.settings import DEFAULT_HANG_TIMEOUT
 from stallwart.watch.supervisor import OWN_ERROR
 
 OUTPUT_FILE, _REPORT_FILE = "output.log", "report.json"
@@ -95,7 +96,8 @@ def _call(settings: Settings, switch: Switch | None, folder: Path) -> list[str]:
     # Without -P, a file of the user's such as random.py would stand in for a module that the supervisor needs.
     python = [sys.executable, "-P"] if sys.version_info >= (3, 11) else [sys.executable]
     options = ["--max-restarts", "0", "--job-dir", str(folder), "--report", str(folder / _REPORT_FILE)]
-    for option, seconds in (("--hang-timeout", settings.hang_timeout), ("--hard-timeout", settings.hard_timeout)):
+    hang_timeout = settings.hang_timeout or DEFAULT_HANG_TIMEOUT  # a trial that was left to wait would count as cured
+    for option, seconds in (("--hang-timeout", hang_timeout), ("--hard-timeout", settings.hard_timeout)):
         options += [option, str(seconds).removesuffix(".0")] if seconds else []
     return [*python, "-m", "stallwart", "run", *options, "--", *settings.command, *(switch.arguments if switch else ())]
 

@@ -55,6 +55,8 @@ class Thread(Struct, kw_only=True, omit_defaults=True):
     """How long it has been inside one call without running any Python."""
     same_line_only: bool = False
     """`still_for` rests on equal stacks, which a loop that spends its time in one call gives too."""
+    at_new_line: bool = False
+    """It has come to a line of the user's at which it had not been seen in this pause."""
     bounded_loop: bool = False
     """The innermost loop that it is in counts towards an end."""
     daemon: bool = False

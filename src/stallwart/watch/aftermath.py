@@ -66,8 +66,16 @@ class Aftermath:
         waiting = [process for process in survivors if process.pid in standstill.calls]
         lingering = [process for process in survivors if any(error.fate == "fatal" for error in process.errors)]
         if waiting and (len(waiting) > 1 or waiting[0].pid != self.failure.process.pid):
-            return survivors
+            return lingering if self._is_of_another_job(standstill.look) else survivors
         return lingering
+
+    def _is_of_another_job(self, look: Look) -> bool:
+        """A rank may start a small job of its own, which inherits the variables that tell jobs apart."""
+        failed = self.failure.process
+        namesakes = (each for each in look.processes if (each.world, each.rank) == (failed.world, failed.rank))
+        return any(
+            each.pid != failed.pid and not each.ending and each.started_at < failed.started_at for each in namesakes
+        )
 
     def may_stop(self, standstill: Standstill, idle_for: float, hang_timeout: float) -> bool:
         """A rank that still works is left to it. The failed one gets longer to save than to compute."""

@@ -25,6 +25,7 @@ _OTHER_ENVIRONMENT = (
 _TESTS_THE_PATH = (
     r"\$\{PYTHONPATH:?[-=?](?!\})|-[znv]\s+\"?\$?\{?PYTHONPATH|setdefault\(\s*[\"']PYTHONPATH"
     r"|PYTHONPATH[\"']\s+(?:not\s+)?in\s|\bPYTHONPATH\s*\?="
+    r"|get(?:env)?\(\s*[\"']PYTHONPATH[\"']\s*(?:,\s*[\"']\w|\)\s*or\s+[\"']\w)"
 )
 
 

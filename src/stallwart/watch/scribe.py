@@ -125,8 +125,8 @@ class Scribe:
         return machine
 
     def hang(self, look: Look, verdict: Verdict, stall: Stall) -> Case:
-        detected_at = time.time()
-        age = detected_at - look.time
+        detected_at = stall.decided_at or time.time()
+        age = time.time() - look.time
         idle_for = stall.idle_for - age
         evidence = self.evidence(look, verdict, stall.length - age)
         evidence.last_work, evidence.idle_for = stall.last_work, idle_for

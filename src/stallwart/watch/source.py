@@ -79,13 +79,19 @@ def _is_bounded(loop: ast.For | ast.While) -> bool:
     if isinstance(loop, ast.For):
         return not re.search(r"\b(count|cycle|repeat)\(", ast.unparse(loop.iter))
     counters = {ast.unparse(node.target) for node in ast.walk(loop) if isinstance(node, ast.AugAssign)}
-    orderings = [
-        node
-        for node in ast.walk(loop.test)
-        if isinstance(node, ast.Compare) and isinstance(node.ops[0], ast.Lt | ast.LtE | ast.Gt | ast.GtE)
-    ]
-    sides = [ast.unparse(side) for node in orderings for side in (node.left, *node.comparators)]
-    return any(side in counters or re.search(r"\b(time|monotonic|perf_counter|now)\(\)", side) for side in sides)
+    exits = [node.test for node in ast.walk(loop) if isinstance(node, ast.If) and _leaves_loop(node.body[-1])]
+    # Not a clock inside the loop: libraries compare one with a time-out that may be endless.
+    has_deadline = any(re.search(r"\b(time|monotonic|perf_counter|now)\(\)", side) for side in _compared(loop.test))
+    return has_deadline or any(side in counters for test in (loop.test, *exits) for side in _compared(test))
+
+
+def _leaves_loop(statement: ast.stmt) -> bool:
+    return isinstance(statement, ast.Break | ast.Return | ast.Raise)
+
+
+def _compared(test: ast.expr) -> list[str]:
+    comparisons = [node for node in ast.walk(test) if isinstance(node, ast.Compare)]
+    return [ast.unparse(side) for node in comparisons for side in (node.left, *node.comparators)]
 
 
 def is_synchronous(pid: int, stack: list[Frame]) -> bool:

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from stallwart.diagnose.job.activity import touches_new_memory
+from stallwart.diagnose.job.frames import users_frame
 from stallwart.evidence.job import Frame, Process, Thread
 from stallwart.watch import pyspy
 from stallwart.watch.listener import Listener
@@ -35,8 +36,18 @@ class _Known:
     native_at: float = float("-inf")
     native_pause: float = 5.0
     denied: bool = False
+    lines: dict[int, set[tuple[Frame, ...]]] = field(default_factory=dict)
+    """By thread: where in the user's code it has been seen."""
     unchanged: dict[int, tuple[list[Frame], float]] = field(default_factory=dict)
     """By thread: its Python stack, and since when that has been seen."""
+
+    def is_new_line(self, thread: Thread) -> bool:
+        if (own := users_frame(thread.stack)) is None:
+            return False
+        seen, callers = self.lines.setdefault(thread.tid, set()), tuple(thread.stack[thread.stack.index(own) :])
+        is_new = bool(seen) and callers not in seen
+        seen.add(callers)
+        return is_new
 
 
 class StackReader:
@@ -148,6 +159,7 @@ class StackReader:
             if stack != thread.stack:
                 since = now
                 known.native.pop(thread.tid, None)
+                thread.at_new_line = known.is_new_line(thread)
             known.unchanged[thread.tid] = (thread.stack, since)
             if answer and thread.tid == process.pid and answer.still_for is not None:
                 thread.still_for = answer.still_for

@@ -25,6 +25,8 @@ class Stall(Pause):
         self._next_look = self._idle_since + 1
         self._recent: collections.deque[tuple[Standstill, float]] = collections.deque(maxlen=3)
         self._was_active = False
+        self.decided_at: float | None = None
+        """When it was established that the job is to be stopped, in Unix seconds."""
 
     @property
     def length(self) -> float:
@@ -75,6 +77,7 @@ class Stall(Pause):
         """Add native frames, and the stack of a rank that holds the GIL. The reading itself can look like work."""
         held = self.standstill
         assert held
+        self.decided_at = time.time()
         if suspects(held) or any(each.process.probed and not each.main.stack for each in held.subjects):
             self.look(closely=True, last=True)
             assert self.standstill

@@ -119,6 +119,8 @@ def _advances(process: Process, thread: Thread, window: float, *, is_awaited: bo
     """Say whether its calls keep returning with their work done. A wait that only times out is polling."""
     if not thread.stack or not thread.usage.wakeups:
         return False
+    if is_awaited and thread.at_new_line:
+        return True
     if thread.still_for is None:
         is_sensed, has_moved = False, True
     else:
@@ -129,9 +131,8 @@ def _advances(process: Process, thread: Thread, window: float, *, is_awaited: bo
     is_released = thread.syscall == "futex" and thread.timed is False
     if kind in ("gpu", "call"):
         return is_released or (is_sensed and thread.syscall in (None, "futex")) or (kind == "gpu" and _syncs(thread))
-    if not is_awaited:
-        return False  # heartbeats, and the threads that they feed
-    return (is_released and kind in ("lock", "thread")) or (thread.bounded_loop and kind in ("sleep", "lock"))
+    is_served = is_awaited and is_released and kind in ("lock", "thread")  # any other may be fed by a heartbeat
+    return is_served or (thread.bounded_loop and kind in ("sleep", "lock"))
 
 
 def _syncs(thread: Thread) -> bool:

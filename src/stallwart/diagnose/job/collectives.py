@@ -177,11 +177,12 @@ class World:
     def departed(self, *, certainly: bool = False) -> list[Process]:
         """Return the ranks that have ended, or are ending, although a blocked one still needs them."""
         gone: dict[int, Process] = {}
+        has_helpers = certainly and self.may_be_released()
         leaving: dict[tuple[int, bool], list[Process]] = {}
         for call in self._all_calls():
             if not call.blocked or self.ambiguous or (call.operation is None and not self._is_first_in(call)):
                 continue
-            if certainly and not call.certain:
+            if certainly and (not call.certain or (has_helpers and call.point_to_point)):
                 continue
             if (key := (id(call.late), call.joins)) not in leaving:
                 leaving[key] = [p for p in call.late if p.ending or (not call.joins and self._is_leaving(p))]

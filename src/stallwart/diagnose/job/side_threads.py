@@ -7,39 +7,53 @@ from stallwart.diagnose.job.waits import wait_of
 from stallwart.evidence.job import Process, Thread
 
 # Threads that libraries leave about, and that never release anyone.
-_BYSTANDERS = ("tqdm/_monitor.py", "multiprocessing/queues.py", "_utils/pin_memory.py", "checkpoint/sigterm.py")
-# Those of loggers and services. They may hold a lock, but never call a collective.
+_BYSTANDERS = (
+    "tqdm/_monitor.py", "multiprocessing/queues.py", "multiprocessing/resource_sharer.py", "_utils/pin_memory.py",
+    "checkpoint/sigterm.py",
+)  # fmt: skip
+# Those of loggers and services. They may wake another thread, but never call a collective.
 _SERVICES = re.compile(
     r"-packages/(wandb|tensorboard|tensorboardX|mlflow|comet_ml|neptune\w*|clearml|aim|sentry_sdk|opentelemetry|rich"
-    r"|prometheus_client|codecarbon|loguru|IPython|ipykernel|filelock|huggingface_hub)/"
-    r"|/torch/_inductor/compile_worker/|/logging/handlers\.py$|/futures/process\.py$|/multiprocessing/\w+\.py$"
-    r"|/stallwart/checkpoint/"
+    r"|prometheus_client|codecarbon|loguru|IPython|ipykernel|huggingface_hub)/"
+    r"|/torch/_inductor/compile_worker/|/logging/handlers\.py$|/stallwart/checkpoint/"
 )
 
 
 def python_threads(process: Process) -> list[Thread]:
     """Without the main one and the bystanders."""
-    return [
-        thread
-        for thread in process.threads[1:]
-        if python_frames(thread.stack) and not any(frame.file.endswith(_BYSTANDERS) for frame in thread.stack)
-    ]
+    return [thread for thread in process.threads[1:] if python_frames(thread.stack) and not _is_bystander(thread)]
 
 
 def may_call_collective(process: Process) -> bool:
-    """Any thread might that we do not know, daemon or not."""
-    return any(not (_is_service(thread) or _is_held(process, thread)) for thread in python_threads(process))
+    """Any thread might that we do not know, daemon or not, unless it waits for a lock that nobody can release."""
+    unknown = [thread for thread in python_threads(process) if not (_is_service(thread) or _is_idle_worker(thread))]
+    is_free = any(thread.usage.wakeups or wait_of(process, thread).kind != "collective" for thread in unknown)
+    return is_free and may_release_lock(process)
 
 
 def may_release_lock(process: Process) -> bool:
-    return any(not _is_held(process, thread) for thread in python_threads(process))
+    return not all(_is_held(process, thread) for thread in python_threads(process))
+
+
+def _owner(thread: Thread) -> str:
+    """Return the file of the function that the thread was started for."""
+    return next((f.file for f in python_frames(thread.stack)[::-1] if not f.file.endswith("/threading.py")), "")
+
+
+def _is_bystander(thread: Thread) -> bool:
+    return _owner(thread).endswith(_BYSTANDERS)
 
 
 def _is_service(thread: Thread) -> bool:
     """A library's thread that has called back into the user's code is the user's."""
     own = users_frame(thread.stack)
     is_users = own is not None and "-packages/" not in own.file and "/stallwart/" not in own.file
-    return not is_users and any(_SERVICES.search(frame.file) for frame in thread.stack)
+    return not is_users and bool(_SERVICES.search(_owner(thread)))
+
+
+def _is_idle_worker(thread: Thread) -> bool:
+    frame = python_frames(thread.stack)[0]
+    return frame.function == "_worker" and frame.file.endswith("/futures/thread.py")
 
 
 def _is_held(process: Process, thread: Thread) -> bool:
@@ -47,5 +61,4 @@ def _is_held(process: Process, thread: Thread) -> bool:
     if thread.usage.wakeups:
         return False
     kind = wait_of(process, thread).kind
-    is_idle_worker = python_frames(thread.stack)[0].file.endswith("/futures/thread.py")
-    return kind == "collective" or is_idle_worker or (kind in ("lock", "thread") and thread.timed is False)
+    return kind == "collective" or _is_idle_worker(thread) or (kind in ("lock", "thread") and thread.timed is False)
