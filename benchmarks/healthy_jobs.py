@@ -87,7 +87,7 @@ def record(options):
     Stall.look = look_and_keep
     status = supervise(options.command, configure({}))
     text = msgspec.json.encode(list(pauses.values())).decode()
-    text = re.sub(r'"/[^"]*?/(lib/python3\.\d+/|bin/)', r'"/venv/\1', text)  # no path of the machine
+    text = re.sub(r"(?<=[\"' ])/[^\"' ]*?/(lib/python3\.\d+/|bin/)", r"/venv/\1", text)  # no path of the machine
     text = re.sub(r'"/(?!venv/|dev/)[^"]*/([^"/]+)"', r'"/work/\1"', text)
     options.file.write_bytes(gzip.compress(text.encode(), mtime=0))
     return status
