@@ -155,6 +155,7 @@ def test_a_rank_has_not_left_while_an_exit_handler_of_the_users_runs(stack, seco
         (look(process(locked(), locked(tid=11))), AT_THE_DEFAULT),
         (look(process(thread("", syscall="wait")), process(locked(tid=20), parent=10)), AT_THE_DEFAULT),
         (look(process(spinning(), uses_gpu=True), gpu=(0, 0)), AT_THE_DEFAULT),
+        (look(process(spinning(), uses_gpu=True, steps=900)), AT_THE_DEFAULT),
         (look(process(locked(timed=True))), NEVER),
         (look(process(locked(), SLEEPER)), NEVER),
         (look(process(locked(), listens=True)), NEVER),

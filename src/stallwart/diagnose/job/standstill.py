@@ -117,8 +117,8 @@ def is_stuck_for_good(activity: Activity, standstill: Standstill) -> bool:
     if kind in ("lock", "thread"):
         is_server = process.listens and process.rank is None  # a library's own threads may be serving
         return held.timed is False and not (is_server or may_release_lock(process))
-    if kind == "gpu":
-        return gpu_is_idle(process, standstill.look) and not activity.may_be_looping
+    if kind == "gpu":  # a long kernel can look like an endless one, but a job's steps have shown how long its own are
+        return (bool(process.steps) or gpu_is_idle(process, standstill.look)) and not activity.may_be_looping
     if kind == "loader" or (kind == "child" and held.syscall == "wait"):
         below = [child for child in standstill.children(activity) if child is not activity]
         below = [
