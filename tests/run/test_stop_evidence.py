@@ -212,6 +212,12 @@ def test_a_failed_rank_of_a_job_that_a_rank_has_started_dooms_nobody(has_namesak
     assert [each.pid for each in Aftermath(failure_of(failed), None, 0).doomed(analyse(seen))] == doomed
 
 
+@pytest.mark.parametrize(("parent", "seconds"), [(10, NEVER), (1, 16)])
+def test_the_workers_of_an_idle_server_are_not_hung(parent, seconds):
+    server = process(thread("", Frame("_run_once", f"{LIBRARY}/asyncio/base_events.py"), syscall="epoll"), listens=True)
+    assert seconds_to_stop(look(server, process(locked(tid=20), parent=parent, rank=0)), GIVEN) == seconds
+
+
 def frames_at(tmp_path, source, text):
     (file := tmp_path / "train.py").write_text(source)
     line = next(number for number, each in enumerate(source.splitlines(), 1) if text in each)

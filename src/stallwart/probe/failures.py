@@ -48,7 +48,10 @@ class Failures:
         Spy(os, "_exit", self._on_hard_exit)
 
     def watch_threading(self, threading: ModuleType) -> None:
-        Spy(threading, "excepthook", self._on_thread_error)
+        untouched = threading.excepthook is getattr(threading, "__excepthook__", None)
+        hook = Spy(threading, "excepthook", self._on_thread_error)
+        if untouched:
+            vars(threading)["__excepthook__"] = hook
         if hasattr(threading, "_register_atexit"):  # runs before Python waits for other threads
             threading._register_atexit(quietly, self.on_main_finished)
 

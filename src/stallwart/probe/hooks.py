@@ -47,6 +47,9 @@ class Spy:
             hide_own_frame(error)
             raise
 
+    def __repr__(self) -> str:
+        return repr(self.__wrapped__)
+
     def __reduce__(self) -> str:
         return self.__name__
 

@@ -246,7 +246,7 @@ def _find_what_is_unseen(standstill: Standstill, reached: list[Activity], sights
     ]
     reasons = {each.wait.text == FOR_OTHER_NODES: f"{each.process.name} is {each.wait.text}" for each in away[::-1]}
     ends = [standstill.focus(each) for each in standstill.subjects if each.process.pid in pids]
-    unsure = MAY_BE_LOOPING if _may_be_looping(ends) else None
+    unsure = MAY_BE_LOOPING if _may_be_looping(ends) else _idle_server_above(ends, standstill)
     elsewhere = next((sight.out_of_sight for sight in sights if sight.out_of_sight), None)
     standstill.delegated = reasons.get(False) or unsure or elsewhere
     standstill.out_of_sight = standstill.delegated or (None if standstill.nodes else reasons.get(True))
@@ -258,6 +258,13 @@ def _find_what_is_unseen(standstill: Standstill, reached: list[Activity], sights
         each for each in ends if each.wait.kind == "serving"
     ]
     standstill.excuse = idle[0].wait.text if idle else None
+
+
+def _idle_server_above(ends: list[Activity], standstill: Standstill) -> str | None:
+    """The workers of an inference server wait on their queues for as long as it waits for requests."""
+    servers = [each for each in standstill.activities.values() if each.wait.kind == "serving"]
+    server = next((each for each in servers if any(end in standstill.descendants(each) for end in ends)), None)
+    return f"{server.process.name} is {server.wait.text}" if server else None
 
 
 def _may_be_looping(ends: list[Activity]) -> bool:
