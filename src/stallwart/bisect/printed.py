@@ -4,17 +4,17 @@ import collections
 import re
 from dataclasses import dataclass, field
 
+from stallwart.logs.steps import BAR, COUNTER
+
 _LONGEST_LINE, _MOST_KINDS, _REMEMBERED = 400, 2000, 64
 _LINE_END = re.compile(rb"[\r\n]")
-_STEP = re.compile(rb"(?:\b|global_)(?:epoch|step|iter|iteration|batch|update)\W{1,4}(\d{1,12})", re.IGNORECASE)
-_BAR = re.compile(rb"\d%\|[^|]*\| *(\d{1,12})/")
 _NO_PROGRESS = re.compile(
-    rb"error|exception|warn|fail|retr[yi]|attempt|wait|timed? ?out|nccl|stallwart|loading|download|fetch|tokeniz"
-    rb"|examples/s|b/s|fatal|abort|unreach|refus|unable|cannot|could not",
+    r"error|exception|warn|fail|retr[yi]|attempt|wait|timed? ?out|nccl|stallwart|loading|download|fetch|tokeniz"
+    r"|examples/s|b/s|fatal|abort|unreach|refus|unable|cannot|could not",
     re.IGNORECASE,
 )
-_REPORT_BEGINS = (b"Traceback (most recent", b"--- stallwart")
-_WORD, _NOT_LETTERS = re.compile(rb"\w"), re.compile(rb"[^A-Za-z]+")
+_REPORT_BEGINS = ("Traceback (most recent", "--- stallwart")
+_WORD, _NOT_LETTERS = re.compile(r"\w", re.ASCII), re.compile(r"[^A-Za-z]+")
 
 
 @dataclass
@@ -23,9 +23,9 @@ class _Kind:
 
     count: int = 0
     bar_at: int = 0
-    recent: collections.deque[list[bytes]] = field(default_factory=lambda: collections.deque(maxlen=_REMEMBERED))
+    recent: collections.deque[list[int]] = field(default_factory=lambda: collections.deque(maxlen=_REMEMBERED))
 
-    def see(self, numbers: list[bytes]) -> int:
+    def see(self, numbers: list[int]) -> int:
         """Ranks that print the same step count once."""
         if numbers not in self.recent:
             self.recent.append(numbers)
@@ -45,7 +45,7 @@ class Printed:
         self.repeated_lines = 0
         """How often the commonest other line has come, whatever its numbers."""
         self.first_position: list[int] = []
-        self._kinds: dict[bytes, _Kind] = {}
+        self._kinds: dict[str, _Kind] = {}
         self._unfinished = b""
         self._reporting = False
 
@@ -53,26 +53,26 @@ class Printed:
         *lines, rest = _LINE_END.split(self._unfinished + data)
         self._unfinished = rest[:_LONGEST_LINE]
         for line in lines:
-            self._take(line[:_LONGEST_LINE])
+            self._take(line[:_LONGEST_LINE].decode(errors="replace"))
 
-    def _take(self, line: bytes) -> None:
+    def _take(self, line: str) -> None:
         self._reporting = self._reporting or any(mark in line for mark in _REPORT_BEGINS)
-        bar, step = _BAR.search(line), _STEP.search(line)
+        bar, step = BAR.search(line), COUNTER.search(line)
         if _NO_PROGRESS.search(line[: step.start()] if step else line):  # after the step, "error" may be a metric
             return
         if bar:
-            self.steps = max(self.steps, self._kind(b"bar", line[: bar.start()]).move_bar(int(bar[1])))
+            self.steps = max(self.steps, self._kind("bar", line[: bar.start()]).move_bar(int(bar[1])))
         elif step:
-            numbers = _STEP.findall(line)
-            self.first_position = self.first_position or [int(number) for number in numbers]
-            self.steps = max(self.steps, self._kind(b"step", line[: step.end()]).see(numbers))
+            numbers = [int(each["number"]) for each in COUNTER.finditer(line)]
+            self.first_position = self.first_position or numbers
+            self.steps = max(self.steps, self._kind("step", line[: step.end()]).see(numbers))
         elif not self._reporting and line[:1].strip() and _WORD.search(line):
-            kind = self._kind(b"line", line)
+            kind = self._kind("line", line)
             kind.count += 1
             self.repeated_lines = max(self.repeated_lines, kind.count)
 
-    def _kind(self, sort: bytes, text: bytes) -> _Kind:
-        key = sort + _NOT_LETTERS.sub(b"", text)
+    def _kind(self, sort: str, text: str) -> _Kind:
+        key = sort + _NOT_LETTERS.sub("", text)
         if key not in self._kinds:
             if len(self._kinds) >= _MOST_KINDS:
                 self._kinds = dict(sorted(self._kinds.items(), key=lambda item: item[1].count)[_MOST_KINDS // 2 :])

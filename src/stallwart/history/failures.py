@@ -1,17 +1,14 @@
 """Reduces an incident to the facts by which it is compared with others."""
 
-import re
 from typing import TYPE_CHECKING
 
 from stallwart.evidence.gpu import GpuIdentity
 from stallwart.evidence.history import Failure
 from stallwart.evidence.job import REPORT_SECONDS, JobEvidence, Process
+from stallwart.logs.steps import last_position
 
 if TYPE_CHECKING:
     from stallwart.evidence.bundle import Evidence
-
-_EPOCH = r"(?i)epoch\W{0,4}(\d{1,9})"
-_STEP = r"(?i)(?:step|iter|iteration|batch|update)s?\W{1,12}(\d{1,12})|\| *(\d{1,12})/\d"
 
 
 def how_far(evidence: "Evidence", time: float, host: str | None) -> Failure:
@@ -26,10 +23,7 @@ def how_far(evidence: "Evidence", time: float, host: str | None) -> Failure:
 
 
 def _printed_position(evidence: "Evidence") -> tuple[int, int] | None:
-    marks = [mark.text for log in evidence.logs for mark in log.progress if not mark.finished]
-    epochs, steps = ([found for text in marks if (found := re.search(pattern, text))] for pattern in (_EPOCH, _STEP))
-    epoch, step = int(epochs[-1][1]) if epochs else 0, int(steps[-1][1] or steps[-1][2]) if steps else 0
-    return (epoch, step) if epoch or step else None
+    return last_position([mark.text for log in evidence.logs for mark in log.progress if not mark.finished])
 
 
 def _add_job(failure: Failure, job: JobEvidence, host: str | None) -> None:

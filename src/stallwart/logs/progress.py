@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from stallwart.evidence.log import Progress
 from stallwart.logs.lines import Line, parse
+from stallwart.logs.steps import COUNTER
 
 MOST_MARKS = 14
 _MOST_WINDOWS, _MOST_LINES, _MOST_CHORES = 24, 1500, 8
@@ -29,7 +30,7 @@ _HINTS = (
 )
 _HINT = re.compile(b"|".join(map(re.escape, _HINTS)))
 _STEP = re.compile(
-    r"(?:\b|global_|train_)(?:step|steps|iter|iteration|epoch|batch|update)['\"]?[ :=#\[(]{1,12}\d"
+    rf"{COUNTER.pattern}"
     r"|loss['\"]?(?: is)?[ :=]{1,4}['\"]?(?:-?\d{1,9}\.\d|nan)"
     r"|\d avg loss|^tick \d"  # Darknet, StyleGAN
     r"|\d(?:it/s|s/it|[mu]?s/step)| (?:it/s|s/it)\b",

@@ -1,9 +1,9 @@
 """Reads the account of an attempt that has ended from what watched it."""
 
-import re
 import time
 
 from stallwart.evidence.job import REPORT_SECONDS
+from stallwart.logs.steps import last_position
 from stallwart.recover.attempt import Attempt
 from stallwart.recover.holdings import Holding
 from stallwart.watch import signals
@@ -11,10 +11,6 @@ from stallwart.watch.ranks import variables_of
 from stallwart.watch.watcher import Watcher
 
 _READ_BYTES = 64 << 10
-_POSITIONS = (
-    re.compile(rb"epoch\W{0,3}(\d{1,9})", re.I),
-    re.compile(rb"(?:step|iter|iteration)\W{1,3}(\d{1,12})", re.I),
-)
 
 
 def account_of(watcher: Watcher, status: int) -> Attempt:
@@ -62,8 +58,7 @@ def _add_checkpoints(attempt: Attempt, holdings: list[Holding]) -> None:
 
 
 def printed_position(output: bytes) -> tuple[int, int] | None:
-    epochs, steps = (pattern.findall(output) or [0] for pattern in _POSITIONS)
-    return (int(epochs[-1]), int(steps[-1])) if int(epochs[-1]) or int(steps[-1]) else None
+    return last_position(output.decode(errors="replace").splitlines())
 
 
 def ended_on_purpose(watcher: Watcher) -> str | None:
