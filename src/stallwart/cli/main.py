@@ -18,6 +18,10 @@ def main() -> None:
     elif sys.stderr is None:  # print would fall back on the job's stdout, and a file would take descriptor 2
         sys.stderr = io.StringIO()
     try:
+        if setting := os.environ.get("STALLWART_DEBUG"):
+            from stallwart.debug import start_debug_log
+
+            start_debug_log(setting)
         if arguments and (status := take_shortcut(arguments[0], arguments[1:])) is not None:
             sys.exit(status)
         from stallwart.cli.app import build_app

@@ -1,5 +1,6 @@
 """The leader's means: its bulletin, its questions and its orders. Whoever takes over starts from the same ones."""
 
+import logging
 import time
 from collections.abc import Mapping
 from typing import TypeVar
@@ -19,6 +20,7 @@ from stallwart.cluster.roll import Member
 from stallwart.diagnosis import Incident
 
 Kind = TypeVar("Kind")
+_log = logging.getLogger(__name__)
 
 
 class Office:
@@ -49,6 +51,7 @@ class Office:
         # A leader before us may have given an order that it did not live to announce. That one stands.
         given = order if self._board.give_order(self._job, number, order) else self._board.order(self._job, number)
         if given:
+            _log.debug("order %d to all nodes: %s", number, given)
             self.bulletin.orders, self._asked_at = number, None
             self._note(given)
 

@@ -1,6 +1,7 @@
 """Ends processes of the job, and nothing else: stopped ones, orphans and those in other sessions too."""
 
 import contextlib
+import logging
 import signal
 import time
 from collections.abc import Callable
@@ -16,6 +17,7 @@ KILL_SECONDS = 15.0
 """Freeing tens of gigabytes of pinned memory takes the kernel several seconds."""
 _SAVING_RATE = 64 << 10
 _POLL_SECONDS = 0.05
+_log = logging.getLogger(__name__)
 
 
 def end_processes(tree: Tree, chosen: Callable[[], list[Member]]) -> list[Member]:
@@ -70,6 +72,7 @@ def _written(members: list[Member]) -> dict[int, int]:
 
 def _send(members: list[Member], number: int) -> int:
     """Return how many could be signalled: one that runs as another user cannot."""
+    _log.debug("sending %s to pids %s", signal.Signals(number).name, [member.pid for member in members])
     sent = 0
     for member in members:
         with contextlib.suppress(psutil.Error):

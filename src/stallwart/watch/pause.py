@@ -1,6 +1,8 @@
 """Judges a pause in the job's progress by the looks taken during it: what to say, and when it is a hang."""
 
 import abc
+import enum
+import logging
 import time
 from collections.abc import Callable
 from typing import Literal
@@ -20,6 +22,28 @@ _GROUP_TIMEOUT_SHARE = 0.3
 TIME_OUT_TO_FAILURE_SECONDS = 120.0
 
 Verdict = Literal["stall", "hard_limit"]
+_log = logging.getLogger(__name__)
+
+
+class Reason(enum.Enum):
+    """Why a job that makes no progress is stopped, or is not."""
+
+    NOTHING_SEEN = "wait: no process has been seen"
+    EXEMPT = "wait: it may stand still for as long as it likes"
+    HARD_TIMEOUT = "stop: the hard timeout has passed"
+    AT_WORK = "wait: someone who is waited for works"
+    DEADLOCK = "stop: a deadlock is proven"
+    UNSEEN = "wait: it may depend on something that cannot be seen"
+    MAY_END = "wait: the wait may still end, and no hang timeout was given"
+    TOO_EARLY = "wait: the hang timeout has not passed"
+    HANG_TIMEOUT = "stop: the hang timeout has passed"
+
+
+_VERDICTS: dict[Reason, Verdict] = {
+    Reason.HARD_TIMEOUT: "hard_limit",
+    Reason.DEADLOCK: "stall",
+    Reason.HANG_TIMEOUT: "stall",
+}
 
 
 class Habits:
@@ -92,23 +116,42 @@ class Pause(abc.ABC):
             self.last_work = next((f"{who(each.process)} was {work}" for each, work in self.standstill.workers), None)
         proven = self.standstill.proven_dead and not self.standstill.working
         self._proven_since = (self._proven_since or now) if proven else None
+        if _log.isEnabledFor(logging.DEBUG):
+            state = self.standstill.excuse or self.standstill.out_of_sight or self._describe()
+            _log.debug(
+                "no progress for %.1f s, idle for %.1f s (%s): %s",
+                self.length,
+                self.idle_for,
+                state,
+                self.reason().value,
+            )
         return active, proven
 
-    def verdict(self) -> Verdict | None:
-        standstill = self.standstill
-        if standstill is None or standstill.excuse or not standstill.subjects:
-            return None
-        if self._settings.hard_timeout and self.length >= self._settings.hard_timeout:
-            return "hard_limit"
-        if standstill.working:
-            return None
-        if standstill.proven_dead and self._proven_since and self._clock() - self._proven_since >= PROOF_SECONDS:
-            return "stall"
-        return "stall" if self.idle_for >= self.hang_timeout and self._may_time_out(standstill) else None
+    def _describe(self) -> str:
+        assert self.standstill
+        return notices.describe_standstill(self.standstill) if self.standstill.subjects else "no process"
 
-    def _may_time_out(self, standstill: Standstill) -> bool:
-        """A time-out that the user gave is their word that no wait is that long. Ours is not."""
-        return not standstill.out_of_sight and (self._settings.hang_timeout is not None or standstill.is_understood)
+    def verdict(self) -> Verdict | None:
+        return _VERDICTS.get(self.reason())
+
+    def reason(self) -> Reason:
+        standstill = self.standstill
+        if standstill is None or not standstill.subjects:
+            return Reason.NOTHING_SEEN
+        if standstill.excuse:
+            return Reason.EXEMPT
+        if self._settings.hard_timeout and self.length >= self._settings.hard_timeout:
+            return Reason.HARD_TIMEOUT
+        if standstill.working:
+            return Reason.AT_WORK
+        if standstill.proven_dead and self._proven_since and self._clock() - self._proven_since >= PROOF_SECONDS:
+            return Reason.DEADLOCK
+        if standstill.out_of_sight:
+            return Reason.UNSEEN
+        # A timeout that the user gave is their word that no wait is that long. Ours is not.
+        if self._settings.hang_timeout is None and not standstill.is_understood:
+            return Reason.MAY_END
+        return Reason.HANG_TIMEOUT if self.idle_for >= self.hang_timeout else Reason.TOO_EARLY
 
     def notice_due(self) -> bool:
         standstill = self.standstill
@@ -135,7 +178,7 @@ class Pause(abc.ABC):
             outlook = f"It is left to wait, as {standstill.out_of_sight}."
         elif self._settings.warn_only:
             outlook = "It will not be stopped (--warn-only)."
-        elif not self._may_time_out(standstill):
+        elif self.reason() is Reason.MAY_END:
             outlook = "It is left to wait, since that may still end. With --hang-timeout it would be stopped."
         else:
             outlook = f"Unless it moves, it will be stopped in {duration(max(1, self.hang_timeout - self.idle_for))}."

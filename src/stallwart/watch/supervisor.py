@@ -236,5 +236,8 @@ def _prepare_for_a_restart() -> None:
 
 
 def _internal_error(error: BaseException) -> str:
+    import logging
+
+    logging.getLogger(__name__).debug("internal error", exc_info=error)
     frame = traceback.extract_tb(error.__traceback__)[-1]
     return f"internal error ({type(error).__name__}: {error}, at {os.path.basename(frame.filename)}:{frame.lineno})"

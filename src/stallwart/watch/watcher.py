@@ -1,11 +1,13 @@
 """The loop that watches a running job, and decides when it has failed, when it hangs and when to end it."""
 
+import logging
 import signal
 import threading
 import time
 
 from stallwart.diagnose.job.failures import Failure, may_be_tolerated, principal_failures
 from stallwart.diagnose.job.frames import location
+from stallwart.diagnose.job.parties import who
 from stallwart.evidence.job import Look, Process
 from stallwart.recover.teardown import GRACE_SECONDS, end_processes, wait_while_saving
 from stallwart.watch.aftermath import VERDICT_SECONDS, Aftermath, is_worth_telling, needs_no_diagnosis
@@ -17,6 +19,7 @@ _TICK_SECONDS = 0.25
 _SCAN_SECONDS = 1.0
 _SUSPENDED_SECONDS = 10.0
 _CANCEL_SECONDS = 120.0
+_log = logging.getLogger(__name__)
 
 
 class Watcher:
@@ -119,6 +122,7 @@ class Watcher:
 
     def _open(self, failure: Failure) -> None:
         if self._aftermath is None:
+            _log.debug("%s has failed: %s", who(failure.process), failure.text)
             stall = self._stall
             earlier = self._habits.before_time_out() or (stall.earlier_than(failure.time) if stall else None)
             self._aftermath = Aftermath(failure, earlier, stall.length if stall else 0.0)
@@ -132,6 +136,7 @@ class Watcher:
     def _tell_of_survived_failure(self, aftermath: Aftermath, look: Look, sequel: str) -> None:
         """A shell goes on whether or not it has noticed, so there the failure gets one line."""
         failure = aftermath.failure
+        _log.debug("%s failed, but %s; incident: %s", who(failure.process), sequel, aftermath.is_incident)
         if aftermath.is_incident:
             self.scribe.tell(self.scribe.failure(aftermath, look), again=False)
         elif is_worth_telling(failure) and not may_be_tolerated(failure, look):
@@ -188,6 +193,11 @@ class Watcher:
             self.scribe.tell(self.scribe.failure(aftermath, standstill.look))
             return True
         stop = aftermath.may_stop(standstill, stall.idle_for, stall.hang_timeout)
+        _log.debug(
+            "%.1f s after the failure, idle for %.1f s, cannot finish: pids %s, may end by itself: %s; stop: %s",
+            aftermath.age, stall.idle_for, [each.pid for each in aftermath.doomed(standstill)],
+            aftermath.may_end_by_itself(standstill), stop,
+        )  # fmt: skip
         if stop and not warn_only:
             case = self.scribe.failure(aftermath, standstill.look)
             self.job.voice.say(f"{case.incident.headline}. The job cannot go on; stopping it.")

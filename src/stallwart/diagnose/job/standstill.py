@@ -9,7 +9,7 @@ from stallwart.diagnose.job.activity import Activity, activity_of, gpu_is_idle
 from stallwart.diagnose.job.collectives import Call, Mismatch, World
 from stallwart.diagnose.job.remote import Remote, RemoteProcess
 from stallwart.diagnose.job.side_threads import may_release_lock, python_threads
-from stallwart.diagnose.job.waits import FOR_OTHER_NODES, wait_of
+from stallwart.diagnose.job.waits import AT_RENDEZVOUS, HELD_BY_DEBUGGER, IN_DEBUGGER, wait_of
 from stallwart.evidence.job import Look, Process, Thread
 from stallwart.evidence.nodes import Nodes, Sight
 
@@ -132,7 +132,7 @@ def _note_rendezvous(standstill: Standstill) -> None:
     """A launcher asks its store for the other nodes again and again, which is no work."""
     if any(subject.process.rank is not None for subject in standstill.subjects):
         return
-    for launcher in (each for each in standstill.activities.values() if each.wait.text == FOR_OTHER_NODES):
+    for launcher in (each for each in standstill.activities.values() if each.wait is AT_RENDEZVOUS):
         launcher.work = launcher.light_work = launcher.side_work = None
         standstill.at_rendezvous = True
 
@@ -244,7 +244,7 @@ def _find_what_is_unseen(standstill: Standstill, reached: list[Activity], sights
     away = [
         a for a in standstill.activities.values() if a.wait.kind == "elsewhere" and (anyone or a.process.pid in pids)
     ]
-    reasons = {each.wait.text == FOR_OTHER_NODES: f"{each.process.name} is {each.wait.text}" for each in away[::-1]}
+    reasons = {each.wait == AT_RENDEZVOUS: f"{each.process.name} is {each.wait.text}" for each in away[::-1]}
     ends = [standstill.focus(each) for each in standstill.subjects if each.process.pid in pids]
     unsure = MAY_BE_LOOPING if _may_be_looping(ends) else _idle_server_above(ends, standstill)
     elsewhere = next((sight.out_of_sight for sight in sights if sight.out_of_sight), None)
@@ -277,7 +277,7 @@ def _find_excuse(standstill: Standstill, sights: list[Sight]) -> None:
     standstill.excuse = standstill.excuse or next((sight.excuse for sight in sights if sight.excuse), None)
     prompt = next((each for each in standstill.activities.values() if _at_prompt(each)), None)
     if prompt:
-        standstill.excuse = prompt.wait.text if prompt.wait.kind == "prompt" else "at a debugger's prompt"
+        standstill.excuse = prompt.wait.text if prompt.wait.kind == "prompt" else IN_DEBUGGER.text
     elif standstill.look.output_blocked:
         standstill.excuse = "waiting for its output to be read"
 
@@ -285,7 +285,7 @@ def _find_excuse(standstill: Standstill, sights: list[Sight]) -> None:
 def _at_prompt(activity: Activity) -> bool:
     """A debugger may stop any thread; a thread that merely listens for keys excuses nothing."""
     others = (wait_of(activity.process, thread) for thread in activity.process.threads[1:] if thread.stack)
-    return activity.wait.kind == "prompt" or any("debugger" in wait.text for wait in others)
+    return activity.wait.kind == "prompt" or any(wait in (HELD_BY_DEBUGGER, IN_DEBUGGER) for wait in others)
 
 
 def _waits_for_children(activity: Activity) -> bool:

@@ -41,6 +41,11 @@ class Wait(NamedTuple):
     operation: str | None = None
 
 
+HELD_BY_DEBUGGER = Wait("prompt", "held by a debugger")
+IN_DEBUGGER = Wait("prompt", "at a debugger's prompt")
+AT_RENDEZVOUS = Wait("elsewhere", FOR_OTHER_NODES)
+
+
 def wait_of(process: Process, thread: Thread) -> Wait:
     """Say what the thread waits in, supposing that it does not work."""
     frames = python_frames(thread.stack)
@@ -57,11 +62,11 @@ def wait_of(process: Process, thread: Thread) -> Wait:
 
 def _held_from_outside(process: Process, thread: Thread, frames: list[Frame]) -> Wait | None:
     if thread.state == "t" or (process.traced and thread.state == "T"):
-        return Wait("prompt", "held by a debugger")
+        return HELD_BY_DEBUGGER
     if thread.state == "T":
         return Wait("stopped", "stopped by a signal")
     if any(frame.function in _DEBUGGER_WAITS and _DEBUGGERS.search(frame.file) for frame in frames):
-        return Wait("prompt", "at a debugger's prompt")
+        return IN_DEBUGGER
     reading = thread.syscall in ("read", "select", "poll")
     if (reading and thread.target == "terminal") or thread.kernel_wait == "n_tty_read":
         return Wait("prompt", "waiting for someone to type")
@@ -73,7 +78,7 @@ def _held_from_outside(process: Process, thread: Thread, frames: list[Frame]) ->
         "/elastic/rendezvous/" in frame.file or (frame.function in _AGENT_WAITS and "/elastic/agent/" in frame.file)
         for frame in frames
     ):
-        return Wait("elsewhere", FOR_OTHER_NODES)
+        return AT_RENDEZVOUS
     return None
 
 
