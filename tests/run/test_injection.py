@@ -41,6 +41,9 @@ def project(bench):
         ("bash conda.sh", True),
         ("bash outer.sh", True),
         ("bash default.sh", False),
+        ("bash beside.sh", False),
+        ("bash sourcing", False),
+        ("uv run make", False),
     ],
 )
 def test_pythonpath_is_set_only_where_nothing_else_gets_in(tmp_path, monkeypatch, other_python, command, is_set):
@@ -50,6 +53,10 @@ def test_pythonpath_is_set_only_where_nothing_else_gets_in(tmp_path, monkeypatch
         "conda.sh": "conda activate lab\npython train.py",
         "outer.sh": "bash conda.sh",
         "default.sh": 'conda activate lab\n[ -z "$PYTHONPATH" ] && export PYTHONPATH=src',
+        "beside.sh": 'source "$(dirname "$0")/default.sh"',
+        "sourcing": ". ./settings",
+        "settings": '[ "$PYTHONPATH" ] || export PYTHONPATH=src',
+        "Makefile": "PYTHONPATH ?= src",
         "train.py": "print('training')",
     }
     for name, text in scripts.items():

@@ -64,15 +64,24 @@ def test_a_run_inside_the_job_keeps_its_own_time_out_and_gives_the_only_diagnosi
         "for _ in range(20): time.sleep(0.35)",
         "with ThreadPoolExecutor() as pool: list(pool.map(time.sleep, [0.35] * 20 * pool._max_workers))",
         "time.sleep(1.2)\n" * 7,
+        "import asyncio\nasync def main():\n for _ in range(20): await asyncio.sleep(0.35)\nasyncio.run(main())",
     ],
-    ids=["counting", "getting results", "line by line"],
+    ids=["counting", "getting results", "line by line", "asyncio"],
 )
 def test_python_that_advances_is_alive_without_pytorch(bench, loop, options):
     assert_untouched(bench.run(bench.script(f"import time\nfrom concurrent.futures import *\n{loop}"), options))
 
 
-def test_python_that_only_polls_is_stopped_at_the_users_time_out(bench):
-    outcome = bench.run(bench.script("import os, time\nwhile not os.path.exists('ready'):\n  time.sleep(0.35)"), SOON)
+@pytest.mark.parametrize("form", ['-c "$0"', '- <<< "$0"'])
+def test_so_it_is_without_a_file(bench, form):
+    loop = "import time\nfor _ in range(20): time.sleep(0.35)"
+    assert_untouched(bench.run(["bash", "-c", f"{sys.executable} {form}", loop], SOON))
+
+
+@pytest.mark.parametrize("in_file", [True, False])
+def test_python_that_only_polls_is_stopped_at_the_users_time_out(bench, in_file):
+    loop = "import os, time\nwhile not os.path.exists('ready'):\n  time.sleep(0.35)"
+    outcome = bench.run(bench.script(loop) if in_file else [sys.executable, "-c", loop], SOON)
     assert (outcome.status, outcome.incident["symptom"]) == (124, "hang")
 
 

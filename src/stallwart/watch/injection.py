@@ -16,15 +16,18 @@ _WAS_EMPTY_VARIABLE = "STALLWART_PATH_WAS_EMPTY"
 _BOOT_FOLDER = Path(__file__).parent.parent / "probe" / "boot"
 _PTH_FILE = "stallwart-probe.pth"
 _MOST_WORDS, _LONGEST_SCRIPT = 64, 64 << 10
+_SCRIPT_NAME = r"(?:.*/)?(?:[^./]+|.*\.(?:sh|bash|env|sbatch|slurm|py))"
+_INCLUDED = r"[\w./+@-]+\.(?:sh|bash|env)\b|(?<=\bsource )[\w./+@-]+|(?<=(?<!\S)\. )[\w./+@-]+"
 _PYTHON = r"python[\d.]*t?"
 _NAMED_PYTHON = rf"[^\s\"'=;&|(`!]*\b{_PYTHON}(?![\w/.-])"
 _OTHER_ENVIRONMENT = (
-    r"activate\b|(?<![A-Z_])PATH=|(?:^|[;&|]\s*|\n\s*)(?:source|\.)\s|\bmodule\s+(?:load|add)\b"
+    r"activate\b|(?<![A-Z_])PATH=|(?:^|[;&|\n]|-c)\s*(?:source|\.)\s|\bmodule\s+(?:load|add)\b"
     r"|\b(?:conda|mamba|micromamba|uvx?|poetry|pixi|pipenv|hatch|pdm|tox|nox|apptainer|singularity|enroot)\s"
 )
 _TESTS_THE_PATH = (
     r"\$\{PYTHONPATH:?[-=?](?!\})|-[znv]\s+\"?\$?\{?PYTHONPATH|setdefault\(\s*[\"']PYTHONPATH"
     r"|PYTHONPATH[\"']\s+(?:not\s+)?in\s|\bPYTHONPATH\s*\?="
+    r"|(?:\[|\btest)\s+(?:!\s+)?\"?x?\$\{?PYTHONPATH"
     r"|get(?:env)?\(\s*[\"']PYTHONPATH[\"']\s*(?:,\s*[\"']\w|\)\s*or\s+[\"']\w)"
 )
 
@@ -86,26 +89,23 @@ def _tests_the_path(command: list[str], environment: Mapping[str, str]) -> bool:
 
 def _scripts(command: list[str], path: str) -> list[str]:
     """Return the text of the scripts that the command names, and of those that they name."""
-    words = _words(" ".join(command))
+    words = re.findall(r"[\w./+@-]+", " ".join(command))[:_MOST_WORDS]
+    files = [word if os.path.isfile(word) else shutil.which(word, path=path) for word in words]
+    files += ["Makefile"] if "make" in words else []
     texts: list[str] = []
-    for position, word in enumerate(words):  # which grows
-        if position < _MOST_WORDS and (
-            text := _script(word if os.path.isfile(word) else shutil.which(word, path=path))
-        ):
+    for file in files:  # which grows
+        if file and len(texts) < _MOST_WORDS and (text := _script(file)):
             texts.append(text)
-            words += [each for each in _words(text) if each.endswith((".sh", ".bash", ".env")) and each not in words]
+            names = re.findall(_INCLUDED, text)
+            beside = [os.path.join(os.path.dirname(file), os.path.basename(name)) for name in names]  # $(dirname $0)/x
+            files += [each for each in dict.fromkeys(names + beside) if each not in files and os.path.isfile(each)]
     return texts
 
 
-def _words(text: str) -> list[str]:
-    return re.findall(r"[\w./+@-]+", text)
-
-
-def _script(file: str | None) -> str:
+def _script(file: str) -> str:
     with contextlib.suppress(OSError):
-        if file:
+        if re.fullmatch(_SCRIPT_NAME, file):
             with open(file, "rb") as stream:
                 data = stream.read(_LONGEST_SCRIPT)
-            if data.startswith(b"#!") or file.endswith((".sh", ".bash", ".env", ".sbatch", ".slurm", ".py")):
-                return data.decode(errors="replace")
+            return "" if b"\0" in data else data.decode(errors="replace")
     return ""

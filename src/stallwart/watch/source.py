@@ -8,7 +8,9 @@ import tokenize
 import warnings
 from collections.abc import Iterator
 
+from stallwart.diagnose.job.frames import users_frame
 from stallwart.evidence.job import Frame
+from stallwart.watch import procfs
 
 _LARGEST_FILE = 2 << 20
 _COLLECTIVE_WRAPPERS = ("/distributed/distributed_c10d.py", "/distributed/c10d_logger.py")
@@ -30,6 +32,9 @@ def _source(path: str) -> str:
 
 
 def _source_of(pid: int, frame: Frame) -> str:
+    if frame.file == "<string>":  # which is also the name of what is given to exec
+        words = procfs.read(f"/proc/{pid}/cmdline").split("\0")[:8]
+        return words[words.index("-c") + 1] if "-c" in words[:-1] else ""
     return _source(os.path.join(f"/proc/{pid}/cwd", frame.file)) if frame.file.endswith(".py") else ""
 
 
@@ -63,13 +68,16 @@ def _around(pid: int, frame: Frame) -> list[tuple[ast.stmt, str]] | None:
 
 
 def in_bounded_loop(pid: int, stack: list[Frame]) -> bool:
-    """Say whether the innermost loop counts towards an end, unlike one that polls until something happens."""
+    """Say whether the innermost loop counts towards an end, unlike one that polls until something happens.
+
+    Without its source, as in a notebook or a script on standard input, it may.
+    """
     frames = [frame for frame in stack if not frame.native]
-    if not frames or not re.search(r"sleep\(|\.acquire\(", frames[0].code or ""):
+    if not frames or not re.search(r"^$|sleep\(|\.acquire\(", frames[0].code or ""):
         return False  # what wakes it is inside the call
     for frame in frames:
         if (around := _around(pid, frame)) is None:
-            break
+            return frame is users_frame(frames)
         if loops := [node for node, part in around if isinstance(node, ast.For | ast.While) and part == "body"]:
             return _is_bounded(loops[-1])
     return False

@@ -72,6 +72,8 @@ class Stall(Pause):
         look.unattributed_output = self._relay.capture.last_written_at > self._idle_since and not counts_io_by_thread()
         self.standstill = analyse(look)
         self._recent.append((self.standstill, self.idle_for))
+        if closely and not last:  # it reads stacks anew, so it may be the only one to see that the job has moved
+            self._was_active |= self._weigh_look()[0]
 
     def take_last_look(self, *, keep_idle: bool) -> None:
         """Add native frames, and the stack of a rank that holds the GIL. The reading itself can look like work."""
