@@ -63,13 +63,17 @@ def test_a_run_inside_the_job_keeps_its_own_time_out_and_gives_the_only_diagnosi
     [
         "for _ in range(20): time.sleep(0.35)",
         "with ThreadPoolExecutor() as pool: list(pool.map(time.sleep, [0.35] * 20 * pool._max_workers))",
-        "time.sleep(1.2)\n" * 7,
         "import asyncio\nasync def main():\n for _ in range(20): await asyncio.sleep(0.35)\nasyncio.run(main())",
     ],
-    ids=["counting", "getting results", "line by line", "asyncio"],
+    ids=["counting", "getting results", "asyncio"],
 )
 def test_python_that_advances_is_alive_without_pytorch(bench, loop, options):
     assert_untouched(bench.run(bench.script(f"import time\nfrom concurrent.futures import *\n{loop}"), options))
+
+
+@pytest.mark.parametrize("options", ["--hang-timeout 5", "--hang-timeout 5 --no-probe"])
+def test_so_is_a_script_that_keeps_reaching_new_lines(bench, options):
+    assert_untouched(bench.run(bench.script("import time\n" + "time.sleep(1.2)\n" * 8), options))
 
 
 @pytest.mark.parametrize("form", ['-c "$0"', '- <<< "$0"'])

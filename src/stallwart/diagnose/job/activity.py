@@ -117,10 +117,12 @@ def _add_motion(activity: Activity, awaited: list[Thread], window: float) -> Non
 
 def _advances(process: Process, thread: Thread, window: float, *, is_awaited: bool) -> bool:
     """Say whether its calls keep returning with their work done. A wait that only times out is polling."""
+    if is_awaited and thread.at_new_line:
+        return True
     if not thread.stack or not thread.usage.wakeups:
         return False
     runs_tasks = any(frame.function == "_run_once" for frame in python_frames(thread.stack)[:2])  # asyncio's, unseen
-    if is_awaited and (thread.at_new_line or runs_tasks):
+    if is_awaited and runs_tasks:
         return True
     if thread.still_for is None:
         is_sensed, has_moved = False, True
