@@ -34,6 +34,7 @@ def stack_in(operation, function, line):
 
 
 STEP, LOGGING, LOADING = stack_in("all_reduce", "step", 61), stack_in("broadcast", "log", 88), stack_in("", "load", 30)
+LOADING[0] = structs.replace(LOADING[0], code="with lock:")
 
 
 def record(group, pending=None, stack=STEP):
@@ -72,7 +73,8 @@ class SimulatedNode:
         job, gpu = self.job, rank % PER_NODE
         members = {"0": job.everyone, f"node{self.index}": self.ranks, f"rail{gpu}": job.rails[gpu]}
         pending, stack = {None: ("all_reduce", STEP), "mismatch": ("broadcast", LOGGING)}.get(fault, (None, LOADING))
-        thread = Thread(tid=100 + gpu, usage=Usage(), stack=stack, still_for=60, syscall="futex", private=True)
+        waits = {"syscall": "futex", "private": True, "timed": False}
+        thread = Thread(tid=100 + gpu, usage=Usage(), stack=stack, still_for=60, **waits)
         if fault == "slow":
             thread = Thread(tid=100 + gpu, usage=Usage(cpu_seconds=2), stack=stack, state="R")
         return Process(

@@ -25,7 +25,7 @@ def serve(connection):
             script, environment = marshal.loads(request)
             os.environ.update(environment)
             os.dup2(streams[0], 1), os.dup2(streams[1], 2)
-            sys.path.insert(0, environment["PYTHONPATH"].split(os.pathsep)[0])
+            sys.path.insert(0, os.path.dirname(environment["STALLWART_PROBE_BOOT"]))
             sys.modules.pop("sitecustomize", None)
             try:
                 __import__("sitecustomize")

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from stallwart.diagnose.job.frames import python_frames, users_frame
+from stallwart.diagnose.job.frames import native_frames, python_frames, users_frame
 from stallwart.diagnose.job.side_threads import may_call_collective
 from stallwart.diagnose.job.waits import Wait, in_backward, in_gpu_call, wait_of
 from stallwart.evidence.gpu import GpuSample
@@ -139,8 +139,9 @@ def _advances(process: Process, thread: Thread, window: float, *, is_awaited: bo
 
 
 def _syncs(thread: Thread) -> bool:
-    """Not the threads of a backward pass, which also wake while it is stuck."""
-    return not in_backward(thread) and not thread.foreign
+    """Not the threads of a backward pass, which also wake while it is stuck, nor a library's own loop of sleeps."""
+    polls = thread.syscall == "sleep" and bool(native_frames(thread.stack))
+    return not (in_backward(thread) or thread.foreign or polls)
 
 
 def _is_made_for_one_step(thread: Thread) -> bool:
