@@ -1,6 +1,6 @@
 """Simulates `stallwart bisect` on jobs with known failure rates: its errors, and the trials that it needs.
 
-python benchmarks/bisect_trials.py [--searches N] [--switches K]
+python -m benchmarks.bisect_trials [--searches N] [--switches K]
 """
 
 import argparse

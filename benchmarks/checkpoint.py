@@ -1,6 +1,6 @@
 """How long saving stalls training on a GPU, beside PyTorch's own ways and the bare copy.
 
-python benchmarks/checkpoint.py [--gigabytes 2.1 21] [--folder DIR] [--seconds 24] [stall] [overhead] [rescue]
+python -m benchmarks.checkpoint [--gigabytes 2.1 21] [--folder DIR] [--seconds 24] [stall] [overhead] [rescue]
 """
 
 import argparse

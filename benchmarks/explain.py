@@ -1,6 +1,6 @@
-"""Measures `stallwart explain` beside ripgrep, on logs that it writes into a temporary folder.
+"""Measures `stallwart explain` beside ripgrep, on logs that it writes into a temporary directory.
 
-    python benchmarks/explain.py [large] [flood] [files] [small] [huge]
+    python -m benchmarks.explain [large] [flood] [files] [small] [huge]
 
 `huge` streams 10 GB through a pipe and is not run by default. Exits 1 when a target is missed.
 """

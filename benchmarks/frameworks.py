@@ -3,9 +3,9 @@
 With --faults it puts faults into the last rank instead, and fails unless the symptom, cause, rank and line are right.
 The jobs' Python needs torch, transformers, accelerate and lightning.
 
-    python benchmarks/frameworks.py --seconds 200 --at-once 5 --cuda
-    python benchmarks/frameworks.py trainer --pretrained distilbert/distilgpt2 --options="--hang-timeout 15"
-    python benchmarks/frameworks.py --faults all --options="--hang-timeout 15"
+    python -m benchmarks.frameworks --seconds 200 --at-once 5 --cuda
+    python -m benchmarks.frameworks trainer --pretrained distilbert/distilgpt2 --options="--hang-timeout 15"
+    python -m benchmarks.frameworks --faults all --options="--hang-timeout 15"
 """
 
 import argparse
@@ -111,7 +111,7 @@ def parse_options():
     parser.add_argument("--python", default=sys.executable, help="of the jobs")
     parser.add_argument("--pretrained", help="a causal language model for the Trainer; by default a small new one")
     parser.add_argument("--cache", type=Path, help="for torch.compile; by default each job starts with an empty one")
-    parser.add_argument("--output", type=Path, help="a folder for the logs, and for STALLWART_HOME in home/")
+    parser.add_argument("--output", type=Path, help="a directory for the logs, and for STALLWART_HOME in home/")
     options = parser.parse_args()
     if unknown := set(options.frameworks) - set(FRAMEWORKS):
         parser.error(f"unknown framework: {', '.join(sorted(unknown))}")

@@ -1,8 +1,8 @@
 """Counts false stops among generated programs that cannot deadlock (tests/run/jobs/programs.py).
 
-python benchmarks/healthy_jobs.py simulated [--count N]
-python benchmarks/healthy_jobs.py real [--cuda] [--count N] [--parallel N] [--pauses KIND...] [--record DIR]
-python benchmarks/healthy_jobs.py record FILE -- COMMAND...
+python -m benchmarks.healthy_jobs simulated [--count N]
+python -m benchmarks.healthy_jobs real [--cuda] [--count N] [--parallel N] [--pauses KIND...] [--record DIR]
+python -m benchmarks.healthy_jobs record FILE -- COMMAND...
 
 `record` supervises any command and keeps what was seen in each pause, as a fixture for tests/run/recorded.
 """
@@ -22,19 +22,17 @@ from pathlib import Path
 import msgspec
 
 TESTS = Path(__file__).parent.parent / "tests" / "run"
-sys.path[:0] = [str(TESTS), str(TESTS / "jobs")]
 
 
 def simulated(options):
-    from programs import generate
-    from simulated_job import SimulatedJob
-
-    from stallwart.watch.settings import Settings
+    from stallwart.policy.settings import RunSettings
+    from tests.run.jobs.programs import generate
+    from tests.run.simulated_job import SimulatedJob
 
     shapes = (
         (None, {}),
         (None, {"idle": (320, 400), "busy": (320, 400), "pauses": 2, "kinds": ("sleep", "poll", "compute", "child")}),
-        (Settings(hang_timeout=5), {"idle": None, "busy": (8, 14)}),
+        (RunSettings(hang_timeout=5), {"idle": None, "busy": (8, 14)}),
     )
     stopped, seconds = [], 0
     for seed in range(options.first, options.first + options.count):
@@ -53,7 +51,7 @@ def real(options):
             job += ["--pauses", *options.pauses] if options.pauses else []
             supervisor = ["-m", "stallwart", "run"]
             if options.record:
-                supervisor = [__file__, "record", options.record / f"generated-{seed}.json.gz"]
+                supervisor = ["-m", __spec__.name, "record", options.record / f"generated-{seed}.json.gz"]
             environment = os.environ | {
                 "STALLWART_HOME": folder, "STALLWART_REPORT": f"{folder}/report", "STALLWART_HARD_TIMEOUT": "100",
                 "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "MASTER_ADDR": "127.0.0.1",
@@ -75,16 +73,16 @@ def real(options):
 
 def record(options):
     from stallwart.cli.configuration import configure
-    from stallwart.watch.stall import Stall
-    from stallwart.watch.supervisor import supervise
+    from stallwart.supervisor.attempts import supervise
+    from stallwart.supervisor.sampler import PauseSampler
 
-    pauses, look = {}, Stall.look
+    pauses, look = {}, PauseSampler.look
 
     def look_and_keep(stall, **how):
         look(stall, **how)
-        pauses.setdefault(stall.began, []).append((stall.length, stall.standstill.look))
+        pauses.setdefault(stall.began, []).append((stall.length, stall.graph.look))
 
-    Stall.look = look_and_keep
+    PauseSampler.look = look_and_keep
     status = supervise(options.command, configure({}))
     text = msgspec.json.encode(list(pauses.values())).decode()
     text = re.sub(r"(?<=[\"' ])/[^\"' ]*?/(lib/python3\.\d+/|bin/)", r"/venv/\1", text)  # no path of the machine
@@ -104,7 +102,7 @@ def main():
     part.add_argument("--cuda", action="store_true")
     part.add_argument("--parallel", type=int, default=4)
     part.add_argument("--pauses", nargs="+", help="the kinds that may occur")
-    part.add_argument("--record", type=Path, help="keep what was seen of each job in this folder")
+    part.add_argument("--record", type=Path, help="keep what was seen of each job in this directory")
     part = parts.add_parser("record")
     part.add_argument("file", type=Path)
     part.add_argument("command", nargs="+")

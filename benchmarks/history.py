@@ -1,6 +1,6 @@
 """Measures what the history costs a run, and how often its statistics call a useless change a cure.
 
-python benchmarks/history.py [cost] [statistics]
+python -m benchmarks.history [cost] [statistics]
 """
 
 import os
@@ -10,11 +10,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from pathlib import Path
-
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "history"))
-
-from made_up import false_cures, false_cures_at_start, record
 
 from stallwart.diagnose.engine import diagnose
 from stallwart.diagnose.knowledge import built_in_knowledge
@@ -22,6 +17,7 @@ from stallwart.evidence.bundle import Evidence
 from stallwart.history import database, store
 from stallwart.history.recall import recall_in_time
 from stallwart.logs.scan import scan_bytes
+from tests.history.made_up import false_cures, false_cures_at_start, record
 
 TRIALS, PAIRS = 10_000, 30
 STALLWART = """

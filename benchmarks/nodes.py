@@ -1,6 +1,6 @@
 """Time to a verdict, and file traffic, for simulated jobs of up to 16,384 ranks on 2,048 nodes.
 
-python benchmarks/nodes.py [--nodes 128 512 2048] [--folder DIR]
+python -m benchmarks.nodes [--nodes 128 512 2048] [--folder DIR]
 
 The supervisors' links, files, leader and diagnosis are real, and the looks at their ranks are made up. They take turns
 in one process, so a round counts for as long as its slowest node took. The peer is the least that any leader must do:
@@ -16,10 +16,8 @@ import tempfile
 import time
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "cluster"))
-from simulation import PER_NODE, SimulatedJob
-
-from stallwart import shared_files
+from stallwart.util import files
+from tests.cluster.simulation import PER_NODE, SimulatedJob
 
 TRAFFIC = collections.Counter()
 
@@ -33,9 +31,9 @@ def count_traffic():
 
         return call
 
-    shared_files.read = counting(shared_files.read, lambda _, data: len(data or b""))
-    shared_files.names_in = counting(shared_files.names_in, lambda _, names: sum(map(len, names)))
-    shared_files._write_draft = counting(shared_files._write_draft, lambda arguments, _: len(arguments[1]))
+    files.read = counting(files.read, lambda _, data: len(data or b""))
+    files.names_in = counting(files.names_in, lambda _, names: sum(map(len, names)))
+    files._write_draft = counting(files._write_draft, lambda arguments, _: len(arguments[1]))
 
 
 def measure(folder, count, fault):

@@ -14,8 +14,7 @@ from pathlib import Path
 
 from stallwart.privacy.names import Anonymiser
 from stallwart.privacy.secrets import scrub_text
-from stallwart.report.timeline import Slot
-from stallwart.report.track import Track
+from stallwart.report.timeline import Slot, Track
 
 STALLWART = [sys.executable, "-m", "stallwart"]
 AWKWARD = [
@@ -32,8 +31,7 @@ def cpu_seconds(work):
 
 
 def large(folder):
-    sys.path[0] = str(Path(__file__).parent.parent / "tests")
-    from report.invented import large_job
+    from tests.report.invented import large_job
 
     large_job(folder / "job", hosts=125, samples=600)
     peer = cpu_seconds(lambda: [len(json.loads(file.read_bytes())) for file in folder.glob("job/timelines/*")])

@@ -1,6 +1,6 @@
 """What `stallwart run` costs a healthy job, beside the same job without it.
 
-python benchmarks/run_cost.py [--cuda] [start-up] [restart] [step] [footprint]
+python -m benchmarks.run_cost [--cuda] [start-up] [restart] [step] [footprint]
 """
 
 import argparse

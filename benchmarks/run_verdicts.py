@@ -1,7 +1,7 @@
 """Seconds from a fault in rank 1 until the job has ended with a verdict, and the rank that the verdict blames.
 
 Compares Stallwart with torchrun and with NVIDIA's ft_launcher (pip install nvidia-resiliency-ext), each with its
-defaults and with a time-out of 15 s. A launcher that shows nothing by --limit is ended there.
+defaults and with a timeout of 15 s. A launcher that shows nothing by --limit is ended there.
 """
 
 import argparse
@@ -26,7 +26,7 @@ BLAME = (r"Root Cause.*?rank\s+: (\d+)", r"failed \(exitcode: \S+ local_rank: (\
 
 
 def contenders(report, ft_launcher):
-    """Return, by name, the launcher's command and the process group's time-out (0 for its default)."""
+    """Return, by name, the launcher's command and the process group's timeout (0 for its default)."""
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--master-port", free_port(), "--nproc-per-node", "3"]
     stallwart = [sys.executable, "-m", "stallwart", "run", "--report", str(report)]
     found = {

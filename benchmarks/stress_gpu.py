@@ -1,6 +1,6 @@
 """The GPU stress tests beside what plain PyTorch reaches on the same card in the same run.
 
-python benchmarks/stress_gpu.py [--seconds 1.5]
+python -m benchmarks.stress_gpu [--seconds 1.5]
 """
 
 import argparse
@@ -8,8 +8,8 @@ import multiprocessing
 import sys
 import time
 
-from stallwart.stress.session import Session
-from stallwart.stress.settings import Settings
+from stallwart.stress.session import StressSession
+from stallwart.stress.settings import StressSettings
 
 GIB = 1 << 30
 
@@ -63,7 +63,7 @@ def measure_ceilings(seconds):
 
 
 def run_test(test, seconds):
-    stress = Session(Settings(python=sys.executable, seconds=seconds, tests=(test,))).run()
+    stress = StressSession(StressSettings(python=sys.executable, seconds=seconds, tests=(test,))).run()
     if not stress.runs or stress.runs[0].ending != "finished" or stress.runs[0].tests[test].wrong_words:
         sys.exit(f"{test} did not pass: {stress.runs or stress.skipped}")
     return stress.runs[0].tests[test]

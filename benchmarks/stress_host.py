@@ -1,6 +1,6 @@
 """The host-memory test beside memtester and stressapptest (Debian's packages), in bytes verified a second.
 
-python benchmarks/stress_host.py [--megabytes 1024] [--memtester-megabytes 256] [--seconds 10] [--quick]
+python -m benchmarks.stress_host [--megabytes 1024] [--memtester-megabytes 256] [--seconds 10] [--quick]
 
 A byte counts as verified each time that it is read back and compared. No figure includes the first
 touch of the memory, which measures the kernel or the hypervisor.
@@ -13,8 +13,8 @@ import shutil
 import subprocess
 import sys
 
-from stallwart.stress.session import Session
-from stallwart.stress.settings import Settings
+from stallwart.stress.session import StressSession
+from stallwart.stress.settings import StressSettings
 
 MIB = 1 << 20
 TARGET = 5
@@ -25,8 +25,10 @@ QUICK_MASK, QUICK_PASSES = "0x100", 16 + 64  # its address and solid-bits tests
 
 
 def stallwart(megabytes, seconds):
-    settings = Settings(python=sys.executable, seconds=seconds, tests=("host-memory",), host_bytes=megabytes * MIB)
-    tallies = [run.tests["host-memory"] for run in Session(settings).run().runs]
+    settings = StressSettings(
+        python=sys.executable, seconds=seconds, tests=("host-memory",), host_bytes=megabytes * MIB
+    )
+    tallies = [run.tests["host-memory"] for run in StressSession(settings).run().runs]
     workers = [tally for tally in tallies if tally.buffer_bytes]
     if not workers or any(tally.wrong_words for tally in tallies):
         sys.exit("the host-memory test did not pass")

@@ -34,7 +34,10 @@ def test_the_pages_example_runs(tmp_path):
 
 def test_importing_the_package_loads_nothing_else():
     code = "import sys, stallwart; print([name for name in sys.modules if name.startswith(('stallwart.', 'msgspec'))])"
-    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "[]\n"
+    assert (
+        subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+        == "['stallwart._compat']\n"
+    )
 
 
 def test_files_and_evidence_get_the_diagnosis_of_explain(stallwart):

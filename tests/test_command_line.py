@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 import typer
-from forked_calls import COMMANDS, call_all
 
 from stallwart.cli.app import build_app
+from tests.support.forked_calls import COMMANDS, call_all
 
 STORED = Path(__file__).with_name("stored")
 ESCAPE = re.compile(rb"\x1b\[[0-9;?]*[A-Za-z]")

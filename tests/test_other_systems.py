@@ -6,7 +6,7 @@ import shutil
 import sys
 from pathlib import Path
 
-from forked_calls import COMMANDS, call_all
+from tests.support.forked_calls import COMMANDS, call_all
 
 STORED = Path(__file__).with_name("stored")
 NEED_LINUX = {"attach": ["1"], "bisect": ["--", "job"], "doctor": [], "run": ["--", "job"], "stress": []}

@@ -4,14 +4,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stallwart.bisect.printed import Printed
+from stallwart.bisect.progress import PrintedProgress
 from stallwart.diagnose.knowledge import built_in_knowledge
 from stallwart.evidence.bundle import Evidence
-from stallwart.history.failures import how_far
+from stallwart.history.drafts import how_far
 from stallwart.logs.scan import scan_bytes
 from stallwart.logs.steps import last_position
-from stallwart.recover.account import printed_position
-from stallwart.recover.attempt import Attempt, got_further
+from stallwart.policy.restart import Attempt, got_further
+from stallwart.supervisor.restart import printed_position
 
 FORMS = [
     "step {} loss 2.31",
@@ -32,7 +32,7 @@ def output(form, steps):
 def test_all_readers_agree(form, step):
     text = output(form, range(step - 3, step + 1)) + b"\nKilled\n"
     evidence = Evidence(logs=[scan_bytes("output", text, built_in_knowledge())])
-    (printed := Printed()).feed(text)
+    (printed := PrintedProgress()).feed(text)
     assert printed_position(text) == how_far(evidence, 0, None).printed == (0, step)
     assert printed.steps == (step if "%|" in form else 4)
 

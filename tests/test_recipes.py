@@ -10,14 +10,14 @@ import sys
 from pathlib import Path
 
 import pytest
-from doctor.described import A100, BOTH_OFF, GTX_1080, RTX_3090, bridge_config
-from recipes.hardware import Driver
-from recipes.page import first_invented, recipes
-from supervised import Bench, build_library, free_port
 
-from stallwart.checkpoint.store.folder import steps_in
+from stallwart.checkpoint.store.directory import steps_in
 from stallwart.history import store
 from stallwart.stress.workers.nvrtc import KERNELS
+from tests.doctor.described import A100, BOTH_OFF, GTX_1080, RTX_3090, bridge_config
+from tests.recipes.hardware import Driver
+from tests.recipes.page import first_invented, recipes
+from tests.support.supervised import Bench, build_library, free_port
 
 pytestmark = pytest.mark.skipif(not shutil.which("g++"), reason="needs a compiler for the stand-in driver")
 
@@ -36,7 +36,7 @@ FROZEN = """
 
 @pytest.fixture(scope="module")
 def programs(tmp_path_factory):
-    """A folder for the PATH, with `stallwart` and `python`."""
+    """A directory for the PATH, with `stallwart` and `python`."""
     folder = tmp_path_factory.mktemp("programs")
     python, warm = shlex.quote(sys.executable), shlex.quote(str(WARM_WORKERS))
     scripts = {
@@ -168,7 +168,7 @@ def test_ddp_hangs_after_a_driver_upgrade(reader):
     assert_shows(output, "100% utilisation", "from 535.113.01 to 545.23.08", "slower", "nvidia-driver-535")
     assert [each.helped for each in store.find_run(None).report.workarounds] == [True]
     assert_shows(reader.next(), "driver 535.113.01 545.23.08")
-    # NVML tells that the cards are idle only where no folder stands for the machine.
+    # NVML tells that the cards are idle only where no directory stands for the machine.
     assert_shows(reader.next(1, FAKE_CUDA="zeros", STALLWART_MACHINE_ROOT=""), "GPU 0+1 with P2P off: ok")
     assert not reader.steps
 

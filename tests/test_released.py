@@ -41,7 +41,7 @@ def test_every_released_name_takes_its_old_calls():
     "names", [{"gone": None}, {"write_whole": "path data mode="}, {"write_whole": "path"}, {"write_whole": "file data"}]
 )
 def test_a_lost_name_or_a_changed_argument_would_be_found(names):
-    assert len(broken_names("stallwart.storage", names)) == 1
+    assert len(broken_names("stallwart.util.files", names)) == 1
 
 
 @pytest.mark.parametrize("command", RELEASED["flags"])

@@ -5,7 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from stallwart.storage import Errand, write_whole
+from stallwart.util.background import BackgroundCall
+from stallwart.util.files import write_whole
 
 
 def test_writers_with_one_pid_do_not_spoil_each_other(tmp_path):
@@ -30,7 +31,7 @@ def test_an_errand_that_works_is_waited_for_and_one_that_is_blocked_is_not():
             time.sleep(0.001)
         return "done"
 
-    assert Errand(work).result_unless_stalled(0.5) == "done"
+    assert BackgroundCall(work).result_unless_stalled(0.5) == "done"
     with pytest.raises(TimeoutError, match=r"within 0\.1 s"):
-        Errand((released := threading.Event()).wait).result_unless_stalled(0.1)
+        BackgroundCall((released := threading.Event()).wait).result_unless_stalled(0.1)
     released.set()

@@ -1,4 +1,4 @@
-"""A three-rank job in which rank 1 goes wrong at step 20. Arguments: the fault, a file for its time, a time-out."""
+"""A three-rank job in which rank 1 goes wrong at step 20. Arguments: the fault, a file for its time, a timeout."""
 
 import datetime
 import os

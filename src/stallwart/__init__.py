@@ -2,6 +2,8 @@
 
 import importlib
 
+from stallwart import _compat
+
 __version__ = "0.1.0"
 __all__ = [
     "Cause",
@@ -26,6 +28,8 @@ if TYPE_CHECKING:
     from stallwart.diagnosis import Cause, Citation, Culprit, Diagnosis, Incident, Party, RunReport, Workaround
     from stallwart.errors import UserError
     from stallwart.evidence.bundle import Evidence
+
+_compat.install()
 
 
 def __getattr__(name: str) -> object:

@@ -9,7 +9,7 @@ from stallwart.diagnose.knowledge import Knowledge, load_knowledge
 from stallwart.diagnosis import Diagnosis
 from stallwart.errors import UserError
 from stallwart.evidence.bundle import Evidence
-from stallwart.logs.collect import collect
+from stallwart.inputs import collect
 from stallwart.logs.scan import scan_bytes
 from stallwart.privacy import gate
 

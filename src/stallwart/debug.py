@@ -6,7 +6,7 @@ from typing import IO
 
 from stallwart.errors import UserError
 from stallwart.privacy import gate
-from stallwart.terminal.text import printable
+from stallwart.util.text import printable
 
 VARIABLE = "STALLWART_DEBUG"
 _ON, _OFF = ("1", "true", "yes", "on"), ("0", "false", "no", "off")

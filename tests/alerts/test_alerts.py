@@ -6,15 +6,14 @@ from types import SimpleNamespace
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
-from supervised import free_port, wait_until
 
-from stallwart.alerts import courier
-from stallwart.alerts.follower import follow
-from stallwart.alerts.message import compose
-from stallwart.alerts.orders import Alert, Receivers
+from stallwart.alerts import notifier
+from stallwart.alerts.callback import follow
+from stallwart.alerts.message import Alert, Receivers, compose
+from stallwart.callbacks import Run
 from stallwart.diagnosis import Cause, Incident, RunReport
-from stallwart.watch.followers import Run
-from stallwart.watch.settings import Settings
+from stallwart.policy.settings import RunSettings
+from tests.support.supervised import free_port, wait_until
 
 TOKEN = "Zq7Xw9Lk2Mv4Tb8R"
 FAILS = [sys.executable, "-c", "import os; raise ValueError('bad ' + os.environ['LAB_TOKEN'] + ' $(touch hacked)')"]
@@ -61,7 +60,9 @@ def an_alert(headline="Hang", **fields):
 
 
 def test_an_incident_reaches_every_receiver_without_its_secrets(bench, server):
-    hook = 'grep SigBlk /proc/self/status > mask; echo "$STALLWART_INCIDENT_DIR" > folder; cat > a; mv a told; echo x'
+    hook = (
+        'grep SigBlk /proc/self/status > mask; echo "$STALLWART_INCIDENT_DIR" > directory; cat > a; mv a told; echo x'
+    )
     outcome = run(bench, ["--notify", server.url, "--on-incident", hook, "--prometheus", 'a"b.prom'], FAILS)
     assert (outcome.status, outcome.stdout) == (1, "")
     ((_, message),) = wait_until(lambda: server.received)
@@ -124,7 +125,7 @@ def test_a_job_that_is_given_up_sends_a_last_message(bench, server):
 
 def test_only_the_supervisor_that_speaks_for_the_job_sends(tmp_path):
     for spoken_here in (False, True):
-        settings = Settings(on_incident=f"cat > {tmp_path}/{spoken_here}", max_restarts=1)
+        settings = RunSettings(on_incident=f"cat > {tmp_path}/{spoken_here}", max_restarts=1)
         alerter = follow(Run(command=["a"], settings=settings, environment={}, shared_folder=tmp_path))
         case = SimpleNamespace(incident=an_alert().incident, spoken_here=spoken_here, folder=None)
         alerter.incident_told(None, case)
@@ -134,10 +135,10 @@ def test_only_the_supervisor_that_speaks_for_the_job_sends(tmp_path):
 
 
 def test_failures_are_named_without_the_url_and_tried_again(server, monkeypatch, capfd):
-    monkeypatch.setattr(courier, "RETRY_PAUSES", (0,))
-    monkeypatch.setattr(courier, "COMMAND_DEADLINE", 0.2)
+    monkeypatch.setattr(notifier, "RETRY_PAUSES", (0,))
+    monkeypatch.setattr(notifier, "COMMAND_DEADLINE", 0.2)
     urls = (f"{server.url}/broken/{TOKEN}", f"json://me:{TOKEN}@127.0.0.1:{free_port()}")
-    deliverer = courier.Courier(Receivers(urls=urls, command="sleep 100"))
+    deliverer = notifier.Notifier(Receivers(urls=urls, command="sleep 100"))
     deliverer.deliver(an_alert())
     wait_until(lambda: len(server.received) == 2)
     deliverer.finish()
@@ -150,12 +151,12 @@ def test_failures_are_named_without_the_url_and_tried_again(server, monkeypatch,
 
 def test_a_flood_of_one_incident_is_cut_short_for_people_but_not_for_the_command(monkeypatch):
     fed = []
-    monkeypatch.setattr(courier, "feed", lambda command, *_: (fed.append(command[0]), (0, ""))[1])
-    deliverer = courier.Courier(Receivers(urls=("json://127.0.0.1",), command="true"))
+    monkeypatch.setattr(notifier, "feed", lambda command, *_: (fed.append(command[0]), (0, ""))[1])
+    deliverer = notifier.Notifier(Receivers(urls=("json://127.0.0.1",), command="true"))
     for alert in [*(an_alert() for _ in range(10)), Alert(run_id="a", host="a", command=[], exit_status=1)]:
         deliverer.deliver(alert)
     deliverer.finish()
-    assert (fed.count("/bin/sh"), fed.count(sys.executable)) == (10, courier.MOST_ALIKE + 1)
+    assert (fed.count("/bin/sh"), fed.count(sys.executable)) == (10, notifier.MOST_ALIKE + 1)
 
 
 def test_a_message_is_short_and_mentions_nobody():

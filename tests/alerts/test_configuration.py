@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 from stallwart.cli.configuration import configure
-from stallwart.cli.run_options import OPTIONS
+from stallwart.cli.options import OPTIONS
 from stallwart.errors import UserError
-from stallwart.watch.settings import Settings
+from stallwart.policy.settings import RunSettings
 
 MANUAL = (Path(__file__).parents[2] / "docs" / "configuration.md").read_text()
 
@@ -25,7 +25,7 @@ def configured(tmp_path):
 
 
 def test_every_setting_is_an_option_and_in_the_manual():
-    assert {option.name for option in OPTIONS} == {field.name for field in dataclasses.fields(Settings)}
+    assert {option.name for option in OPTIONS} == {field.name for field in dataclasses.fields(RunSettings)}
     assert [option.variable for option in OPTIONS if option.variable not in MANUAL] == []
 
 
@@ -37,7 +37,7 @@ def test_the_manuals_file_is_read(configured):
 def test_a_flag_beats_a_variable_which_beats_the_file(configured):
     toml = 'hang-timeout = "2m"\nhard_timeout = 30\nrequeue = true\njob-dir = "~/a"\nnotify = "a://1"\nreport = "r"'
     settings = configured(toml, {"hang_timeout": 1.0}, HANG_TIMEOUT="2", HARD_TIMEOUT="1h", REQUEUE="no", REPORT="")
-    assert settings == Settings(hang_timeout=1, hard_timeout=3600, job_dir=Path.home() / "a", notify=("a://1",))
+    assert settings == RunSettings(hang_timeout=1, hard_timeout=3600, job_dir=Path.home() / "a", notify=("a://1",))
     assert configured(toml, NOTIFY="b://1 c://2").notify == ("b://1", "c://2")
     assert configured(toml, {"notify": [""]}, NOTIFY="b://1").notify == ()
 
@@ -46,13 +46,13 @@ def test_the_file_can_be_named_or_switched_off(configured, tmp_path):
     (other := tmp_path / "other.toml").write_text("max-restarts = 2")
     assert configured("max-restarts = 1", CONFIG=str(other)).max_restarts == 2
     assert configured("max-restarts = 1", {"config": str(other)}, CONFIG="").max_restarts == 2
-    assert configured("max-restarts = 1", CONFIG="") == Settings()
-    assert configured("max-restarts = 1", BISECT="somewhere", WARN_ONLY="1") == Settings()
+    assert configured("max-restarts = 1", CONFIG="") == RunSettings()
+    assert configured("max-restarts = 1", BISECT="somewhere", WARN_ONLY="1") == RunSettings()
 
 
 def test_a_standing_preference_yields_to_what_is_asked_for_now(configured):
-    assert configured("max-restarts = 3\nworkarounds = true", {"warn_only": True}) == Settings(warn_only=True)
-    assert configured("warn-only = true", MAX_RESTARTS="2") == Settings(max_restarts=2)
+    assert configured("max-restarts = 3\nworkarounds = true", {"warn_only": True}) == RunSettings(warn_only=True)
+    assert configured("warn-only = true", MAX_RESTARTS="2") == RunSettings(max_restarts=2)
 
 
 @pytest.mark.parametrize(

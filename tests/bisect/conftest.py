@@ -1,17 +1,17 @@
 import json
 
 import pytest
-from supervised import STALLWART, Bench
 
 from stallwart.bisect import runner
 from stallwart.bisect.conclusion import conclude
-from stallwart.bisect.journal import Journal
+from stallwart.bisect.journal import SearchJournal
 from stallwart.bisect.plan import make_plan
-from stallwart.bisect.session import Session
-from stallwart.bisect.settings import Settings
+from stallwart.bisect.search import BisectSettings
+from stallwart.bisect.session import BisectSession
 from stallwart.bisect.switches import built_in_switches
 from stallwart.diagnose.knowledge import built_in_knowledge
 from stallwart.evidence.machine import blank_machine
+from tests.support.supervised import STALLWART, Bench
 
 
 class BisectBench(Bench):
@@ -56,10 +56,10 @@ def search(plan_for, monkeypatch):
 
     def carry_out(job, **plan):
         monkeypatch.setattr(runner, "run_trial", lambda _settings, switch, *_: job(switch))
-        monkeypatch.setattr(Journal, "save", lambda _: None)
-        journal = Journal("0" * 16, ["job"], fresh=True)
+        monkeypatch.setattr(SearchJournal, "save", lambda _: None)
+        journal = SearchJournal("0" * 16, ["job"], fresh=True)
         journal.contents.seed = 1
-        session = Session(Settings(command=["job"]), plan_for(**plan), journal)
+        session = BisectSession(BisectSettings(command=["job"]), plan_for(**plan), journal)
         return conclude(session, session.run(lambda _: None, lambda _: None), built_in_knowledge())
 
     return carry_out

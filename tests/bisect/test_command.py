@@ -6,9 +6,9 @@ import sys
 from pathlib import Path
 
 import pytest
-from supervised import wait_until
 
 from stallwart.bisect.journal import read_contents
+from tests.support.supervised import wait_until
 
 JOBS = Path(__file__).with_name("jobs")
 

@@ -1,6 +1,6 @@
 import pytest
 
-from stallwart.bisect.custom import users_switches
+from stallwart.bisect.plan import users_switches
 from stallwart.diagnose.knowledge import built_in_knowledge
 from stallwart.errors import UserError
 from stallwart.evidence.machine import Gpu, Interface, blank_machine

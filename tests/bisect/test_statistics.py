@@ -7,12 +7,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stallwart.bisect.odds import FALSE_VERDICTS, Tally, belief, payoff, stake_needed
 from stallwart.bisect.search import Move, Search
+from stallwart.bisect.statistics import FALSE_VERDICTS, TrialCounts, belief, payoff, stake_needed
 
 BENCHMARK = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "bisect_trials.py"))
 simulate, USELESS = BENCHMARK["simulate"], BENCHMARK["USELESS"]
-tallies = st.builds(Tally, st.integers(0, 3000), st.integers(0, 3000))
+tallies = st.builds(TrialCounts, st.integers(0, 3000), st.integers(0, 3000))
 
 
 @given(tallies, tallies, st.booleans())

@@ -6,8 +6,8 @@ import itertools
 import pytest
 
 from stallwart.bisect.display import show_report
-from stallwart.bisect.records import Failure, Reach
-from stallwart.bisect.runner import Result
+from stallwart.bisect.records import Reach, TrialFailure
+from stallwart.bisect.runner import TrialResult
 from stallwart.evidence.machine import NcclFile, blank_machine
 from stallwart.terminal.console import make_console
 
@@ -15,12 +15,12 @@ EVERYTHING = ["loaded", "no-cudnn", "no-pinning", "no-workers"]
 
 
 def passes(steps=100, notes=EVERYTHING, **fields):
-    return Result(began_at=0, seconds=1, exit_status=0, reach=Reach(steps=steps), probe_notes=notes, **fields)
+    return TrialResult(began_at=0, seconds=1, exit_status=0, reach=Reach(steps=steps), probe_notes=notes, **fields)
 
 
 def fails(symptom="hang", location=None, causes=None, notes=EVERYTHING, headline="It failed", **fields):
-    failure = Failure(symptom=symptom, headline=headline, location=location, causes=causes or {})
-    return Result(
+    failure = TrialFailure(symptom=symptom, headline=headline, location=location, causes=causes or {})
+    return TrialResult(
         began_at=0, seconds=1, exit_status=1, failure=failure, reach=Reach(steps=30), probe_notes=notes, **fields
     )
 

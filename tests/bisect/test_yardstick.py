@@ -2,15 +2,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stallwart.bisect.printed import Printed
-from stallwart.bisect.records import Failure, Reach, Trial
-from stallwart.bisect.yardstick import Yardstick
+from stallwart.bisect.progress import Baseline, PrintedProgress
+from stallwart.bisect.records import Reach, Trial, TrialFailure
 
 
 def failing_at(*reaches, seconds=15.0):
     fixed = {"number": 1, "phase": "baseline", "switch": None, "change": None, "began_at": 0, "output": ""}
-    failed = {"outcome": "failed", "exit_status": 1, "failure": Failure(headline="It failed"), "seconds": seconds}
-    return Yardstick([Trial(**fixed, **failed, reach=reach) for reach in reaches], hang_timeout=30)
+    failed = {"outcome": "failed", "exit_status": 1, "failure": TrialFailure(headline="It failed"), "seconds": seconds}
+    return Baseline([Trial(**fixed, **failed, reach=reach) for reach in reaches], hang_timeout=30)
 
 
 def test_a_switch_that_slows_the_job_must_still_make_the_steps():
@@ -52,7 +51,7 @@ def test_a_job_that_ends_well_must_have_reached_the_failure_point(failure, finis
 
 
 def counted(*pieces):
-    printed = Printed()
+    printed = PrintedProgress()
     for piece in pieces:
         printed.feed(piece)
     return printed.steps, printed.repeated_lines

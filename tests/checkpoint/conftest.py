@@ -1,9 +1,4 @@
-import sys
-from pathlib import Path
-
 import pytest
-
-sys.path.append(str(Path(__file__).parent))  # the forked jobs import their functions by name
 
 
 @pytest.fixture
@@ -13,7 +8,7 @@ def folder(tmp_path):
 
 @pytest.fixture
 def jobs(tmp_path):
-    from forked_jobs import Jobs
+    from tests.checkpoint.forked_jobs import Jobs
 
     jobs = Jobs(tmp_path)
     yield jobs

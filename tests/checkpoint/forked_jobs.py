@@ -7,7 +7,6 @@ import os
 import pickle
 import sys
 import time
-import types
 
 import psutil
 
@@ -34,9 +33,6 @@ def _rank_main(place, rank, ranks, backend, call):
     torch.set_num_threads(1)
     if backend:
         dist.init_process_group(backend, init_method=f"file://{place}/store", rank=rank, world_size=ranks)
-    for name in ("tests", "tests.checkpoint"):  # pytest names a test's module after folders that are no packages
-        sys.modules[name] = types.ModuleType(name)
-        sys.modules[name].__path__ = [os.path.dirname(__file__)]
     function, arguments, options = pickle.loads(call)
     (place / f"result{rank}").write_bytes(pickle.dumps(function(*arguments, **options)))
     sys.stderr.flush()

@@ -11,12 +11,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from forked_jobs import keepers, kill, steps_on_disk
-from supervised import wait_until
 
-from stallwart.checkpoint import Checkpointer, CheckpointError, claim, memory, schedule
+from stallwart.checkpoint import Checkpointer, CheckpointError, claim, memory, session
 from stallwart.checkpoint.store import files
-from stallwart.checkpoint.store.folder import MANIFEST
+from stallwart.checkpoint.store.directory import MANIFEST
+from tests.checkpoint.forked_jobs import keepers, kill, steps_on_disk
+from tests.support.supervised import wait_until
 
 STORED = Path(__file__).parents[1] / "stored" / "checkpoint-1.zip"
 
@@ -130,8 +130,8 @@ def test_snapshots_go_on_while_the_disk_stands_still(folder):
 @pytest.mark.parametrize("cost", [0.001, 0.05, 3])
 def test_the_default_interval_costs_under_one_percent(monkeypatch, cost):
     now, spent = 0.0, []
-    monkeypatch.setattr(schedule, "time", type("Clock", (), {"monotonic": lambda: now}))
-    plan = schedule.Schedule(None, None, 1, 0)
+    monkeypatch.setattr(session, "time", type("Clock", (), {"monotonic": lambda: now}))
+    plan = session.Schedule(None, None, 1, 0)
     for step in range(1, 20000):
         now += 0.2
         if plan.snapshot_due(step):
@@ -240,7 +240,7 @@ def test_pytorch_reads_it_without_stallwart(jobs, stored):
 def test_it_imports_nothing_heavy_and_says_what_to_install():
     check = """if True:
         import sys
-        import stallwart.checkpoint.store.keeper
+        import stallwart.checkpoint.store.writer_process
         from stallwart.checkpoint import Checkpointer"""
     environment = {**os.environ, "PYTHONPATH": str(Path(memory.__file__).parents[2])}
     run = subprocess.run([sys.executable, "-S", "-c", check], capture_output=True, text=True, env=environment)

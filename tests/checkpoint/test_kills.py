@@ -9,12 +9,12 @@ from pathlib import Path
 
 import pytest
 import torch
-import training
-from forked_jobs import keepers, kill, steps_on_disk
-from supervised import wait_until
-from training import At, train
 
 from stallwart.checkpoint import Checkpointer
+from tests.checkpoint import training
+from tests.checkpoint.forked_jobs import keepers, kill, steps_on_disk
+from tests.checkpoint.training import At, train
+from tests.support.supervised import wait_until
 
 STYLES = {"alone": {}, "ddp": {"ranks": 3}, "fsdp2": {"ranks": 2, "sharded": True}}
 _undisturbed = {}

@@ -7,9 +7,10 @@ import warnings
 import pytest
 import torch
 import torch.distributed as dist
-import training
-from forked_jobs import steps_on_disk
-from training import At, Net, digest
+
+from tests.checkpoint import training
+from tests.checkpoint.forked_jobs import steps_on_disk
+from tests.checkpoint.training import At, Net, digest
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("lightning"), reason="needs Lightning")
 

@@ -4,10 +4,10 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from forked_jobs import steps_on_disk
-from training import Net, digest, rank, train
 
 from stallwart.checkpoint import Checkpointer, CheckpointError
+from tests.checkpoint.forked_jobs import steps_on_disk
+from tests.checkpoint.training import Net, digest, rank, train
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 
@@ -79,6 +79,6 @@ def unlike_ranks(folder):
 def test_ranks_keep_what_is_their_own_and_fail_together(jobs, folder):
     for misfit, not_shared in jobs.run(unlike_ranks, folder, ranks=2):
         assert "weight has the shape (9, 8), and (8, 8) in the checkpoint" in misfit
-        assert "rank1 is not the folder that rank 0 sees" in not_shared
+        assert "rank1 is not the directory that rank 0 sees" in not_shared
     assert "model.weight holds NaN at step 2" in jobs.stderr
     assert [steps_on_disk(path) for path in (folder, folder / "own0", folder / "own1")] == [[1, 2], [1], [2]]

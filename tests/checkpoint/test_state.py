@@ -6,12 +6,12 @@ import random
 import numpy
 import pytest
 import torch
-from forked_jobs import steps_on_disk
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from training import Net, digest
 
 from stallwart.checkpoint import Checkpointer, CheckpointError
+from tests.checkpoint.forked_jobs import steps_on_disk
+from tests.checkpoint.training import Net, digest
 
 
 def save(folder, state, steps=1, **options):

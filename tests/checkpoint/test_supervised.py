@@ -7,16 +7,16 @@ import sys
 from pathlib import Path
 
 import pytest
-from forked_jobs import keepers, steps_on_disk
-from supervised import wait_until
-from training import train
 
-from stallwart.recover.attempt import Attempt, got_further, seconds_lost
+from stallwart.policy.restart import Attempt, got_further, seconds_lost
+from tests.checkpoint.forked_jobs import keepers, steps_on_disk
+from tests.checkpoint.training import train
+from tests.support.supervised import wait_until
 
 JOB = """
 import os, signal, sys, time, torch
 sys.path.append({tests!r})
-from forked_jobs import keepers, kill
+from tests.checkpoint.forked_jobs import keepers, kill
 from stallwart.checkpoint import Checkpointer
 
 weights = torch.zeros(1000)
@@ -39,7 +39,7 @@ def bench(bench, tmp_path):
 
 
 def job(bench, fault):
-    return bench.script(JOB.format(tests=str(Path(__file__).parent), fault=fault))
+    return bench.script(JOB.format(tests=str(Path(__file__).parents[2]), fault=fault))
 
 
 def test_the_supervisor_writes_the_snapshot_when_the_keeper_is_killed_too(bench):

@@ -1,9 +1,10 @@
 import contextlib
 
 import pytest
-from crew import Crew
-from namespaces import Hosts
-from supervised import Bench
+
+from tests.cluster.crew import Crew
+from tests.cluster.namespaces import Hosts
+from tests.support.supervised import Bench
 
 
 @pytest.fixture

@@ -7,7 +7,8 @@ import sys
 from pathlib import Path
 
 import psutil
-from supervised import STALLWART, Outcome, free_port, wait_until
+
+from tests.support.supervised import STALLWART, Outcome, free_port, wait_until
 
 JOB = Path(__file__).with_name("job.py")
 

@@ -8,20 +8,20 @@ import time
 
 from msgspec import structs
 
-from stallwart.cluster import speaking
-from stallwart.cluster.link import Link
-from stallwart.cluster.messages import Judge, Status, Verdict, encode
-from stallwart.cluster.sight import sight_of
+from stallwart.analysis.wait_graph import analyse
+from stallwart.callbacks import Run
+from stallwart.cluster.client import ClusterClient
+from stallwart.cluster.messages import DiagnoseCommand, SharedDiagnosis, Status, encode
+from stallwart.cluster.node_snapshot import node_snapshot
 from stallwart.diagnose.engine import diagnose
-from stallwart.diagnose.job.standstill import analyse
 from stallwart.diagnosis import Incident
 from stallwart.evidence.bundle import Evidence
 from stallwart.evidence.gpu import GpuIdentity
-from stallwart.evidence.job import Collective, Frame, Group, JobEvidence, Look, Process, Thread, Usage
-from stallwart.evidence.nodes import Wiring
+from stallwart.evidence.job import Collective, Frame, Group, JobEvidence, JobSnapshot, Process, Thread, Usage
+from stallwart.evidence.nodes import NetworkState
+from stallwart.policy.settings import RunSettings
 from stallwart.scheduler.placement import Placement
-from stallwart.watch.followers import Run
-from stallwart.watch.settings import Settings
+from stallwart.supervisor import node_monitor
 
 PER_NODE, LAST = 8, 500
 TORCH = "/venv/lib/python3.12/site-packages/torch"
@@ -56,18 +56,18 @@ class SimulatedNode:
             ties="coupled", ranks=self.ranks, world_size=size, progress_at=now, worked_at=now, hang_timeout=300
         )
         placement = Placement(host=self.host, folder=job.folder, task=index, tasks=job.count, merged_output=True)
-        self.link = Link(Run(command=[], settings=Settings(), environment={}), placement, status)
+        self.client = ClusterClient(Run(command=[], settings=RunSettings(), environment={}), placement, status)
         self.look = self.sight = None
         self.orders = []
         self.alive = True
 
     def stall(self, fault=None, culprit=None, wiring=None, seconds=400, **changes):
         processes = [self._process(rank, fault if rank == culprit else None) for rank in self.ranks]
-        self.look = Look(time=time.time(), window=2, root=1, processes=processes)
-        self.sight = encode(sight_of(analyse(self.look), self.gpus, wiring or Wiring(addresses=[self.host])))
+        self.look = JobSnapshot(time=time.time(), window=2, root=1, processes=processes)
+        self.sight = encode(node_snapshot(analyse(self.look), self.gpus, wiring or NetworkState(addresses=[self.host])))
         began = time.monotonic() - seconds
         fields = {"progress_at": began, "worked_at": began, "paused": True, "looked": self.look.time, **changes}
-        self.link.publish(structs.replace(self.link.status, **fields), self.sight, "urgent")
+        self.client.publish(structs.replace(self.client.status, **fields), self.sight, "urgent")
 
     def _process(self, rank, fault):
         job, gpu = self.job, rank % PER_NODE
@@ -95,26 +95,30 @@ class SimulatedNode:
         )
 
     def turn(self, elapsed):
-        link = self.link
-        link.turn(elapsed)
-        obeyed = link.status.obeyed
-        while link.inbox:
-            delivery = link.inbox.popleft()
+        client = self.client
+        client.turn(elapsed)
+        obeyed = client.status.obeyed
+        while client.inbox:
+            delivery = client.inbox.popleft()
             obeyed = delivery.number
-            self.orders.append(delivery.order)
-            if delivery.dossier:
-                self._speak(delivery.order, delivery.dossier)
-        if link.bulletin.ask > link.status.answered and link.status.looked:  # a new look, for the leader to read anew
-            link.status = structs.replace(link.status, looked=time.time())
-        link.status = structs.replace(link.status, answered=link.bulletin.ask, obeyed=obeyed)
+            self.orders.append(delivery.command)
+            if delivery.evidence:
+                self._speak(delivery.command, delivery.evidence)
+        if (
+            client.state.ask > client.status.answered and client.status.looked
+        ):  # a new look, for the leader to read anew
+            client.status = structs.replace(client.status, looked=time.time())
+        client.status = structs.replace(client.status, answered=client.state.ask, obeyed=obeyed)
 
-    def _speak(self, order: Judge, dossier):
-        nodes = speaking.seen_from_here(dossier.nodes)
+    def _speak(self, command: DiagnoseCommand, evidence):
+        nodes = node_monitor.seen_from_here(evidence.nodes)
         job = JobEvidence(
-            host=self.host, occasion=order.occasion, look=self.look, stalled_for=400, gpus=self.gpus, nodes=nodes
+            host=self.host, occasion=command.occasion, look=self.look, stalled_for=400, gpus=self.gpus, nodes=nodes
         )
         incident = Incident(**structs.asdict(diagnose(Evidence(job=job))), detected_at=time.time())
-        self.link.pronounce(order.verdict, Verdict(host=self.host, incident=speaking.abridged(incident)))
+        self.client.share_diagnosis(
+            command.verdict, SharedDiagnosis(host=self.host, incident=node_monitor.abridged(incident))
+        )
 
 
 class SimulatedJob:
@@ -132,7 +136,7 @@ class SimulatedJob:
         slowest = 0
         for node in (node for node in self.nodes if node.alive):
             began = time.perf_counter()
-            node.link._reported = None  # as if its interval had passed
+            node.client._reported = None  # as if its interval had passed
             node.turn(elapsed)
             slowest = max(slowest, time.perf_counter() - began)
         self.rounds.append(slowest)
@@ -141,6 +145,6 @@ class SimulatedJob:
         """Return what each living node has been told, or nothing if no verdict came."""
         for _ in range(most_rounds):
             self.round(elapsed)
-            if all(node.link.verdicts for node in self.nodes if node.alive):
+            if all(node.client.verdicts for node in self.nodes if node.alive):
                 break
-        return [verdict.incident for node in self.nodes if node.alive for verdict in node.link.verdicts.values()]
+        return [verdict.incident for node in self.nodes if node.alive for verdict in node.client.verdicts.values()]

@@ -19,7 +19,8 @@ from pathlib import Path
 
 import psutil
 import pytest
-from namespaces import Hosts, ip
+
+from tests.cluster.namespaces import Hosts, ip
 
 NOBODY = 65534
 _CONTROLLER = "192.0.2.254"
@@ -65,7 +66,7 @@ class Slurm:
         try:
             self.hosts = Hosts(nodes)
             self._cleanup.callback(self.hosts.close)
-            # Short enough for a socket's name, and open to a job of another user, unlike pytest's folders.
+            # Short enough for a socket's name, and open to a job of another user, unlike pytest's directories.
             self.folder = Path(tempfile.mkdtemp(prefix="slurm-", dir="/tmp"))
             self._cleanup.callback(shutil.rmtree, self.folder)
             self._daemons = []

@@ -9,9 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from doctor.described import A100, lay_out
-from namespaces import Hosts, ip
-from slurm_cluster import Slurm
+
+from tests.cluster.namespaces import Hosts, ip
+from tests.cluster.slurm_cluster import Slurm
+from tests.doctor.described import A100, lay_out
 
 DOCTOR = [sys.executable, "-m", "stallwart", "doctor", "--nodes", "--json"]
 

@@ -3,7 +3,7 @@
 import signal
 import sys
 
-from crew import JOB
+from tests.cluster.crew import JOB
 
 
 def test_a_slow_rank_is_left_alone_and_a_hung_one_is_named_by_every_node(crew_on, stallwart):

@@ -9,8 +9,9 @@ from pathlib import Path
 
 import psutil
 import pytest
-from crew import JOB
-from slurm_cluster import Slurm
+
+from tests.cluster.crew import JOB
+from tests.cluster.slurm_cluster import Slurm
 
 ROOT = Path(__file__).parents[2]
 SCRIPT = (ROOT / "examples" / "train.sbatch").read_text()

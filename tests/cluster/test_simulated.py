@@ -6,14 +6,14 @@ import os
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from simulation import SimulatedJob
 
-from stallwart import shared_files
 from stallwart.cluster import exclusion
-from stallwart.cluster.messages import Ended, Judge, Summary, decode
-from stallwart.cluster.sight import spans_of
-from stallwart.evidence.nodes import Wiring
+from stallwart.cluster.messages import DiagnoseCommand, JobEnded, NodeReport, decode
+from stallwart.cluster.node_snapshot import spans_of
+from stallwart.evidence.nodes import NetworkState
 from stallwart.scheduler.placement import placement_of
+from stallwart.util import files
+from tests.cluster.simulation import SimulatedJob
 
 
 @pytest.fixture
@@ -26,15 +26,15 @@ def stall(job, fault=None, culprit=None, **changes):
         node.stall(fault, culprit, **changes)
 
 
-def the_verdict(job, **pace):
-    verdicts = job.verdicts(**pace)
+def the_verdict(job, **progress):
+    verdicts = job.verdicts(**progress)
     assert len(verdicts) == sum(node.alive for node in job.nodes)
     assert all(verdict == verdicts[0] for verdict in verdicts)
     return verdicts[0]
 
 
 def stops(job):
-    return [order.stop for order in job.nodes[1].orders if isinstance(order, Judge)]
+    return [command.stop for command in job.nodes[1].orders if isinstance(command, DiagnoseCommand)]
 
 
 @pytest.mark.parametrize(("fault", "cause"), [("mismatch", "code.collective_mismatch"), ("deadlock", "code.deadlock")])
@@ -48,7 +48,7 @@ def test_every_node_gets_the_rank_host_and_gpu(job, fault, cause):
 def test_nothing_stops_while_one_rank_works(job):
     stall(job, "slow", 19)
     assert (job.verdicts(), stops(job)) == ([], [])
-    assert "rank 19 on node0002, which is computing" in job.nodes[0].link.notices[0]
+    assert "rank 19 on node0002, which is computing" in job.nodes[0].client.notices[0]
 
 
 @pytest.mark.parametrize(("seconds", "urgent"), [(100, False), (298, True)])
@@ -56,7 +56,7 @@ def test_the_nodes_beat_faster_just_before_the_time_out(job, seconds, urgent):
     stall(job, "deadlock", 19, seconds=seconds)
     job.round()
     job.round()
-    assert [node.link.bulletin.urgent for node in job.nodes] == [urgent] * 4
+    assert [node.client.state.urgent for node in job.nodes] == [urgent] * 4
 
 
 def test_one_node_that_only_warns_keeps_all_from_being_stopped(job):
@@ -69,9 +69,9 @@ def test_a_summary_that_a_cache_has_kept_is_never_acted_on(job, monkeypatch):
     """The slow rank's node has begun to work, but the leader is still served its old summary."""
     stall(job, "deadlock", 19)
     job.nodes[2].turn(0)
-    read, name = shared_files.read, job.nodes[2].link.name
+    read, name = files.read, job.nodes[2].client.name
     cached = read(job.folder / ".board" / "nodes" / name)
-    monkeypatch.setattr(shared_files, "read", lambda path: cached if path.name == name else read(path))
+    monkeypatch.setattr(files, "read", lambda path: cached if path.name == name else read(path))
     job.nodes[2].stall("slow", 19)
     assert job.verdicts() == []
     monkeypatch.undo()
@@ -93,21 +93,21 @@ def test_a_node_that_thaws_keeps_the_last_word_of_its_job_until_it_has_read_it(t
     frozen.alive = False
     stall(job)
     verdict = the_verdict(job, most_rounds=30, elapsed=1)
-    leader.link.status.exit_status = 124
+    leader.client.status.exit_status = 124
     job.round()
     job.round()
-    leader.link.start()
-    leader.link.leave()
+    leader.client.start()
+    leader.client.leave()
     for _ in range(5):  # its watcher is slow, while its link finds everyone gone and starts afresh
-        frozen.link.turn(0.2)
-    assert frozen.link.bulletin.job != leader.link.bulletin.job
-    assert [type(delivery.order) for delivery in frozen.link.inbox] == [Judge, Ended]
-    assert [each.incident for each in frozen.link.verdicts.values()] == [verdict]
+        frozen.client.turn(0.2)
+    assert frozen.client.state.job != leader.client.state.job
+    assert [type(delivery.command) for delivery in frozen.client.inbox] == [DiagnoseCommand, JobEnded]
+    assert [each.incident for each in frozen.client.verdicts.values()] == [verdict]
 
 
 def test_a_node_that_falls_silent_at_work_is_not_given_up(job):
     stall(job, "slow", 19)
-    job.nodes[2].stall("slow", 19, worked_at=job.nodes[2].link.status.progress_at + 400)
+    job.nodes[2].stall("slow", 19, worked_at=job.nodes[2].client.status.progress_at + 400)
     job.round()
     job.nodes[2].alive = False
     assert job.verdicts(most_rounds=30, elapsed=1) == []
@@ -117,9 +117,9 @@ def test_a_supervisor_that_dies_under_a_running_job_is_not_taken_for_a_dead_node
     job.nodes[2].alive = False
     for step in range(1, 15):
         for node in job.nodes:
-            node.link.status.steps = step
+            node.client.status.steps = step
         job.round(elapsed=1)
-    assert "nothing is heard from node0002" in job.nodes[0].link.notices[0]
+    assert "nothing is heard from node0002" in job.nodes[0].client.notices[0]
     stall(job)
     assert job.verdicts(elapsed=1) == []
 
@@ -132,7 +132,7 @@ def test_a_supervisor_that_dies_under_a_running_job_is_not_taken_for_a_dead_node
 def test_a_node_is_cut_off_only_if_every_broken_connection_ends_at_it(job, unanswered, host):
     for node in job.nodes:
         peers = [job.nodes[index].host for index in unanswered.get(node.index, ())]
-        node.stall(wiring=Wiring(addresses=[node.host], unanswered=peers))
+        node.stall(wiring=NetworkState(addresses=[node.host], unanswered=peers))
     verdict = the_verdict(job)
     assert (verdict.causes[0].id, verdict.culprit and verdict.culprit.host) == ("network.fabric", host)
 
@@ -152,13 +152,13 @@ def test_only_one_writer_makes_a_file(tmp_path, monkeypatch, has_links):
 
     if not has_links:
         monkeypatch.setattr(os, "link", refuse)
-    assert [shared_files.create(tmp_path / "order", data) for data in (b"first", b"second")] == [True, False]
+    assert [files.create(tmp_path / "order", data) for data in (b"first", b"second")] == [True, False]
     assert [(file.name, file.read_bytes()) for file in tmp_path.iterdir()] == [("order", b"first")]
 
 
 @given(st.binary(max_size=40) | st.sampled_from([b"[]", b'{"schema": 2}', b'{"schema": 1, "name": 3}']))
 def test_a_damaged_summary_is_none(data):
-    assert decode(data, Summary) is None
+    assert decode(data, NodeReport) is None
 
 
 @given(st.sets(st.integers(0, 200)).map(sorted) | st.builds(range, st.integers(0, 9), st.just(999), st.integers(1, 9)))

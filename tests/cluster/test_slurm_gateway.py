@@ -10,9 +10,10 @@ import psutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from slurm_cluster import NOBODY, Slurm
 
 from stallwart.scheduler import slurm as gateway
+from stallwart.util.hostlist import expand_hosts
+from tests.cluster.slurm_cluster import NOBODY, Slurm
 
 # The gateway alone, so that it starts at once.
 TASK = f"""
@@ -61,7 +62,7 @@ def script(folder, name, text):
 
 
 def test_hosts_are_expanded():
-    assert gateway.expand_hosts("node[01-03,7],gpu[1-2]x[3-4] a[9-10]-ib") == [
+    assert expand_hosts("node[01-03,7],gpu[1-2]x[3-4] a[9-10]-ib") == [
         *("node01", "node02", "node03", "node7", "gpu1x3", "gpu1x4", "gpu2x3", "gpu2x4", "a9-ib", "a10-ib")
     ]
 
@@ -72,7 +73,7 @@ def test_hosts_are_expanded():
     ids=lambda text: text[:20],
 )
 def test_a_malformed_or_endless_list_has_no_hosts(text):
-    assert gateway.expand_hosts(text) == []
+    assert expand_hosts(text) == []
 
 
 spans = st.builds(
@@ -87,7 +88,7 @@ patterns = st.sampled_from(["login", "n07", "a.b"]) | st.lists(brackets, min_siz
 
 @given(st.lists(patterns, min_size=1, max_size=3).map(",".join))
 def test_hosts_are_expanded_as_slurm_does(slurm, text):
-    assert gateway.expand_hosts(text) == slurm.command("scontrol", "show", "hostnames", text).split()
+    assert expand_hosts(text) == slurm.command("scontrol", "show", "hostnames", text).split()
 
 
 def test_every_ending_is_told_apart(slurm):
@@ -151,7 +152,7 @@ def test_an_ordinary_user_requeues_one_task_of_an_array(slurm):
     assert gateway.requeue(environment, ["node1"]) is None  # as another task of the same run would
     other, own = (slurm.show(f"{array}_{task}") for task in (0, 1))
     assert (other["Restarts"], other["JobState"], other["ExcNodeList"]) == ("0", "RUNNING", "(null)")
-    assert (own["Restarts"], gateway.expand_hosts(own["ExcNodeList"])) == ("1", ["node0", "node1"])
+    assert (own["Restarts"], expand_hosts(own["ExcNodeList"])) == ("1", ["node0", "node1"])
     assert own["Priority"] != "0"
     slurm.command("scancel", array)
 

@@ -9,8 +9,9 @@ import time
 from pathlib import Path
 
 import pytest
-from crew import JOB
-from supervised import JOBS, build_library, wait_until
+
+from tests.cluster.crew import JOB
+from tests.support.supervised import JOBS, build_library, wait_until
 
 PYTHON = sys.executable
 STALLING_MOUNT = r"""
@@ -75,7 +76,7 @@ def test_a_time_out_is_blamed_on_the_rank_that_was_waited_for(crew):
     wait_until(lambda: "--- stallwart" in crew.output())
     crew.signal_node(1, signal.SIGTERM)
     assert crew.agreed(crew.finish()) == ("comm_timeout", "code.slow_rank", 1, "compute", "node1")
-    assert "own time-out (15 s)" in crew.output()
+    assert "own timeout (15 s)" in crew.output()
 
 
 def test_the_first_failure_is_found_though_the_clocks_differ_by_an_hour(crew):

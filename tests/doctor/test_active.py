@@ -12,18 +12,18 @@ from pathlib import Path
 
 import psutil
 import pytest
-from doctor.described import A6000, judge, only
 from hypothesis import given
 from hypothesis import strategies as st
 
 from stallwart.doctor.active import rounds, run_trials
-from stallwart.doctor.children import Result, Task, run_together
+from stallwart.doctor.children import CheckResult, CheckTask, run_together
 from stallwart.errors import UserError
 from stallwart.evidence.machine import Gpu, GpuUser, NcclFile, blank_machine
 from stallwart.terminal.console import make_console
-from stallwart.terminal.pairs import show_pairs
+from stallwart.terminal.doctor import show_pairs
+from tests.doctor.described import A6000, judge, only
 
-HANG = Result(outcome="hung", detail="no end within 30 s")
+HANG = CheckResult(outcome="hung", detail="no end within 30 s")
 
 
 def server(count=4):
@@ -38,9 +38,9 @@ def try_out(machine, fault=lambda task: None, visible=None, chosen=None, force=F
 
     def answer(task):
         if task.kind == "devices":
-            return Result(outcome="ok", uuids=[f"card{index}" for index in visible or range(len(machine.gpus))])
+            return CheckResult(outcome="ok", uuids=[f"card{index}" for index in visible or range(len(machine.gpus))])
         tasks.append(task)
-        return fault(task) or Result(outcome="ok", gigabytes_per_second=5 if without_p2p(task) else 20)
+        return fault(task) or CheckResult(outcome="ok", gigabytes_per_second=5 if without_p2p(task) else 20)
 
     machine.trials = run_trials(
         machine, lambda batch: list(map(answer, batch)), chosen=chosen, force=force, announce=len
@@ -137,20 +137,20 @@ def test_a_failure_that_any_retry_escapes_is_not_called_cured():
 
 
 def test_a_gpu_that_computes_wrongly_is_kept_out_of_the_pairs():
-    findings, tasks = try_out(server(3), lambda task: Result(outcome="wrong") if 2 in task.ordinals else None)
+    findings, tasks = try_out(server(3), lambda task: CheckResult(outcome="wrong") if 2 in task.ordinals else None)
     assert {check: finding.cause for check, finding in failures(findings).items()} == {"active.compute": "hardware.gpu"}
     assert sum(2 in task.ordinals for task in tasks) == 1
 
 
 def test_a_build_without_kernels_is_not_taken_for_bad_hardware():
-    error = Result(
+    error = CheckResult(
         outcome="error", detail="RuntimeError: CUDA error: no kernel image is available for execution on the device"
     )
     assert failures(try_out(server(1), lambda _: error)[0])["active.compute"].cause == "install.arch_unsupported"
 
 
 def test_nothing_more_runs_beside_a_test_that_cannot_be_killed():
-    stuck = Result(outcome="hung", detail="no end", unkillable=True)
+    stuck = CheckResult(outcome="hung", detail="no end", unkillable=True)
     _, tasks = try_out(server(2), lambda task: stuck if task.kind == "peer_copy" else None)
     assert [task.kind for task in tasks] == ["compute", "compute", "peer_copy"]
 
@@ -210,14 +210,14 @@ def test_lost_data_is_caught_and_cured_with_real_pytorch(stallwart, fake_cuda, t
 
 def test_a_real_hang_ends_at_the_deadline_and_leaves_no_process(fake_cuda):
     fake_cuda("hang")
-    (result,) = run_together([Task(kind="all_reduce", ordinals=[0, 1])], sys.executable, 0.5)
+    (result,) = run_together([CheckTask(kind="all_reduce", ordinals=[0, 1])], sys.executable, 0.5)
     assert (result.outcome, workers_of(psutil.Process())) == ("hung", [])
 
 
 def test_a_worker_that_crashes_is_an_error(tmp_path):
     (python := tmp_path / "python").write_text("#!/bin/sh\necho last words\nkill -SEGV $$\n")
     python.chmod(0o755)
-    (result,) = run_together([Task(kind="compute", ordinals=[0])], str(python), 60)
+    (result,) = run_together([CheckTask(kind="compute", ordinals=[0])], str(python), 60)
     assert (result.outcome, result.detail) == ("error", "Killed by signal 11 (Segmentation fault): last words")
 
 

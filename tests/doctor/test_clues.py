@@ -1,23 +1,14 @@
 """What a machine's findings add to the diagnosis of a failure, and which of them a job is told at its start."""
 
 import pytest
-from doctor.described import A6000, BOTH_OFF, RTX_3090, cpuinfo, examine, lay_out
 
-from stallwart.diagnose.assessment import (
-    CPU_ONLY,
-    DECISIVE,
-    FIRST_COLLECTIVE,
-    GPU_IDLE,
-    MULTI_GPU,
-    STRONG,
-    Assessment,
-    Clue,
-)
+from stallwart.assessment import CPU_ONLY, DECISIVE, FIRST_COLLECTIVE, GPU_IDLE, MULTI_GPU, STRONG, Assessment, Clue
 from stallwart.diagnose.knowledge import built_in_knowledge
 from stallwart.diagnose.machine import assess_machine, findings_for_job
 from stallwart.evidence.machine import Gpu, GpuUser, blank_machine
 from stallwart.machine.reports import read_reports
 from stallwart.machine.snapshot import take_snapshot
+from tests.doctor.described import A6000, BOTH_OFF, RTX_3090, cpuinfo, examine, lay_out
 
 BAD_DRIVER = {"gpus": [RTX_3090] * 2, "driver": "545.23.08"}
 BAD_CPU = {"cpu": cpuinfo("Intel(R) Core(TM) i9-14900K", 183, "0x11d")}

@@ -4,10 +4,10 @@ import sys
 
 import msgspec
 import pytest
-from doctor.described import BOTH_OFF, RTX_3090, lay_out
 
 from stallwart.evidence.machine import Machine
 from stallwart.machine.interpreter import job_python
+from tests.doctor.described import BOTH_OFF, RTX_3090, lay_out
 
 
 def test_a_root_is_judged_without_the_live_machine(stallwart, tmp_path, fake_nvml, monkeypatch):
@@ -53,15 +53,15 @@ def test_explain_accepts_a_saved_snapshot(stallwart, tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("--root /absent", "/absent is not a folder"),
+        ("--root /absent", "/absent is not a directory"),
         ("--root / --active", "cannot go with --active"),
         ("--python absent-python", "no such program"),
         ("--python true", "not a working Python"),
         ("--gpus 0", "need --active"),
         ("--active --gpus first", "numbers such as 0,1"),
         ("--timeout nan", "more than 0"),
-        ("--save /absent/machine.json", "there is no folder /absent"),
-        ("--save .", "it is a folder"),
+        ("--save /absent/machine.json", "there is no directory /absent"),
+        ("--save .", "it is a directory"),
         ("--expect 3", "need --nodes"),
         ("machine.json", "go together"),
         ("--save -", "takes a file's name"),

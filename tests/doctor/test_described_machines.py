@@ -4,7 +4,10 @@ import os
 import time
 
 import pytest
-from doctor.described import (
+
+from stallwart.diagnose.machine.relevance import RELEVANCE
+from stallwart.machine.snapshot import take_snapshot
+from tests.doctor.described import (
     A100,
     A6000,
     BOTH_OFF,
@@ -22,9 +25,6 @@ from doctor.described import (
     only,
     torch_files,
 )
-
-from stallwart.diagnose.machine.bearing import BEARINGS
-from stallwart.machine.snapshot import take_snapshot
 
 P2P, NCCL, WSL, HOST = "platform.p2p", "config.nccl", "platform.wsl", "hardware.host"
 LINK, MISMATCH, CONFLICT = "hardware.gpu_lost", "install.driver_mismatch", "install.library_conflict"
@@ -249,7 +249,7 @@ def test_only_the_fault_is_reported(name, tmp_path):
         if finding.status in ("warn", "fail"):
             assert finding.evidence
             assert finding.remedy
-            assert finding.check in BEARINGS
+            assert finding.check in RELEVANCE
 
 
 def test_acs_that_the_kernel_withholds_is_unknown_not_off(tmp_path):

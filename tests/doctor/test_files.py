@@ -2,7 +2,6 @@ import os
 
 import msgspec
 import pytest
-from doctor.described import BOTH_OFF, causes, examine, judge, lay_out
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -10,6 +9,7 @@ from stallwart.evidence.machine import blank_machine
 from stallwart.machine.files import MOST_BYTES, Files
 from stallwart.machine.pci import acs_control, is_root_port
 from stallwart.machine.snapshot import _collect, take_snapshot
+from tests.doctor.described import BOTH_OFF, causes, examine, judge, lay_out
 
 
 @pytest.mark.parametrize("target", ["{outside}/nccl.conf", "../../outside/nccl.conf", "nccl.conf"])

@@ -7,24 +7,23 @@ from pathlib import Path
 
 import msgspec
 import pytest
-from doctor.described import A100, lay_out, only, torch_files
 from hypothesis import given
 from hypothesis import strategies as st
 from rich.console import Console
 
 from stallwart.diagnose.fleet import fleet_status, judge_fleet
 from stallwart.diagnose.fleet.all_reduces import check_all_reduces
-from stallwart.diagnose.fleet.plan import choose_backend, most_rounds, pairs_for
+from stallwart.diagnose.fleet.links import choose_backend, most_rounds, pairs_for
 from stallwart.diagnose.knowledge import built_in_knowledge
 from stallwart.doctor.nodes.saved import read_saved
-from stallwart.doctor.nodes.survey import describe_node
+from stallwart.doctor.nodes.session import describe_node
 from stallwart.errors import UserError
-from stallwart.evidence.fleet import Node, PairTest, Readiness, fleet_of
+from stallwart.evidence.fleet import FleetNode, PairTest, Readiness, fleet_of
 from stallwart.evidence.machine import blank_machine
 from stallwart.machine.snapshot import take_snapshot
-from stallwart.scheduler.slurm import expand_hosts
-from stallwart.terminal.fleet import show_fleet
-from stallwart.terminal.hosts import host_list
+from stallwart.terminal.doctor import show_fleet
+from stallwart.util.hostlist import expand_hosts, host_list
+from tests.doctor.described import A100, lay_out, only, torch_files
 
 STORED = Path(__file__).parents[1] / "stored" / "fleet-1.json"
 PORT = "sys/class/infiniband/mlx5_1/ports/1"
@@ -100,7 +99,7 @@ def test_without_a_majority_nobody_is_the_odd_one(described):
 
 
 def test_what_could_not_be_read_is_unknown_and_no_difference(described):
-    blind = Node(host="n3", machine=blank_machine("live"))
+    blind = FleetNode(host="n3", machine=blank_machine("live"))
     blind.machine.unfinished = dict.fromkeys(["the GPUs", "Python"], "no answer")
     findings = judge(described("n1"), described("n2"), blind)
     assert differences(findings) == []
@@ -128,7 +127,7 @@ def test_a_host_list_reads_back(hosts):
 def simulate(count, link, rounds=7):
     """`link` gives two nodes' numbers a rate, or an outcome."""
     ready = Readiness(torch=True, gpus=8)
-    fleet = fleet_of([Node(host=f"n{n}", machine=blank_machine("live"), readiness=ready) for n in range(count)])
+    fleet = fleet_of([FleetNode(host=f"n{n}", machine=blank_machine("live"), readiness=ready) for n in range(count)])
     fleet.backend = choose_backend(fleet.nodes)
     for number in range(most_rounds(fleet, rounds)):
         pairs = pairs_for(number, fleet, rounds)
@@ -208,7 +207,7 @@ def test_a_large_job_takes_few_rounds_and_says_what_was_left():
 
 def test_nodes_that_cannot_be_tested_never_pass():
     nodes = [
-        Node(host=f"n{n}", machine=blank_machine("live"), readiness=Readiness(torch=False, reason="no torch"))
+        FleetNode(host=f"n{n}", machine=blank_machine("live"), readiness=Readiness(torch=False, reason="no torch"))
         for n in range(2)
     ]
     fleet = fleet_of(nodes)

@@ -5,8 +5,9 @@ import shutil
 import sys
 
 import pytest
-from doctor.described import BOTH_OFF, GTX_1080, RTX_3090, lay_out
-from supervised import build_library
+
+from tests.doctor.described import BOTH_OFF, GTX_1080, RTX_3090, lay_out
+from tests.support.supervised import build_library
 
 pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler for the stand-in driver")
 

@@ -1,11 +1,11 @@
 import os
 
 import pytest
-from doctor.described import A100, causes, examine, judge, only
 
 from stallwart.diagnose.knowledge import built_in_knowledge
 from stallwart.evidence.machine import blank_machine
-from stallwart.machine import kernel_messages
+from stallwart.machine import kernel_log
+from tests.doctor.described import A100, causes, examine, judge, only
 
 BOOT = "Linux version 6.8.0-51-generic (buildd@lcy02) #52-Ubuntu SMP"
 OOM = "Out of memory: Killed process 811 (python3) total-vm:91000kB, anon-rss:64000kB"
@@ -157,8 +157,8 @@ case "$*" in *--boot=-1) printf '1736071200.5 box kernel: %s\\n' '{xid(79)}' '{O
 """)
     (tmp_path / "journalctl").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
-    monkeypatch.setattr(kernel_messages, "read_kernel_log", lambda: log(BOOT))
-    kernel_messages.read_live_log(machine := blank_machine("live"), built_in_knowledge())
+    monkeypatch.setattr(kernel_log, "read_kernel_log", lambda: log(BOOT))
+    kernel_log.read_live_log(machine := blank_machine("live"), built_in_knowledge())
     findings = judge(machine)
     assert causes(findings) == {"hardware.gpu_lost"}
     assert "before the last boot" in only(findings, "kernel_log.gpu").why

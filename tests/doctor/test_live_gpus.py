@@ -5,13 +5,13 @@ import sys
 
 import psutil
 import pytest
-from doctor.described import A100, RTX_3090, RTX_4090, causes, judge, lay_out, only
 
 from stallwart.diagnose.machine import busy_reason
 from stallwart.evidence.machine import Gpu, GpuPair, GpuUser, blank_machine
 from stallwart.machine.files import Files
 from stallwart.machine.gpus import is_orphaned_worker, read_live_gpus
 from stallwart.machine.snapshot import take_snapshot
+from tests.doctor.described import A100, RTX_3090, RTX_4090, causes, judge, lay_out, only
 
 HEALTHY = {
     "GetName": A100,

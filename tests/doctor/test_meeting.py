@@ -1,4 +1,4 @@
-"""How the tasks of `doctor --nodes` meet. Each is a thread here, on a real folder."""
+"""How the tasks of `doctor --nodes` meet. Each is a thread here, on a real directory."""
 
 import os
 import threading
@@ -6,11 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from stallwart import shared_files
-from stallwart.doctor.nodes import chair, meeting, session
-from stallwart.doctor.nodes.seat import Agenda, Seat, take_seat
+from stallwart.doctor.nodes import coordinator, rendezvous, session
+from stallwart.doctor.nodes.placement import CheckOptions, TaskPlacement, place_task
 from stallwart.errors import UserError
 from stallwart.evidence.machine import blank_machine
+from stallwart.util import files
 
 SRUN = {
     "SLURM_JOB_ID": "7",
@@ -33,7 +33,7 @@ def meet(monkeypatch):
         reports = []
 
         def task(seat):
-            agenda = Agenda(wait=wait, **options)
+            agenda = CheckOptions(wait=wait, **options)
             return session.check_nodes(seat, agenda, None, None, lambda fleet: reports.append(fleet) or 7)
 
         with ThreadPoolExecutor(len(seats)) as pool:
@@ -43,12 +43,15 @@ def meet(monkeypatch):
 
 
 def by_hand(folder, count, expected=None):
-    return [Seat(host=f"n{n}", folder=folder, nodes=expected or count) for n in range(count)]
+    return [TaskPlacement(host=f"n{n}", folder=folder, nodes=expected or count) for n in range(count)]
 
 
 def launched(folder, count):
     hosts = tuple(f"n{n}" for n in range(count))
-    return [Seat(host=hosts[n], folder=folder, task=n, tasks=count, hosts=hosts, own_folder=True) for n in range(count)]
+    return [
+        TaskPlacement(host=hosts[n], folder=folder, task=n, tasks=count, hosts=hosts, own_folder=True)
+        for n in range(count)
+    ]
 
 
 def hosts(fleet):
@@ -64,11 +67,11 @@ def test_runs_in_one_folder_know_nothing_of_each_other_and_leave_little(meet, tm
 
 @pytest.mark.parametrize("minutes", [b'{"chair": "gone", "beat": 9, "step": 3}', b"", b"\xff"])
 def test_a_dead_chair_or_what_a_killed_run_left_is_passed_over(meet, tmp_path, monkeypatch, minutes):
-    monkeypatch.setattr(meeting, "_LEAST_PATIENCE", 1.5)
-    monkeypatch.setattr(chair, "_BEAT", 0.1)
-    shared_files.replace(tmp_path / "5.json", minutes)
+    monkeypatch.setattr(rendezvous, "_LEAST_PATIENCE", 1.5)
+    monkeypatch.setattr(coordinator, "_BEAT", 0.1)
+    files.replace(tmp_path / "5.json", minutes)
     ghost = b'{"task": null, "node": {"host": "ghost", "machine": {"schema": 1, "kind": "", "origin": "live"}}}'
-    shared_files.replace(tmp_path / "5" / "members" / "0123", ghost)
+    files.replace(tmp_path / "5" / "members" / "0123", ghost)
     (report,), _ = meet(by_hand(tmp_path, 2), wait=4)
     assert hosts(report) == ["n0", "n1"]
 
@@ -88,7 +91,7 @@ def test_a_folder_that_is_not_shared_gives_one_report(meet, tmp_path, capsys):
 
 
 def test_a_stalled_folder_is_given_up(meet, tmp_path, monkeypatch):
-    monkeypatch.setattr(shared_files, "names_in", lambda _: over.wait())
+    monkeypatch.setattr(files, "names_in", lambda _: over.wait())
     over = threading.Event()
     try:
         (report,), statuses = meet(launched(tmp_path, 2), wait=0.2)
@@ -108,9 +111,9 @@ def test_a_node_that_stops_answering_is_lost_and_the_rest_go_on(meet, tmp_path, 
         if self.seat.host != "n1":
             real(self, step, token)
 
-    real = meeting.Attendee._obey
-    monkeypatch.setattr(meeting.Attendee, "_obey", obey)
-    monkeypatch.setattr(chair, "START_DEADLINE", 0)
+    real = rendezvous.Participant._obey
+    monkeypatch.setattr(rendezvous.Participant, "_obey", obey)
+    monkeypatch.setattr(coordinator, "START_DEADLINE", 0)
     (report,), _ = meet(by_hand(tmp_path, 3), wait=3, timeout=0, active=True)
     assert [node.lost for node in report.nodes] == [False, True, False]
     assert "absent-python" in report.nodes[0].readiness.reason
@@ -120,19 +123,17 @@ def test_the_files_that_are_touched_grow_as_the_nodes_do(meet, tmp_path, monkeyp
     """Polls of the minutes are left out: each task makes them at its own pace, whatever the number of nodes."""
     touched = []
     for name in ("read", "replace"):
-        real = getattr(shared_files, name)
-        monkeypatch.setattr(
-            shared_files, name, lambda path, *rest, real=real: touched.append(path) or real(path, *rest)
-        )
+        real = getattr(files, name)
+        monkeypatch.setattr(files, name, lambda path, *rest, real=real: touched.append(path) or real(path, *rest))
     meet(by_hand(tmp_path, 40))
     assert len([path for path in touched if path.suffix != ".json"]) == 2 * 40
 
 
 def test_srun_gives_the_seat(tmp_path, state_home):
-    seat = take_seat(SRUN, None, None)
+    seat = place_task(SRUN, None, None)
     assert (seat.host, seat.hosts, seat.task, seat.tasks, seat.speaks_for_host) == ("n2", ("n1", "n2"), 3, 4, False)
     assert seat.folder.is_relative_to(state_home)
-    folders = {take_seat(SRUN | change, tmp_path, None).folder for change in ({}, {"SLURM_STEP_ID": "1"})}
+    folders = {place_task(SRUN | change, tmp_path, None).folder for change in ({}, {"SLURM_STEP_ID": "1"})}
     assert (len(folders), {folder.parents[1] for folder in folders}) == (2, {tmp_path})
 
 
@@ -148,4 +149,4 @@ def test_srun_gives_the_seat(tmp_path, state_home):
 )
 def test_a_task_that_cannot_find_the_others_is_told_why(tmp_path, environment, folder, expect, message):
     with pytest.raises(UserError, match=message):
-        take_seat(environment, tmp_path if folder else None, expect)
+        place_task(environment, tmp_path if folder else None, expect)

@@ -2,15 +2,14 @@ import ctypes
 
 import msgspec
 import pytest
-from doctor.described import BOTH_OFF, causes, examine, judge, lay_out, only, torch_files
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stallwart.diagnose.machine.nccl_network import matching
-from stallwart.diagnose.machine.nccl_settings import integer, resolve
+from stallwart.diagnose.machine.nccl_settings import integer, matching, resolve
 from stallwart.evidence.machine import Interface, NcclFile, PythonInstall, blank_machine
 from stallwart.machine.nccl_files import nccl_lines
 from stallwart.machine.snapshot import take_snapshot
+from tests.doctor.described import BOTH_OFF, causes, examine, judge, lay_out, only, torch_files
 
 
 @given(st.text(' \t+-0189xXaf"#', max_size=10))

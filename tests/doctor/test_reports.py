@@ -2,13 +2,13 @@
 
 import msgspec
 import pytest
-from doctor.described import BOTH_OFF, causes, judge
 from hypothesis import given
 from hypothesis import strategies as st
 
 from stallwart.errors import UserError
 from stallwart.evidence.machine import Machine, blank_machine
 from stallwart.machine.reports import read_reports
+from tests.doctor.described import BOTH_OFF, causes, judge
 
 TABLE = """\
 | NVIDIA-SMI 580.178.04             Driver Version: 580.178.04     CUDA Version: 13.0     |

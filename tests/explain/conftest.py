@@ -4,7 +4,7 @@ import pytest
 
 from stallwart.diagnose.engine import diagnose
 from stallwart.diagnose.knowledge import built_in_knowledge
-from stallwart.logs.collect import collect
+from stallwart.inputs import collect
 
 
 @pytest.fixture(scope="session")

@@ -4,12 +4,12 @@ import pickle
 from pathlib import Path
 
 import pytest
-from explain.texts import verdict
 from hypothesis import given
 from hypothesis import strategies as st
 
 from stallwart.errors import UserError
-from stallwart.logs.pickles import NotPlainData, load_plain
+from stallwart.logs.documents import NotPlainData, load_plain
+from tests.explain.texts import verdict
 
 PLAIN = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(),

@@ -9,10 +9,10 @@ import sys
 
 import pytest
 import zstandard
-from explain.texts import OUT_OF_MEMORY, steps, traceback, verdict
 
 from stallwart.errors import UserError
 from stallwart.logs import decoding
+from tests.explain.texts import OUT_OF_MEMORY, steps, traceback, verdict
 
 LOG = steps(0, 5) + traceback(OUT_OF_MEMORY)
 PLACE = "/srv/train.py:40 in train"
@@ -177,7 +177,7 @@ def test_an_input_that_cannot_be_used_is_named(explain, content, complaint):
 @pytest.mark.parametrize("name", ["slurm-1.out", "my logs/run 1.log", "logs", "Killed.log"])
 def test_a_missing_file_is_not_taken_for_a_question(stallwart, tmp_path, name):
     result = stallwart("explain", name, cwd=tmp_path)
-    assert (result.returncode, result.stderr) == (2, f"stallwart: {name}: no such file or folder\n")
+    assert (result.returncode, result.stderr) == (2, f"stallwart: {name}: no such file or directory\n")
 
 
 @pytest.mark.parametrize(

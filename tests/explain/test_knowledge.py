@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stallwart.diagnose.assessment import STRONG, Clue
+from stallwart.assessment import STRONG, Clue
 from stallwart.diagnose.engine import diagnose
 from stallwart.diagnose.knowledge import DERIVED_FACTS, built_in_knowledge, find_problem, load_knowledge, page
 from stallwart.diagnose.knowledge.patterns import PatternError, spell_out

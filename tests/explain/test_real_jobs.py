@@ -8,7 +8,8 @@ import sys
 from pathlib import Path
 
 import pytest
-from explain.texts import verdict
+
+from tests.explain.texts import verdict
 
 JOB = str(Path(__file__).with_name("failing_job.py"))
 ENVIRONMENT = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "TORCH_FR_BUFFER_SIZE": "100"}

@@ -1,12 +1,21 @@
 import msgspec
 import pytest
-from explain.texts import CLOSED, ILLEGAL_ACCESS, OUT_OF_MEMORY, launcher_exit, steps, traceback, verdict, watchdog
 
-from stallwart.diagnose.assessment import Assessment
+from stallwart.assessment import Assessment
 from stallwart.diagnose.engine import diagnose
 from stallwart.diagnose.logs import assess_logs
 from stallwart.evidence.bundle import Evidence
 from stallwart.logs.scan import scan_bytes
+from tests.explain.texts import (
+    CLOSED,
+    ILLEGAL_ACCESS,
+    OUT_OF_MEMORY,
+    launcher_exit,
+    steps,
+    traceback,
+    verdict,
+    watchdog,
+)
 
 XID_79 = "[Mon Jul  4 11:59:00 2025] NVRM: Xid (PCI:0000:3b:00): 79, pid=4101, GPU has fallen off the bus.\n"
 NOTHING = ("none", None, None)

@@ -1,7 +1,8 @@
 """Kinds of log from public reports, where the last or the loudest error is not the answer."""
 
 import pytest
-from explain.texts import CLOSED, OUT_OF_MEMORY, launcher_exit, steps, traceback, verdict
+
+from tests.explain.texts import CLOSED, OUT_OF_MEMORY, launcher_exit, steps, traceback, verdict
 
 BUSY_GPU = "| 30%   45C    P2    92W / 300W |  2100MiB / 49140MiB |    100%      Default |\n"
 SYMBOL = "libextra.so: undefined symbol: fused_step"

@@ -2,15 +2,15 @@ import itertools
 
 import msgspec
 import pytest
-from explain.texts import CLOSED, OUT_OF_MEMORY, launcher_exit, steps, traceback, verdict, watchdog
 from hypothesis import given
 from hypothesis import strategies as st
 
 from stallwart.diagnose.engine import diagnose
 from stallwart.diagnose.knowledge import built_in_knowledge
 from stallwart.evidence.bundle import Evidence
-from stallwart.logs import finder
+from stallwart.logs import scan
 from stallwart.logs.scan import rank_in_name, scan_bytes, scan_chunks
+from tests.explain.texts import CLOSED, OUT_OF_MEMORY, launcher_exit, steps, traceback, verdict, watchdog
 
 KNOWLEDGE = built_in_knowledge()
 LOG = (steps(0, 400) + traceback(OUT_OF_MEMORY, "[rank1]: ") + watchdog(0, 7) + launcher_exit(1, 1)).encode()
@@ -28,8 +28,8 @@ def test_where_the_chunks_end_makes_no_difference(cuts):
 def test_both_engines_find_the_same(words):
     pytest.importorskip("hyperscan")
     data = "".join(words).encode()
-    plain, compiled = (finder.Finder(["cuda error:", "out of memory"], ["Error"]) for _ in range(2))
-    compiled.find(bytes(finder.WORTH_COMPILING))
+    plain, compiled = (scan.Finder(["cuda error:", "out of memory"], ["Error"]) for _ in range(2))
+    compiled.find(bytes(scan.WORTH_COMPILING))
     assert compiled.is_compiled
     assert not plain.is_compiled
     assert sorted(plain.find(data)) == sorted(compiled.find(data))

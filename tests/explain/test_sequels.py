@@ -2,9 +2,9 @@
 
 import msgspec
 import pytest
-from explain.texts import OUT_OF_MEMORY, steps, traceback, verdict, watchdog
 
 from stallwart.evidence.machine import Gpu, blank_machine
+from tests.explain.texts import OUT_OF_MEMORY, steps, traceback, verdict, watchdog
 
 NOTHING = ("none", None, None)
 UCX = "[ampere:1188443:0] ib_log.c:246  UCX  ERROR mlx5_0: ibv_create_cq() failed: Cannot allocate memory.\n"

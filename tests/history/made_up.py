@@ -10,7 +10,7 @@ from stallwart.diagnose.knowledge import built_in_knowledge
 from stallwart.diagnose.logs import assess_logs
 from stallwart.diagnose.weigh import weigh
 from stallwart.diagnosis import Culprit, Diagnosis
-from stallwart.evidence.history import Change, Failure, PastRun
+from stallwart.evidence.history import HostChange, PastFailure, PastRun
 from stallwart.history.recall import recall
 from stallwart.history.records import RunRecord
 from stallwart.logs.scan import scan_bytes
@@ -39,7 +39,7 @@ def record(day, program="train.py", *, hours=1.0, fingerprint=None, host="pc", f
     )
     if failure is not None:
         usual = {"symptom": "cuda_fault", "cause": "hardware.gpu", "confidence": "possible", "host": host}
-        made.failures = [Failure(time=made.ended_at, seconds=made.seconds, **usual | failure)]
+        made.failures = [PastFailure(time=made.ended_at, seconds=made.seconds, **usual | failure)]
     return made
 
 
@@ -67,9 +67,9 @@ def false_cures(trials, failures, *, idle_changes=0.0, seed=0):
         runs, changes = [], []
         while sum(len(run.failures) for run in runs) < failures:
             if generator.random() < idle_changes:
-                changes.append(Change(time=len(runs) - 0.5, note="an upgrade"))
+                changes.append(HostChange(time=len(runs) - 0.5, note="an upgrade"))
             runs.append(_run(generator, len(runs), 5))
-        changes.append(Change(time=len(runs) - 0.5, note="the supposed cure"))
+        changes.append(HostChange(time=len(runs) - 0.5, note="the supposed cure"))
         runs.append(_run(generator, len(runs), trend_of("pc", "crash", runs, changes).needed * 1.000001))
         cures += trend_of("pc", "crash", runs, changes).needed == 0
     return cures / trials
@@ -80,7 +80,10 @@ def _run(generator, number, hours):
     run = PastRun(name="", job=str(number), host="pc", program="a", began_at=number, outcome="worked")
     run.seconds = min(hours, lasts) * HOUR
     if lasts < hours:
-        run.outcome, run.failures = "failed", [Failure(time=number, symptom="cuda_fault", host="pc", steps=1 + number)]
+        run.outcome, run.failures = (
+            "failed",
+            [PastFailure(time=number, symptom="cuda_fault", host="pc", steps=1 + number)],
+        )
     return run
 
 
@@ -91,14 +94,14 @@ def false_cures_at_start(trials, probability, *, seed=0):
     def start(number):
         run = PastRun(name="", job=str(number), host="pc", program="a", began_at=number, outcome="worked")
         if generator.random() < probability:
-            run.outcome, run.failures = "failed", [Failure(time=number, symptom="hang", host="pc")]
+            run.outcome, run.failures = "failed", [PastFailure(time=number, symptom="hang", host="pc")]
         return run
 
     for _ in range(trials):
         runs = []
         while sum(len(run.failures) for run in runs) < 3:
             runs.append(start(len(runs)))
-        changes = [Change(time=len(runs) - 0.5, note="the supposed cure")]
+        changes = [HostChange(time=len(runs) - 0.5, note="the supposed cure")]
         runs += [start(len(runs) + more) for more in range(int(trend_of("pc", "hang", runs, changes).needed))]
         cures += trend_of("pc", "hang", runs, changes).needed == 0
     return cures / trials

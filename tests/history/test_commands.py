@@ -8,17 +8,17 @@ from pathlib import Path
 
 import msgspec
 import pytest
-from history.made_up import record
 from rich.console import Console
-from supervised import wait_until
 
 from stallwart.diagnose.knowledge import built_in_knowledge
 from stallwart.evidence.bundle import Evidence
 from stallwart.evidence.machine import Gpu, NcclFile, PythonInstall, blank_machine
 from stallwart.history import store
-from stallwart.history.overview import overview
-from stallwart.stress.outcome import conclude
+from stallwart.history.recall import overview
+from stallwart.stress.display import conclude
 from stallwart.terminal.history import show_overview
+from tests.history.made_up import record
+from tests.support.supervised import wait_until
 
 STORED = Path(__file__).parents[1] / "stored"
 
@@ -128,7 +128,7 @@ def test_a_job_of_many_hosts_is_one_row_and_fits_a_narrow_terminal():
     failure = {"host": "node2", "steps": 5}
     records = [record(0, host=f"node{n}", failure=failure, shared_folder="/job", number=n) for n in (1, 2, 3)]
     console = Console(file=io.StringIO(), width=50)
-    show_overview(console, overview(store.Reading(records), last=1, host=None))
+    show_overview(console, overview(store.StoredRuns(records), last=1, host=None))
     text = console.file.getvalue()
     assert (text.count("python train.py"), "node2 +2" in text, text.count("Crashes of")) == (1, True, 1)
     assert max(map(len, text.splitlines())) <= 50

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from stallwart.evidence.gpu import GpuIdentity
 from stallwart.history.drafts import Draft
-from stallwart.history.surroundings import Sighting
+from stallwart.history.environment import ObservedEnvironment
 
 
 def begun(command, directory="/project", **environment):
@@ -21,7 +21,7 @@ def begun(command, directory="/project", **environment):
 
 def fingerprint(command, directory, sighting=None, **environment):
     draft = Draft(list(map(str, command)), str(directory), environment)
-    return draft.finish(draft.begin("id", "run", 0), sighting or Sighting()).fingerprint
+    return draft.finish(draft.begin("id", "run", 0), sighting or ObservedEnvironment()).fingerprint
 
 
 @pytest.mark.parametrize(
@@ -90,14 +90,16 @@ def test_the_jobs_own_python_is_read_without_running_it(tmp_path, machine):
     assert {name: value for name, value in found.items() if name not in ("seen", "container")} == expected
     assert not (tmp_path / "ran").exists()
 
-    behind_a_script = Sighting(python=(0, "env/bin/python"))
+    behind_a_script = ObservedEnvironment(python=(0, "env/bin/python"))
     assert fingerprint(["bash", "job.sh"], tmp_path, behind_a_script)["torch"] == "2.5.1+cu124"
 
 
 def test_under_wsl_the_driver_comes_from_nvml(tmp_path, machine, fake_nvml):
     machine(kernel="5.10.16.3-microsoft-standard-WSL2")
     fake_nvml(nvmlSystemGetDriverVersion="510.06")
-    found = fingerprint(["true"], tmp_path, Sighting(gpus=[GpuIdentity(index=0, name="RTX 3070", uuid="GPU-1")]))
+    found = fingerprint(
+        ["true"], tmp_path, ObservedEnvironment(gpus=[GpuIdentity(index=0, name="RTX 3070", uuid="GPU-1")])
+    )
     assert (found["driver"], found["gpus"], found["card.0"]) == ("510.06", "1 x RTX 3070", "GPU-1")
 
 

@@ -1,20 +1,20 @@
 """How sure it is that a change has fixed a failure."""
 
 import pytest
-from history.made_up import false_cures, false_cures_at_start, record
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stallwart.diagnose.history import chance
+from stallwart.diagnose.history import rates
 from stallwart.diagnose.history.wording import verdict
 from stallwart.history import store
-from stallwart.history.overview import overview
+from stallwart.history.recall import overview
+from tests.history.made_up import false_cures, false_cures_at_start, record
 
 OLD, NEW = {"bios": "0403"}, {"bios": "2801"}
 
 
 def trends(records):
-    return overview(store.Reading(records), last=20, host=None).trends
+    return overview(store.StoredRuns(records), last=20, host=None).trends
 
 
 def crashes(programs="abab", hours=10, **fields):
@@ -36,18 +36,18 @@ def test_nor_more_often_for_a_hang_at_the_start(probability):
 
 
 def test_the_tests_agree_with_figures_worked_out_by_hand():
-    assert chance.so_few_in_time(2, 10, 0, 30) == pytest.approx(1 / 16)
-    assert chance.so_few_in_time(3, 10, 1, 10) == pytest.approx(5 / 16)
-    assert chance.so_few_in_starts(3, 4, 1, 4) == pytest.approx(17 / 70)  # Fisher's tea cups
-    assert (chance.clean_starts_needed(1, 1), chance.clean_starts_needed(3, 3)) == (19, 3)
+    assert rates.so_few_in_time(2, 10, 0, 30) == pytest.approx(1 / 16)
+    assert rates.so_few_in_time(3, 10, 1, 10) == pytest.approx(5 / 16)
+    assert rates.so_few_in_starts(3, 4, 1, 4) == pytest.approx(17 / 70)  # Fisher's tea cups
+    assert (rates.clean_starts_needed(1, 1), rates.clean_starts_needed(3, 3)) == (19, 3)
 
 
 @given(st.integers(1, 300), st.integers(0, 300), st.floats(1e-3, 1e4))
 def test_what_is_needed_is_just_enough(failures, clean_starts, hours):
-    assert chance.so_few_in_time(failures, hours, 0, chance.clean_hours_needed(failures, hours)) == pytest.approx(0.05)
+    assert rates.so_few_in_time(failures, hours, 0, rates.clean_hours_needed(failures, hours)) == pytest.approx(0.05)
     starts = failures + clean_starts
-    needed = chance.clean_starts_needed(failures, starts)
-    enough, less = (chance.so_few_in_starts(failures, starts, 0, each) for each in (needed, needed - 1))
+    needed = rates.clean_starts_needed(failures, starts)
+    enough, less = (rates.so_few_in_starts(failures, starts, 0, each) for each in (needed, needed - 1))
     assert enough < 0.05 + 1e-9 < less + 1e-12
 
 

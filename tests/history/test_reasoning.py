@@ -3,14 +3,14 @@
 import random
 
 import pytest
-from history.made_up import diagnosed, record
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stallwart.diagnose.assessment import CPU_ONLY
+from stallwart.assessment import CPU_ONLY
 from stallwart.diagnose.history.events import at_different_steps, at_same_step
 from stallwart.diagnose.history.wording import Calendar
-from stallwart.evidence.history import Failure
+from stallwart.evidence.history import PastFailure
+from tests.history.made_up import diagnosed, record
 
 FOUR = ["GPU-a", "GPU-b", "GPU-c", "GPU-d"]
 TIME_OUT = "[Rank 0] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=1, OpType=BROADCAST) ran for 600 ms"
@@ -233,12 +233,12 @@ def test_a_change_is_not_blamed_for_what_also_happened_before_it():
     ],
 )
 def test_the_same_step(one, other, same):
-    assert at_same_step(*(Failure(time=0, symptom="hang", **each) for each in (one, other))) == same
+    assert at_same_step(*(PastFailure(time=0, symptom="hang", **each) for each in (one, other))) == same
 
 
 small = st.integers(0, 6)
 failures = st.builds(
-    Failure,
+    PastFailure,
     time=st.just(0),
     symptom=st.just("hang"),
     steps=st.none() | small,

@@ -15,13 +15,13 @@ from pathlib import Path
 
 import msgspec
 import pytest
-from history.made_up import record
 
 from stallwart.errors import UserError
 from stallwart.evidence.bundle import Evidence
 from stallwart.history import database, store
-from stallwart.history.scrubbing import scrubbed_output
+from stallwart.history.drafts import scrubbed_output
 from stallwart.privacy.secrets import Scrubber
+from tests.history.made_up import record
 
 STORED = Path(__file__).parents[1] / "stored"
 WRITER = """

@@ -7,9 +7,9 @@ import time
 from pathlib import Path
 
 import pytest
-from supervised import build_library, free_port, wait_until
 
 from stallwart.history import store
+from tests.support.supervised import build_library, free_port, wait_until
 
 DRIVER = "#include <unistd.h>\nint cuStreamSynchronize(void) { for (;;) usleep(100000); }"
 TRAINS = """

@@ -5,11 +5,11 @@ import sys
 
 import psutil
 import pytest
-from supervised import wait_until
 
-from stallwart.machine.helpers import end_helper, start_helper
-from stallwart.watch.gpus import Telemetry
-from stallwart.watch.survey import _answer
+from stallwart.collect.gpus import Telemetry
+from stallwart.collect.machine_check import _answer
+from stallwart.util.process import end_helper, start_helper
+from tests.support.supervised import wait_until
 
 
 def test_a_survey_that_is_under_way_ends_with_the_program(bench):

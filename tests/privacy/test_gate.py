@@ -16,12 +16,12 @@ import pytest
 from stallwart.bisect.journal import read_contents
 from stallwart.cluster import messages
 from stallwart.diagnosis import Incident, RunReport, Workaround
-from stallwart.evidence.nodes import Sight
+from stallwart.evidence.nodes import NodeSnapshot
 from stallwart.privacy import gate
 from stallwart.privacy.secrets import Scrubber
-from stallwart.storage import write_whole
 from stallwart.terminal.console import to_json
 from stallwart.terminal.stderr import say
+from stallwart.util.files import write_whole
 
 SECRETS = VARIABLE, ARGUMENT, PRINTED = [hashlib.sha1(name.encode()).hexdigest() for name in ("one", "two", "three")]
 JOB = """
@@ -149,12 +149,17 @@ def test_a_complaint_about_an_argument(call, stallwart):
 def test_what_nodes_tell_each_other():
     text, workaround = f"token={ARGUMENT}", Workaround(cause="a", change={"A_KEY": "b"}, cost="")
     incident = Incident(symptom="exception", headline=text, detected_at=0)
-    vote = messages.Vote(veto=text, hopeless=text, proposal=workaround)
+    vote = messages.RestartVote(veto=text, hopeless=text, proposal=workaround)
     status = messages.Status(progress_at=0, worked_at=0, hang_timeout=0, incident=incident, vote=vote)
-    summary = messages.Summary(schema=1, name="a", host="a", beat=1, interval=1, now=0, clock=0, status=status)
-    sent = [summary, messages.Verdict(host="a", incident=incident), messages.Decision(reason=text), Sight(excuse=text)]
+    summary = messages.NodeReport(schema=1, name="a", host="a", beat=1, interval=1, now=0, clock=0, status=status)
+    sent = [
+        summary,
+        messages.SharedDiagnosis(host="a", incident=incident),
+        messages.RestartDecision(reason=text),
+        NodeSnapshot(excuse=text),
+    ]
     assert leaks({type(each).__name__: messages.encode(each).decode() for each in sent}) == []
-    assert messages.decode(messages.encode(summary), messages.Summary).status.vote.proposal == workaround
+    assert messages.decode(messages.encode(summary), messages.NodeReport).status.vote.proposal == workaround
 
 
 def test_if_the_search_fails_the_text_is_withheld_and_the_rest_gets_out(monkeypatch, capsys):
@@ -167,7 +172,7 @@ def test_if_the_search_fails_the_text_is_withheld_and_the_rest_gets_out(monkeypa
 
 
 def test_nothing_of_the_search_is_loaded_before_the_job_starts():
-    script = "import sys, stallwart.cli.main, stallwart.watch.supervisor; print(*sys.modules)"
+    script = "import sys, stallwart.cli.main, stallwart.supervisor.attempts; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
     assert [name for name in loaded if name.startswith("stallwart.privacy.")] == ["stallwart.privacy.gate"]
 

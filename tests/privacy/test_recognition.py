@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from stallwart.diagnose.knowledge import built_in_knowledge
 from stallwart.privacy.secrets import Scrubber
-from stallwart.terminal.text import shorten
+from stallwart.util.text import shorten
 
 LETTERS_AND_DIGITS = string.ascii_letters + string.digits
 

@@ -5,7 +5,8 @@ import shutil
 import threading
 
 import psutil
-from doctor.described import lay_out
+
+from tests.doctor.described import lay_out
 
 
 class Driver:

@@ -1,4 +1,4 @@
-"""The folder of a job too large and too long to run here. Its timelines are thinned by the recorder's own code."""
+"""The directory of a job too large and too long to run here. Its timelines are thinned by the recorder's own code."""
 
 import math
 import random
@@ -10,8 +10,7 @@ from msgspec import structs
 from stallwart.diagnose.engine import diagnose
 from stallwart.diagnosis import Incident, Party
 from stallwart.evidence.bundle import Evidence
-from stallwart.report.timeline import Card, Slot, Timeline
-from stallwart.report.track import Track
+from stallwart.report.timeline import Slot, Timeline, TimelineGpu, Track
 
 STORED = Path(__file__).parent.parent / "stored"
 BEGAN_AT = 1_790_000_000.0
@@ -66,7 +65,7 @@ def large_job(folder, hosts, samples):
             host=f"dgx-{host:03}",
             began_at=BEGAN_AT,
             ranks=ranks,
-            gpus=[Card(index=rank % 8, name="NVIDIA H100 80GB HBM3", ranks=[rank]) for rank in ranks],
+            gpus=[TimelineGpu(index=rank % 8, name="NVIDIA H100 80GB HBM3", ranks=[rank]) for rank in ranks],
             whole=_stretch(ranks, 0, WEEK, samples, stalls, culprit),
             close_ups=[_stretch(ranks, WEEK - 450, WEEK, min(samples, 150), stalls, culprit)],
         )

@@ -4,11 +4,11 @@ import shutil
 
 import msgspec
 import pytest
-from report.invented import large_job, save_incident, stored_evidence
 
 from stallwart.diagnose.engine import diagnose
 from stallwart.privacy.structures import map_text
 from stallwart.report.writing import make_report
+from tests.report.invented import large_job, save_incident, stored_evidence
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
 HOSTILE = "\"'></pre></title></script><script>window.ran=1</script><img src=x onerror=window.ran=1>{{7*7}}`<b>`\u202e"

@@ -12,7 +12,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
-from report.invented import BEGAN_AT, STORED, large_job, save_incident, stored_evidence
 
 from stallwart.diagnose.engine import diagnose
 from stallwart.diagnose.knowledge import load_knowledge
@@ -22,11 +21,12 @@ from stallwart.evidence.machine import Gpu, GpuPair, NcclFile, PciDevice
 from stallwart.findings import Finding
 from stallwart.history import store
 from stallwart.history.records import RunRecord
-from stallwart.logs.collect import collect
+from stallwart.inputs import collect
 from stallwart.logs.scan import scan_bytes
 from stallwart.privacy.structures import map_text
 from stallwart.report import markdown
 from stallwart.report.writing import make_report
+from tests.report.invented import BEGAN_AT, STORED, large_job, save_incident, stored_evidence
 
 PARSER = MarkdownIt("commonmark").enable(["table", "strikethrough"])
 

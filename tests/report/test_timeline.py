@@ -10,21 +10,19 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from report.invented import STORED
-from supervised import forked, wait_until
 
+from stallwart.callbacks import Run
+from stallwart.collect.gpus import Telemetry
+from stallwart.collect.progress import ProgressTracker
 from stallwart.errors import UserError
+from stallwart.policy.settings import RunSettings
 from stallwart.report import timeline as timelines
-from stallwart.report.background import BackgroundWriter
-from stallwart.report.charts import make_chart
-from stallwart.report.grid import make_grid
-from stallwart.report.recorder import Recorder
-from stallwart.report.timeline import Slot, Timeline, read_timeline
-from stallwart.report.track import Track
-from stallwart.watch.followers import Run
-from stallwart.watch.gpus import Telemetry
-from stallwart.watch.pace import Pace
-from stallwart.watch.settings import Settings
+from stallwart.report.callback import TimelineCallback
+from stallwart.report.charts import make_chart, make_grid
+from stallwart.report.timeline import Slot, Timeline, Track, read_timeline
+from stallwart.util.background import BackgroundWriter
+from tests.report.invented import STORED
+from tests.support.supervised import forked, wait_until
 
 
 def grid_of(slots, most=640):
@@ -62,7 +60,7 @@ def test_a_stall_of_ten_seconds_shows_after_hours():
     assert abs(stalled.mean() * grid.column_seconds - 7000) < 2 * grid.column_seconds
 
 
-def test_slow_steps_are_an_even_pace_and_no_stall():
+def test_slow_steps_are_an_even_progress_and_no_stall():
     lane = grid_of(Slot(now, now % 30, {0: ((now % 30 == 0 and 1) or 0, now % 30)}) for now in range(1, 601)).lanes[0]
     assert not lane.stall.any()
     assert lane.rate[20:] == pytest.approx(1 / 30)
@@ -115,21 +113,21 @@ def test_a_run_is_reported_while_it_goes_on_and_after_its_supervisor_is_killed(b
 
 
 def test_a_stalled_shared_folder_holds_up_neither_the_watcher_nor_the_own_copy(tmp_path):
-    run = Run(command=[sys.executable], settings=Settings(), environment={}, shared_folder=tmp_path)
+    run = Run(command=[sys.executable], settings=RunSettings(), environment={}, shared_folder=tmp_path)
     run.began_at -= 60
     (tmp_path / "timelines").mkdir()
     os.mkfifo(shared := tmp_path / "timelines" / f"{run.id}.json")  # a write to it waits for a reader
-    job = SimpleNamespace(pace=Pace(), telemetry=Telemetry(), tree=SimpleNamespace(everyone=list))
-    Recorder(run).keep_up(SimpleNamespace(job=job))
+    job = SimpleNamespace(progress=ProgressTracker(), telemetry=Telemetry(), tree=SimpleNamespace(everyone=list))
+    TimelineCallback(run).status_updated(SimpleNamespace(job=job))
     wait_until(timelines.file_of(run.id).exists)
     assert json.loads(shared.read_bytes())["run_id"] == read_timeline(timelines.file_of(run.id)).run_id == run.id
 
 
 def test_a_node_of_a_job_has_the_name_by_which_the_others_blame_it(tmp_path):
-    run = Run(command=["job"], settings=Settings(), environment={"SLURMD_NODENAME": "n7"}, shared_folder=tmp_path)
+    run = Run(command=["job"], settings=RunSettings(), environment={"SLURMD_NODENAME": "n7"}, shared_folder=tmp_path)
     run.began_at -= 60
-    job = SimpleNamespace(pace=Pace(), telemetry=Telemetry(), tree=SimpleNamespace(everyone=list))
-    Recorder(run).keep_up(SimpleNamespace(job=job))
+    job = SimpleNamespace(progress=ProgressTracker(), telemetry=Telemetry(), tree=SimpleNamespace(everyone=list))
+    TimelineCallback(run).status_updated(SimpleNamespace(job=job))
     wait_until(timelines.file_of(run.id).exists)
     assert read_timeline(timelines.file_of(run.id)).host == "n7"
 

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass, field
 
-from stallwart.diagnose.job.standstill import analyse
+from stallwart.analysis.wait_graph import analyse
 from stallwart.evidence.gpu import GpuSample
-from stallwart.evidence.job import Collective, Frame, Group, Look, Process, Thread, Usage
-from stallwart.watch.pause import Habits, Pause
-from stallwart.watch.settings import DEFAULT_HANG_TIMEOUT, Settings
+from stallwart.evidence.job import Collective, Frame, Group, JobSnapshot, Process, Thread, Usage
+from stallwart.policy.hang import Pause, PauseHistory
+from stallwart.policy.settings import DEFAULT_HANG_TIMEOUT, RunSettings
 
 C10D = "/venv/site-packages/torch/distributed/distributed_c10d.py"
 NEVER = float("inf")
@@ -15,7 +15,7 @@ NEVER = float("inf")
 class MadeUpPause(Pause):
     def __init__(self, settings=None, began=0.0):
         self.now, self.began, self.said = began + 1, began, []
-        super().__init__(settings or Settings(), Habits(), self.said.append, lambda: self.now)
+        super().__init__(settings or RunSettings(), PauseHistory(), self.said.append, lambda: self.now)
 
     length = property(lambda self: self.now - self.began)
     hang_timeout = property(lambda self: self._settings.hang_timeout or DEFAULT_HANG_TIMEOUT)
@@ -23,8 +23,8 @@ class MadeUpPause(Pause):
 
     def show(self, look, now):
         """Return the verdict, if there is one."""
-        self.now, self.standstill = now, analyse(look)
-        self._weigh_look()
+        self.now, self.graph = now, analyse(look)
+        self._weigh_snapshot()
         if self.notice_due():
             self.give_notice()
         return self.verdict()
@@ -154,7 +154,7 @@ class SimulatedJob:
     def look(self):
         processes = [each for rank in range(len(self.threads)) for each in self._processes(rank)]
         samples = [self._sample(rank) for rank in range(len(self.threads))] * (self.backend == "nccl" and self.has_nvml)
-        return Look(time=self.now, window=1, root=1, processes=processes, gpu_samples=samples)
+        return JobSnapshot(time=self.now, window=1, root=1, processes=processes, gpu_samples=samples)
 
     def _sample(self, rank):
         running = {task.name for task in self.tasks[rank] if task.has_begun and not task.done}

@@ -4,7 +4,8 @@ import json
 
 import psutil
 import pytest
-from supervised import JOB_PYTHON, JOBS, ddp, forked, free_port, wait_until
+
+from tests.support.supervised import JOB_PYTHON, JOBS, ddp, forked, free_port, wait_until
 
 
 @pytest.fixture

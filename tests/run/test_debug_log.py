@@ -15,7 +15,7 @@ def test_it_gives_the_reasons_and_changes_no_decision(bench):
 
 def test_a_file_gets_our_traceback_without_secrets(bench):
     secret = "a1b2c3d4" * 5
-    broken = "import os, stallwart.watch.stall as s; s.analyse = lambda _: {}[os.environ['HF_TOKEN']]"
+    broken = "import os, stallwart.supervisor.sampler as s; s.analyse = lambda _: {}[os.environ['HF_TOKEN']]"
     command = [
         sys.executable,
         "-c",

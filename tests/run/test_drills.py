@@ -3,7 +3,8 @@
 import sys
 
 import pytest
-from supervised import JOB_PYTHON, JOBS, ddp, forked, free_port, torchrun
+
+from tests.support.supervised import JOB_PYTHON, JOBS, ddp, forked, free_port, torchrun
 
 SOON = "--hang-timeout 4"
 ON_GPU = pytest.param(["--cuda"], id="nccl", marks=pytest.mark.gpu)
@@ -126,7 +127,7 @@ def test_the_groups_own_time_out_is_foretold_and_blamed_on_the_slow_rank(bench, 
         ddp("endless_loop", "--timeout", "14", *device), env={"TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "500"}
     )
     assert_ended(outcome, ("comm_timeout", "code.slow_rank", 1, "spin"))
-    assert "the process group's own time-out (14 s) will end the job" in outcome.stderr
+    assert "the process group's own timeout (14 s) will end the job" in outcome.stderr
 
 
 def test_the_hard_limit_ends_a_busy_loop(bench):

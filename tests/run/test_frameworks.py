@@ -8,7 +8,7 @@ import pytest
 
 from stallwart.history import store
 from stallwart.history.records import RunRecord
-from stallwart.report.grid import make_grid
+from stallwart.report.charts import make_grid
 from stallwart.report.timeline import Slot, Stretch, Timeline
 from stallwart.report.writing import make_report
 

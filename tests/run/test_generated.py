@@ -5,12 +5,12 @@ from pathlib import Path
 
 import msgspec
 import pytest
-from programs import generate
-from simulated_job import MadeUpPause, SimulatedJob
-from supervised import JOB_PYTHON, JOBS, free_port
 
-from stallwart.evidence.job import Look
-from stallwart.watch.settings import Settings
+from stallwart.evidence.job import JobSnapshot
+from stallwart.policy.settings import RunSettings
+from tests.run.jobs.programs import generate
+from tests.run.simulated_job import MadeUpPause, SimulatedJob
+from tests.support.supervised import JOB_PYTHON, JOBS, free_port
 
 on_both = pytest.mark.parametrize("backend", ["gloo", "nccl"])
 RECORDED = sorted(Path(__file__).with_name("recorded").glob("*.json.gz"))
@@ -37,7 +37,7 @@ def test_the_default_time_out_leaves_a_long_sleep_alone(backend):
 
 @on_both
 def test_a_short_time_out_leaves_work_alone(backend):
-    assert not_finished(backend, range(2000, 2300), Settings(hang_timeout=5), idle=None, busy=(8, 14)) == []
+    assert not_finished(backend, range(2000, 2300), RunSettings(hang_timeout=5), idle=None, busy=(8, 14)) == []
 
 
 @on_both
@@ -57,7 +57,7 @@ def test_the_same_programs_are_stopped_once_a_rank_calls_the_wrong_collective(ba
 def test_what_was_seen_of_real_nccl_jobs_gets_the_right_decision(file):
     """benchmarks/healthy_jobs.py records these: for each pause, its length and the look, one look after another."""
     verdicts = set()
-    for looks in msgspec.json.decode(gzip.decompress(file.read_bytes()), type=list[list[tuple[float, Look]]]):
+    for looks in msgspec.json.decode(gzip.decompress(file.read_bytes()), type=list[list[tuple[float, JobSnapshot]]]):
         pause = MadeUpPause()
         verdicts |= {pause.show(look, length) for length, look in looks}
     assert verdicts == ({None, "stall"} if file.name.startswith("hung") else {None})

@@ -4,9 +4,9 @@ import shutil
 import time
 
 import pytest
-from supervised import build_library, wait_until
 
 from stallwart.history import store
+from tests.support.supervised import build_library, wait_until
 
 pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler for the stand-in driver")
 

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from stallwart.watch.injection import with_probe, without_probe
+from stallwart.supervisor.injection import with_probe, without_probe
 
 OUR_PATH = {"PATH": f"{os.path.dirname(sys.executable)}:/usr/bin:/bin"}
 IS_PROBED = "import mine, sys; print('_stallwart_probe' in sys.modules)"

@@ -4,7 +4,8 @@ import signal
 import sys
 
 import pytest
-from supervised import STALLWART, wait_until
+
+from tests.support.supervised import STALLWART, wait_until
 
 # Each of these calls is cut short, or fails, if its thread is stopped or gets a signal.
 FRAGILE = """

@@ -8,11 +8,16 @@ import textwrap
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from supervised import wait_until
 
+from stallwart.analysis.frames import location
+from stallwart.analysis.wait_graph import analyse
+from stallwart.collect import messages, procfs
+from stallwart.collect.gpus import visible_gpus
+from stallwart.collect.ranks import assign_ranks
+from stallwart.collect.source import sure_to_escape
+from stallwart.collect.threads import ThreadMeter
+from stallwart.collect.tree import TreeProcess
 from stallwart.diagnose.engine import diagnose
-from stallwart.diagnose.job.frames import location
-from stallwart.diagnose.job.standstill import analyse
 from stallwart.evidence.bundle import Evidence
 from stallwart.evidence.gpu import GpuIdentity, GpuSample
 from stallwart.evidence.job import (
@@ -22,7 +27,7 @@ from stallwart.evidence.job import (
     Frame,
     Group,
     JobEvidence,
-    Look,
+    JobSnapshot,
     Process,
     Raised,
     Thread,
@@ -30,14 +35,9 @@ from stallwart.evidence.job import (
 )
 from stallwart.machine import cgroup
 from stallwart.probe.channel import to_json
-from stallwart.terminal.text import name_ranks, printable
-from stallwart.watch import procfs, reports
-from stallwart.watch.gpus import visible_gpus
-from stallwart.watch.ranks import assign_ranks
-from stallwart.watch.relay import KEPT_HEAD, KEPT_TAIL, Capture
-from stallwart.watch.source import sure_to_escape
-from stallwart.watch.threads import Meter
-from stallwart.watch.tree import Member
+from stallwart.supervisor.relay import KEPT_HEAD, KEPT_TAIL, OutputBuffer
+from stallwart.util.text import name_ranks, printable
+from tests.support.supervised import wait_until
 
 C10D = "/venv/site-packages/torch/distributed/distributed_c10d.py"
 plain_data = st.recursive(
@@ -56,8 +56,8 @@ def test_the_probes_json_reads_back_on_one_line(value):
 @given(st.integers(0, 80), st.binary(max_size=5))
 def test_a_damaged_message_is_dropped(length, rubbish):
     whole = to_json({"kind": "progress", "steps": 3, "last_step_at": 1.5, "operations": 9}).encode()
-    assert reports.decode(whole) == reports.Progress(steps=3, last_step_at=1.5, operations=9)
-    assert reports.decode(whole[: min(length, len(whole) - 1)] + b"\xff" + rubbish) is None
+    assert messages.decode(whole) == messages.Progress(steps=3, last_step_at=1.5, operations=9)
+    assert messages.decode(whole[: min(length, len(whole) - 1)] + b"\xff" + rubbish) is None
 
 
 @given(st.text())
@@ -73,7 +73,7 @@ def test_a_list_of_ranks_loses_none(ranks):
 
 @given(st.lists(st.integers(0, KEPT_TAIL // 2), max_size=12))
 def test_captured_output_is_bounded_and_keeps_both_ends(sizes):
-    capture, chunks = Capture(), [bytes([65 + position]) * size + b"\n" for position, size in enumerate(sizes)]
+    capture, chunks = OutputBuffer(), [bytes([65 + position]) * size + b"\n" for position, size in enumerate(sizes)]
     for chunk in chunks:
         capture.add(chunk)
     whole, kept = b"".join(chunks), capture.contents()
@@ -100,7 +100,7 @@ def test_cudas_numbers_are_mapped_only_where_they_can_be_known(names, variables,
 
 
 def member(pid, parent, command, **variables):
-    return Member(pid, parent, "", 0, "python" in command, variables, command.split())
+    return TreeProcess(pid, parent, "", 0, "python" in command, variables, command.split())
 
 
 @pytest.mark.parametrize(
@@ -177,7 +177,7 @@ def rank_in(operation, rank, size, sequence=5):
 
 
 def look_at(processes, **more):
-    return Look(time=100, window=10, root=1, processes=processes, **more)
+    return JobSnapshot(time=100, window=10, root=1, processes=processes, **more)
 
 
 @given(st.integers(3, 24).flatmap(lambda size: st.permutations(range(size))))
@@ -191,10 +191,10 @@ def test_the_odd_rank_is_blamed_whatever_its_number_and_the_order(order):
 
 @given(st.lists(st.booleans(), min_size=2, max_size=24).filter(any))
 def test_a_job_is_at_work_while_any_late_rank_computes(late):
-    standstill = analyse(look_at([rank_in(None if each else "barrier", n, len(late)) for n, each in enumerate(late)]))
-    assert standstill.working
-    assert not standstill.proven_dead
-    assert [each.process.rank for each in standstill.awaited] == [n for n, each in enumerate(late) if each]
+    graph = analyse(look_at([rank_in(None if each else "barrier", n, len(late)) for n, each in enumerate(late)]))
+    assert graph.working
+    assert not graph.proven_dead
+    assert [each.process.rank for each in graph.awaited] == [n for n, each in enumerate(late) if each]
 
 
 @pytest.mark.parametrize(("activity", "working"), [([0, 0, 70, 0], False), ([0, 0, 70, 70], True), ([70], True)])
@@ -207,7 +207,7 @@ def test_one_busy_sample_of_a_gpu_is_not_work(activity, working):
 
 
 def test_spinning_during_a_slow_stack_dump_is_not_taken_for_ended_threads(bench):
-    pid, meter = bench.start(bench.script("while True: pass")).pid, Meter()
+    pid, meter = bench.start(bench.script("while True: pass")).pid, ThreadMeter()
     meter.measure([pid], set(), None)
     wait_until(lambda: procfs.stat(pid).cpu_seconds > 0.7)
     meter.discount(pid)

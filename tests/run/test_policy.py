@@ -6,9 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stallwart.diagnosis import Culprit, Incident
-from stallwart.recover.account import printed_position
-from stallwart.recover.attempt import Attempt, seconds_lost
-from stallwart.recover.policy import LONGEST_PAUSE, pause_before_next, reason_to_give_up
+from stallwart.policy.restart import LONGEST_PAUSE, Attempt, pause_before_next, reason_to_give_up, seconds_lost
+from stallwart.supervisor.restart import printed_position
 
 
 def attempts_that_fail_at(steps, every, *, resumes):

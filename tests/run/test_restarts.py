@@ -8,7 +8,8 @@ import subprocess
 
 import psutil
 import pytest
-from supervised import JOB_PYTHON, JOBS, free_port, torchrun, wait_until
+
+from tests.support.supervised import JOB_PYTHON, JOBS, free_port, torchrun, wait_until
 
 RESUMABLE = JOBS / "resumable.py"
 MANY = "--max-restarts 30"

@@ -5,7 +5,8 @@ import shutil
 import sys
 
 import pytest
-from supervised import JOBS, STALLWART, forked, wait_until
+
+from tests.support.supervised import JOBS, STALLWART, forked, wait_until
 
 NO_PTRACE = [sys.executable, JOBS / "no_ptrace.py"]
 HOLDS_THE_GIL = "import ctypes\ndef hold(): ctypes.PyDLL(None).sleep(3600)\nhold()"

@@ -2,8 +2,8 @@
 
 import pytest
 
-from stallwart.diagnose.job.calls import first_difference
-from stallwart.diagnose.job.frames import location
+from stallwart.analysis.calls import first_difference
+from stallwart.analysis.frames import location
 from stallwart.evidence.job import Collective, Frame, Process
 
 FLAG = ("broadcast", 1, "Long", Frame("<module>", "/work/train.py", 31))

@@ -5,12 +5,12 @@ import subprocess
 
 import psutil
 import pytest
-from supervised import build_library, wait_until
 
-from stallwart.watch import pyspy
-from stallwart.watch.gpus import Telemetry
-from stallwart.watch.observer import Observer
-from stallwart.watch.tree import Tree
+from stallwart.collect import pyspy
+from stallwart.collect.gpus import Telemetry
+from stallwart.collect.observer import Observer
+from stallwart.collect.tree import ProcessTree
+from tests.support.supervised import build_library, wait_until
 
 pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler for the stand-in driver")
 
@@ -36,7 +36,7 @@ def observer(bench):
     build_library("int cuInit;", bench.folder / "libcuda.so.1")
     with bench.start(bench.script(JOB), stdin=subprocess.PIPE) as job:
         wait_for_rest(bench, job, "first")
-        observer = Observer(Tree(job.pid), Telemetry(), None, None)
+        observer = Observer(ProcessTree(job.pid), Telemetry(), None, None)
         observer.set_baseline()
         wait_until(lambda: place(observer.look()) == "first" and observer.meter.window > 0.3)
         job.stdin.write(b"x")

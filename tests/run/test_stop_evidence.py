@@ -3,11 +3,11 @@
 import os
 
 import pytest
-from simulated_job import C10D, MadeUpPause, seconds_to_stop
 
+from stallwart.analysis.failures import failure_of
+from stallwart.analysis.wait_graph import analyse
+from stallwart.collect.source import in_bounded_loop, is_synchronous, with_code
 from stallwart.diagnose.engine import diagnose
-from stallwart.diagnose.job.failures import failure_of
-from stallwart.diagnose.job.standstill import analyse
 from stallwart.evidence.bundle import Evidence
 from stallwart.evidence.gpu import GpuSample
 from stallwart.evidence.job import (
@@ -17,17 +17,17 @@ from stallwart.evidence.job import (
     Frame,
     Group,
     JobEvidence,
-    Look,
+    JobSnapshot,
     Process,
     Raised,
     Thread,
     Usage,
 )
-from stallwart.watch.aftermath import Aftermath
-from stallwart.watch.settings import Settings
-from stallwart.watch.source import in_bounded_loop, is_synchronous, with_code
+from stallwart.policy.failure import PendingFailure
+from stallwart.policy.settings import RunSettings
+from tests.run.simulated_job import C10D, MadeUpPause, seconds_to_stop
 
-GIVEN = Settings(hang_timeout=15)
+GIVEN = RunSettings(hang_timeout=15)
 LIBRARY = "/venv/lib/python3.12"
 AT_ONCE, AT_THE_DEFAULT, NEVER = 4, 310, None
 
@@ -65,7 +65,7 @@ def process(*threads, **fields):
 
 def look(*processes, gpu=None):
     samples = [GpuSample(index=0, time=0, utilisation=gpu[0], memory_utilisation=gpu[1])] if gpu else []
-    return Look(time=0, window=1, root=10, processes=list(processes), gpu_samples=samples)
+    return JobSnapshot(time=0, window=1, root=10, processes=list(processes), gpu_samples=samples)
 
 
 def rank(number, backend, main, *others, pending=(), **entry):
@@ -209,7 +209,7 @@ def test_a_failed_rank_of_a_job_that_a_rank_has_started_dooms_nobody(has_namesak
     others = [rank(1, "gloo", thread("time.sleep(9)", syscall="sleep"))] * has_namesake
     seen = look(rank(0, "gloo", in_call("barrier"), pending=[("0", "barrier")]), *others, failed)
     failed.ending.time = seen.time = 9
-    assert [each.pid for each in Aftermath(failure_of(failed), None, 0).doomed(analyse(seen))] == doomed
+    assert [each.pid for each in PendingFailure(failure_of(failed), None, 0).doomed(analyse(seen))] == doomed
 
 
 @pytest.mark.parametrize(("parent", "seconds"), [(10, NEVER), (1, 16)])

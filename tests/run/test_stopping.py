@@ -5,7 +5,8 @@ import sys
 import time
 
 import pytest
-from supervised import wait_until
+
+from tests.support.supervised import wait_until
 
 SOON = "--hang-timeout 2"
 DEADLOCK = """

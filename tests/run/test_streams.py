@@ -7,7 +7,8 @@ import sys
 import time
 
 import pytest
-from supervised import wait_until
+
+from tests.support.supervised import wait_until
 
 LINES = 200_000
 

@@ -5,8 +5,9 @@ import time
 
 import psutil
 import pytest
-from supervised import wait_until
-from terminal import Terminal
+
+from tests.run.terminal import Terminal
+from tests.support.supervised import wait_until
 
 
 @pytest.fixture

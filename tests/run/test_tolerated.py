@@ -4,7 +4,8 @@ import subprocess
 import sys
 
 import pytest
-from supervised import JOB_PYTHON, JOBS, STALLWART, ddp, free_port, wait_until
+
+from tests.support.supervised import JOB_PYTHON, JOBS, STALLWART, ddp, free_port, wait_until
 
 SOON = "--hang-timeout 2"
 SWEEP = """

@@ -11,7 +11,8 @@ import time
 from pathlib import Path
 
 import pytest
-from supervised import STALLWART, wait_until
+
+from tests.support.supervised import STALLWART, wait_until
 
 DEADLOCK = "import threading; threading.Event().wait()"
 COUNTS_SIGNALS = """
@@ -223,7 +224,7 @@ def test_what_a_successful_job_leaves_running_stays_and_can_still_print(bench):
 
 
 def test_an_error_of_ours_costs_only_the_watching(bench):
-    broken = "import stallwart.watch.stall as s; s.analyse = None; from stallwart.cli.main import main; main()"
+    broken = "import stallwart.supervisor.sampler as s; s.analyse = None; from stallwart.cli.main import main; main()"
     command = [sys.executable, "-c", broken, *bench.command(["sh", "-c", "sleep 5; echo done"], "--hang-timeout 1")[3:]]
     outcome = bench.finish(bench.start(command))
     assert (outcome.status, outcome.stdout) == (0, "done\n")

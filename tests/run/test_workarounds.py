@@ -6,8 +6,9 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from doctor.described import BOTH_OFF, GTX_1080, lay_out
-from supervised import build_library, wait_until
+
+from tests.doctor.described import BOTH_OFF, GTX_1080, lay_out
+from tests.support.supervised import build_library, wait_until
 
 MANY = "--max-restarts 5"
 NO_PEER_ACCESS = """

@@ -5,7 +5,6 @@ import re
 
 import pytest
 import torch
-from stress.stand_in.card import Card
 
 from stallwart.stress.workers.compute import Compute, Product
 from stallwart.stress.workers.gpu_memory import GpuMemory
@@ -14,6 +13,7 @@ from stallwart.stress.workers.nvrtc import compile_kernels, load_nvrtc
 from stallwart.stress.workers.patterns import NOTHING
 from stallwart.stress.workers.task import MOST_WRONG_WORDS, Unable
 from stallwart.stress.workers.transfer import Transfer
+from tests.stress.stand_in.card import Card
 
 TESTS = [GpuMemory, Compute, Transfer]
 

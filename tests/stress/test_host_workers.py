@@ -6,9 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stallwart.stress import host
-from stallwart.stress.plan import LONGEST_ROUND, plan_round
-from stallwart.stress.settings import ALL_TESTS
+from stallwart.stress import monitor
+from stallwart.stress.settings import ALL_TESTS, LONGEST_ROUND, plan_round
 from stallwart.stress.workers.host_cores import HostCores
 from stallwart.stress.workers.host_memory import BLOCK, BLOCK_WORDS, HostMemory
 from stallwart.stress.workers.patterns import FIRST, march
@@ -95,10 +94,10 @@ def test_a_failed_decompression_counts(cores, run_test):
 
 @given(room=st.integers(-(1 << 33), 1 << 41), count=st.integers(1, 512), most=st.none() | st.integers(8 * MIB, 1 << 42))
 def test_workers_and_their_buffers_always_fit(room, count, most):
-    shares = host.share_out(room, list(range(count)), most)
-    assert sum(shares.values()) + len(shares) * host.WORKER_BYTES <= max(0, 0.8 * room)
+    shares = monitor.share_out(room, list(range(count)), most)
+    assert sum(shares.values()) + len(shares) * monitor.WORKER_BYTES <= max(0, 0.8 * room)
     assert most is None or sum(shares.values()) <= most
-    assert all(share >= host.SMALLEST_BUFFER for share in shares.values())
+    assert all(share >= monitor.SMALLEST_BUFFER for share in shares.values())
     if room > count * 100 * MIB and most is None:
         assert len(shares) == count
 
@@ -112,7 +111,7 @@ def write(root, files):
 def test_a_cgroups_limit_binds(tmp_path):
     group = "sys/fs/cgroup/job/memory"
     write(tmp_path, {"proc/self/cgroup": "0::/job\n", f"{group}.max": f"{9 * MIB}", f"{group}.current": f"{2 * MIB}"})
-    assert host.memory_room(tmp_path) == 7 * MIB
+    assert monitor.memory_room(tmp_path) == 7 * MIB
 
 
 def test_a_cache_that_cores_share_counts_once(tmp_path):
@@ -126,7 +125,7 @@ def test_a_cache_that_cores_share_counts_once(tmp_path):
                 f"{cache}/index3/shared_cpu_list": shared,
             },
         )
-    assert host.cache_bytes([0, 1, 2], tmp_path) == 64 * MIB
+    assert monitor.cache_bytes([0, 1, 2], tmp_path) == 64 * MIB
 
 
 @given(tests=st.sets(st.sampled_from(ALL_TESTS), min_size=1), seconds=st.floats(0.1, 1e6))

@@ -10,7 +10,16 @@ from stallwart.diagnose.knowledge import load_knowledge
 from stallwart.diagnose.stress.results import stress_findings
 from stallwart.evidence.bundle import Evidence
 from stallwart.evidence.gpu import GpuIdentity
-from stallwart.evidence.stress import GpuRecord, PlantedBit, Skipped, StressEvidence, StressRun, Tally, Work, WrongWord
+from stallwart.evidence.stress import (
+    GpuRecord,
+    PlantedBit,
+    Skipped,
+    StressEvidence,
+    StressRun,
+    TestResult,
+    Work,
+    WrongWord,
+)
 
 STEPS = {"gpu-memory": "random", "compute": "bf16", "transfer": "pinned", "host-memory": "random"}
 KNOWLEDGE = load_knowledge()
@@ -20,7 +29,7 @@ def run(test, gpu=None, wrong=0, step=None, ending="finished", together=False, v
     step = step or STEPS[test]
     words = [WrongWord(step=step, offset=64, expected=1 << 63, actual=1 << 63 | 4)] * bool(wrong)
     work = {step: Work(seconds=1, bytes_verified=verified, wrong_words=wrong)}
-    tally = Tally(**{"step": step, "work": work, "wrong": words, "buffer_bytes": 95, "free_bytes": 100, **tally})
+    tally = TestResult(**{"step": step, "work": work, "wrong": words, "buffer_bytes": 95, "free_bytes": 100, **tally})
     return StressRun(tests={test: tally}, gpu=gpu, ending=ending, together=together)
 
 

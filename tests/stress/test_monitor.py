@@ -8,12 +8,13 @@ from stallwart.diagnose.stress.health import health_findings
 from stallwart.evidence.gpu import GpuIdentity
 from stallwart.evidence.machine import Gpu
 from stallwart.evidence.stress import GpuRecord, StressEvidence
-from stallwart.stress import host, monitor
+from stallwart.stress import monitor
+from stallwart.stress import monitor as host
 from stallwart.stress.choice import Choice
-from stallwart.stress.session import Session
-from stallwart.stress.settings import Settings
+from stallwart.stress.session import StressSession
+from stallwart.stress.settings import StressSettings
 
-SETTINGS = Settings(python="python", seconds=1, hang_timeout=60)
+SETTINGS = StressSettings(python="python", seconds=1, hang_timeout=60)
 
 
 def counters(corrected, uncorrected, replays):
@@ -28,7 +29,10 @@ def watch(fake_nvml, tmp_path, monkeypatch):
 
     def run(before, after, xids=(), shared=False, meanwhile=lambda: None):
         fake_nvml(gpus=[before, {}])
-        watcher, record = monitor.Monitor(SETTINGS, tmp_path), GpuRecord(identity=GpuIdentity(index=0), shared=shared)
+        watcher, record = (
+            monitor.SensorMonitor(SETTINGS, tmp_path),
+            GpuRecord(identity=GpuIdentity(index=0), shared=shared),
+        )
         watcher.start([record], watcher.read_gpus())
         fake_nvml(gpus=[after, {}], xids=xids)
         meanwhile()
@@ -91,12 +95,14 @@ def test_host_memory_is_given_back_when_others_need_it(monkeypatch):
         if any(tally.bytes_verified for child in session.children for tally in child.report.tests.values()):
             monkeypatch.setattr(host, "memory_room", lambda: 0)
 
-    stress = Session(Settings(python="", seconds=200, tests=("host-memory",), host_bytes=8 << 20), squeeze).run()
+    stress = StressSession(
+        StressSettings(python="", seconds=200, tests=("host-memory",), host_bytes=8 << 20), squeeze
+    ).run()
     assert [(run.ending, "given back" in run.reason) for run in stress.runs] == [("stopped", True)]
 
 
 def choose(cards, seen_by_nvml, **settings):
-    choice = Choice(Settings(python="", seconds=1, tests=("compute",), **settings))
+    choice = Choice(StressSettings(python="", seconds=1, tests=("compute",), **settings))
     choice.add([GpuIdentity(index=index, uuid=uuid) for index, uuid in enumerate(cards)], seen_by_nvml)
     return choice.ordinals, {skip.gpu: skip.reason for skip in choice.skipped}
 

@@ -1,15 +1,34 @@
-"""Words an alert for a chat, a mail or a phone."""
+"""An alert, as the supervisor sends it to the notifier process and as a person reads it."""
 
 import re
 import shlex
 from collections.abc import Iterator
 
-from stallwart.alerts.orders import Alert
+from msgspec import Struct
+
 from stallwart.diagnosis import Incident
 from stallwart.terminal.naming import describe_culprit
-from stallwart.terminal.text import printable, shorten
+from stallwart.util.text import printable, shorten
 
 _CHAT_MARKUP = re.compile(r"<(?=[!@#]|\w+:)|@(?=\w)|\](?=\()")
+
+
+class Receivers(Struct, kw_only=True):
+    urls: tuple[str, ...]
+    command: str | None
+
+
+class Alert(Struct, kw_only=True):
+    """Of an incident, or of the end of a failed run."""
+
+    run_id: str
+    host: str
+    command: list[str]
+    incident: Incident | None = None
+    folder: str | None = None
+    exit_status: int | None = None
+    attempts: int = 1
+    gave_up: str | None = None
 
 
 def compose(alert: Alert) -> tuple[str, str]:

@@ -1,17 +1,16 @@
-"""Turns a search that has stopped into its report."""
+"""Turns a search that has stopped into its report: what a cure means, what it costs and what the lasting fix is."""
 
 import collections
 import statistics
 from collections.abc import Iterator
 
-from stallwart.bisect.odds import highest_rate
-from stallwart.bisect.records import Ending, Report, Status, SwitchResult, Trial, Verdict
-from stallwart.bisect.session import Session
+from stallwart.bisect.records import BisectReport, Ending, Status, SwitchResult, Trial, Verdict
+from stallwart.bisect.session import BisectSession
+from stallwart.bisect.statistics import FALSE_VERDICTS, highest_rate
 from stallwart.bisect.switches import BLOCKING, Switch
-from stallwart.bisect.verdict import verdict_on
 from stallwart.diagnose.knowledge import Knowledge
 from stallwart.probe.switches import OVERRIDDEN
-from stallwart.terminal.text import duration, printable
+from stallwart.util.text import duration, printable
 
 REASONS: dict[Status, str] = {
     "confirmed": "helps",
@@ -27,12 +26,14 @@ REASONS: dict[Status, str] = {
 }
 _RESET = "give --reset a command that puts it back to its start, such as --reset 'rm -rf checkpoints'"
 _GO_ON = "Run the same command to go on."
+_NOISE = 1.1
+_SHORTEST_TIMED_RUN = 5.0
 
 
-def conclude(session: Session, ending: Ending, knowledge: Knowledge) -> Report:
+def conclude(session: BisectSession, ending: Ending, knowledge: Knowledge) -> BisectReport:
     verdict = verdict_on(session, knowledge)
     switches = [_result(switch, session) for switch in session.switches]
-    return Report(
+    return BisectReport(
         command=session.journal.contents.command,
         ending=ending,
         summary=_summary(session, ending, verdict),
@@ -45,7 +46,7 @@ def conclude(session: Session, ending: Ending, knowledge: Knowledge) -> Report:
     )
 
 
-def true_location(session: Session) -> str | None:
+def true_location(session: BisectSession) -> str | None:
     """Return the line at which a CUDA error arises when launches block, as they may in every trial."""
     blocking = session.plan.switches.get(BLOCKING)
     places = collections.Counter(
@@ -63,7 +64,7 @@ def resumes(trials: list[Trial]) -> bool:
     return any(first > firsts[0] for first in firsts)
 
 
-def _result(switch: Switch, session: Session) -> SwitchResult:
+def _result(switch: Switch, session: BisectSession) -> SwitchResult:
     trials = [trial for trial in session.trials if trial.switch == switch.name]
     status = "skipped" if switch.skipped else _status(switch, trials, session)
     reason = f"skipped, since {switch.skipped}" if switch.skipped else REASONS[status]
@@ -75,7 +76,7 @@ def _result(switch: Switch, session: Session) -> SwitchResult:
     )
 
 
-def _status(switch: Switch, trials: list[Trial], session: Session) -> Status:
+def _status(switch: Switch, trials: list[Trial], session: BisectSession) -> Status:
     standing = session.search.standing(switch.name)
     if standing == "confirmed" or standing == "promising":
         return standing
@@ -90,7 +91,7 @@ def _status(switch: Switch, trials: list[Trial], session: Session) -> Status:
     return next((status for status in odd if outcomes - {"passed"} == {status}), "no_help")
 
 
-def _summary(session: Session, ending: Ending, verdict: Verdict | None) -> str:
+def _summary(session: BisectSession, ending: Ending, verdict: Verdict | None) -> str:
     search, done = session.search, f"{len(session.trials)} trial{'' if len(session.trials) == 1 else 's'}"
     baseline, budget = f"{search.baseline.failed} of {search.baseline.trials}", duration(session.settings.budget)
     if verdict:
@@ -109,7 +110,7 @@ def _summary(session: Session, ending: Ending, verdict: Verdict | None) -> str:
     }[ending]
 
 
-def _notes(session: Session, ending: Ending, verdict: Verdict | None, knowledge: Knowledge) -> Iterator[str]:
+def _notes(session: BisectSession, ending: Ending, verdict: Verdict | None, knowledge: Knowledge) -> Iterator[str]:
     if ending == "not_reproduced":
         yield (
             f"It may still fail in up to {highest_rate(session.search.baseline.passed):.0%} of runs (95% confidence). "
@@ -136,10 +137,73 @@ def _usual_diagnosis(baselines: list[Trial], knowledge: Knowledge) -> Iterator[s
             yield f"The unchanged command's usual diagnosis is {cause} ({confidence}). {entry.summary} {advice}"
 
 
-def _may_skip_its_work(session: Session, verdict: Verdict) -> bool:
-    """Of a job that shows no steps. A crash may also be a time-out, which takes longer than success."""
+def _may_skip_its_work(session: BisectSession, verdict: Verdict) -> bool:
+    """Of a job that shows no steps. A crash may also be a timeout, which takes longer than success."""
     crashes = [trial.reach.seconds for trial in session.baselines if trial.failure and trial.failure.symptom != "hang"]
     cured = [trial for trial in session.trials if trial.switch == verdict.switch]
     if not crashes or any(trial.reach.steps or trial.reach.printed_steps for trial in cured):
         return False
     return 2 * statistics.median(trial.seconds for trial in cured) + 1 < statistics.median(crashes)
+
+
+def verdict_on(session: BisectSession, knowledge: Knowledge) -> Verdict | None:
+    search = session.search
+    if not (confirmed := search.having("confirmed")):
+        return None
+    switch = session.plan.switches[confirmed[0]]
+    others = [session.plan.switches[name] for name in search.having("promising")]
+    cause, implies = _cause(switch, session.baselines), switch.implies
+    if any(session.plan.are_alike(switch.name, other.name) for other in others):
+        cause = "platform.p2p"
+        implies = (
+            "Another choice of GPUs passed too, so no one card is at fault: the job fails when they work together."
+        )
+    slowdown = _slowdown([trial for trial in session.trials if trial.switch == switch.name], session.baselines)
+    fresh = search.confirmations[switch.name]
+    return Verdict(
+        change=switch.change,
+        cause=cause,
+        switch=switch.name,
+        evidence=f"In fresh trials in random order, {fresh.switched.failed} of {fresh.switched.trials} failed with it "
+        f"and {fresh.unchanged.failed} of {fresh.unchanged.trials} without. A search names a useless switch at most "
+        f"{FALSE_VERDICTS:.1%} of the time.",
+        implies=implies,
+        cost=f"{_in_words(slowdown)} {switch.cost}".strip(),
+        slowdown=slowdown,
+        fix=switch.fix or (knowledge.causes[cause].remedy if cause else "Keep the change, or remove what it avoids."),
+        also_passed=[other.change for other in others],
+    )
+
+
+def _cause(switch: Switch, baselines: list[Trial]) -> str | None:
+    diagnosed = (each for trial in baselines if trial.failure for each in trial.failure.causes.items())
+    supported = (cause for cause, confidence in diagnosed if cause in switch.causes and confidence != "possible")
+    return next(supported, None) or next(iter(switch.causes), None)
+
+
+def _slowdown(switched: list[Trial], unchanged: list[Trial]) -> float | None:
+    """By the time of a step or, failing that, of a whole run."""
+
+    def paces(trials: list[Trial]) -> list[float]:
+        return [trial.step_seconds for trial in trials if trial.step_seconds]
+
+    def lengths(trials: list[Trial]) -> list[float]:
+        whole = (trial.seconds for trial in trials if trial.outcome == "passed" and trial.exit_status == 0)
+        return [seconds for seconds in whole if seconds >= _SHORTEST_TIMED_RUN]
+
+    for measure in (paces, lengths):
+        if (after := measure(switched)) and (before := measure(unchanged)):
+            return round(statistics.median(after) / statistics.median(before), 3)
+    return None
+
+
+def _in_words(slowdown: float | None) -> str:
+    if slowdown is None:
+        return "Not measured: the job did not run long enough to be timed both ways."
+    if 1 / _NOISE < slowdown < _NOISE:
+        return "The job ran at the same speed, within 10%."
+    return (
+        f"The job took {slowdown:.2g} times as long."
+        if slowdown < 10
+        else f"The job took {slowdown:.0f} times as long."
+    )

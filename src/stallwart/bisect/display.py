@@ -10,14 +10,13 @@ from rich.table import Table
 from rich.text import Text
 
 from stallwart.bisect.conclusion import resumes, true_location
-from stallwart.bisect.records import Outcome, Report, SwitchResult, Trial
-from stallwart.bisect.search import Move
-from stallwart.bisect.session import Session
-from stallwart.bisect.settings import Settings
+from stallwart.bisect.records import BisectReport, Outcome, SwitchResult, Trial
+from stallwart.bisect.search import BisectSettings, Move
+from stallwart.bisect.session import BisectSession
 from stallwart.bisect.switches import Switch
 from stallwart.privacy import gate
 from stallwart.terminal.console import labelled, show
-from stallwart.terminal.text import duration, printable, shorten
+from stallwart.util.text import duration, printable, shorten
 
 _OUTCOMES: dict[Outcome, tuple[str, str]] = {
     "passed": ("passed", "green"),
@@ -31,7 +30,7 @@ _LEAST_ROOM, _NUMBER_WIDTH = 30, 6
 _NAME_WIDTH = 16
 
 
-def show_plan(console: Console, settings: Settings, switches: list[Switch]) -> None:
+def show_plan(console: Console, settings: BisectSettings, switches: list[Switch]) -> None:
     _show(
         console,
         Text(printable(f"Bisecting: {shlex.join(gate.clean_command(settings.command))}"), style="bold"),
@@ -52,8 +51,8 @@ def _skip_note(switch: Switch) -> str:
     return f"skipped: {switch.skipped}" if switch.skipped else ""
 
 
-class Progress:
-    def __init__(self, console: Console, session: Session) -> None:
+class SearchDisplay:
+    def __init__(self, console: Console, session: BisectSession) -> None:
         self._console, self._session = console, session
         self._said: set[str] = set()
         self._planned = [switch.name for switch in session.plan.arrange([]) if not switch.skipped]
@@ -121,11 +120,11 @@ def _details(trial: Trial, room: int) -> str:
     return shorten(printable(text), max(room, 12))
 
 
-def show_report(console: Console, report: Report) -> None:
+def show_report(console: Console, report: BisectReport) -> None:
     _show(console, *_report_parts(gate.clean(report)))
 
 
-def _report_parts(report: Report) -> Iterator[RenderableType]:
+def _report_parts(report: BisectReport) -> Iterator[RenderableType]:
     yield from ("", Text(printable(report.summary), style="bold"))
     if report.ending != "not_reproduced":
         yield from _switch_parts(report.switches)

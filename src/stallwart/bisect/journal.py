@@ -16,12 +16,12 @@ from msgspec import Struct
 
 from stallwart.bisect.plan import Plan
 from stallwart.bisect.records import Trial
-from stallwart.bisect.settings import Settings
+from stallwart.bisect.search import BisectSettings
 from stallwart.errors import UserError
 from stallwart.privacy import gate
-from stallwart.storage import state_home, write_whole
 from stallwart.terminal.console import to_json
-from stallwart.terminal.text import printable
+from stallwart.util.files import state_home, write_whole
+from stallwart.util.text import printable
 
 SCHEMA = 1
 KEPT_SEARCHES = 20
@@ -56,7 +56,7 @@ def read_contents(file: Path) -> Contents:
         raise UserError(f"{file} is damaged ({error}). Add --fresh to begin a new search") from None
 
 
-def identify(settings: Settings, plan: Plan, steering: dict[str, str]) -> str:
+def identify(settings: BisectSettings, plan: Plan, steering: dict[str, str]) -> str:
     """Return a key that changes with whatever would make earlier trials say nothing of later ones."""
     facts = (
         gate.clean_command(settings.command), os.getcwd(), socket.gethostname(), sorted(steering.items()),
@@ -72,7 +72,7 @@ def identify(settings: Settings, plan: Plan, steering: dict[str, str]) -> str:
     return digest.hexdigest()[:16]
 
 
-class Journal:
+class SearchJournal:
     """Opens the unfinished search with this key, or begins one. Raises OSError where nothing can be stored."""
 
     def __init__(self, key: str, command: list[str], *, fresh: bool) -> None:
@@ -101,7 +101,7 @@ class Journal:
 
 
 def _lock(folder: Path) -> bool:
-    """Hold the folder until this process ends. Say whether it was free."""
+    """Hold the directory until this process ends. Say whether it was free."""
     descriptor = os.open(folder / "lock", os.O_RDWR | os.O_CREAT, 0o600)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -1,12 +1,17 @@
-"""Which switches a search has, which of them can apply, and in what order they are tried."""
+"""Which switches a search has, built in or the user's own, which can apply, and in what order they are tried."""
 
 import fnmatch
 import graphlib
+import re
+import shlex
+import sys
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 
-from msgspec import structs
+import msgspec
+from msgspec import Struct, structs
 
-from stallwart.bisect.records import Failure, Trial
+from stallwart.bisect.records import Trial, TrialFailure
 from stallwart.bisect.switches import BLOCKING, Switch, already_set
 from stallwart.diagnose.knowledge import Knowledge
 from stallwart.errors import UserError
@@ -18,6 +23,13 @@ _UNREACHED = {
     NO_PINNING: "the job pins no memory",
     NO_WORKERS: "the job has no DataLoader with workers",
 }
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+SCHEMA = 1
+_VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 
 
 class Plan:
@@ -50,11 +62,11 @@ def _why_unreached(switch: Switch, notes: set[str]) -> str:
     return _UNREACHED[switch.name if NO_CUDNN in notes else NO_CUDNN]
 
 
-def _is_suspected(switch: Switch, failure: Failure) -> bool:
+def _is_suspected(switch: Switch, failure: TrialFailure) -> bool:
     return failure.symptom in switch.symptoms and switch.causes[0] in failure.causes
 
 
-def _promise(switch: Switch, failures: list[Failure]) -> float:
+def _promise(switch: Switch, failures: list[TrialFailure]) -> float:
     total = 0.0
     for failure in failures:
         if switch.name == BLOCKING and failure.symptom == "cuda_fault":
@@ -127,3 +139,91 @@ def _check(switches: list[Switch], patterns: list[str]) -> None:
         graphlib.TopologicalSorter({switch.name: switch.covers for switch in switches}).prepare()
     except graphlib.CycleError as error:
         raise UserError(f"switches cannot cover each other: {', '.join(error.args[1])}") from None
+
+
+class _Entry(Struct, kw_only=True, forbid_unknown_fields=True):
+    name: str
+    variables: dict[str, str | int] = {}
+    unset: list[str] = []
+    arguments: list[str] = []
+    cause: str | None = None
+    covers: list[str] = []
+    implies: str = "The job fails only without this change."
+    cost: str = ""
+    fix: str | None = None
+
+
+class _File(Struct, forbid_unknown_fields=True):
+    schema: int = SCHEMA
+    switch: list[_Entry] = []
+
+
+def users_switches(
+    texts: list[str], file: Path | None, knowledge: Knowledge, environment: Mapping[str, str]
+) -> list[Switch]:
+    """Raises UserError."""
+    entries = [("--switch", _parse(text, number)) for number, text in enumerate(texts, 1)]
+    entries += [(f"{file}: switch {entry.name!r}", entry) for entry in _read(file)] if file else []
+    for source, entry in entries:
+        if problem := _find_problem(entry, knowledge):
+            raise UserError(f"{source}: {problem}")
+    return [_switch(entry, environment) for _, entry in entries]
+
+
+def _parse(text: str, number: int) -> _Entry:
+    """Read assignments and then arguments, as a shell does."""
+    try:
+        words = shlex.split(text)
+    except ValueError as error:
+        raise UserError(f"--switch {text!r}: {error}") from None
+    entry = _Entry(name=f"own-{number}")
+    while words and (name := words[0].partition("=")[0]) != words[0] and _VARIABLE.fullmatch(name):
+        entry.variables[name] = words.pop(0).partition("=")[2]
+    if words and not words[0].startswith("-"):
+        raise UserError(f"--switch takes NAME=VALUE or an option of the command, such as --no-amp, not {words[0]!r}")
+    entry.arguments = words
+    return entry
+
+
+def _read(file: Path) -> list[_Entry]:
+    try:
+        document = tomllib.loads(file.read_text(encoding="utf-8-sig"))
+        if document.get("schema", SCHEMA) != SCHEMA:
+            raise UserError(f"{file}: schema {document['schema']} is unknown; this version reads schema {SCHEMA}")
+        return msgspec.convert(document, _File).switch
+    except OSError as error:
+        raise UserError(f"cannot read the switches in {file}: {error.strerror}") from None
+    except (ValueError, RecursionError, msgspec.ValidationError) as error:
+        raise UserError(f"{file} is not a valid file of switches: {error}") from None
+
+
+def _find_problem(entry: _Entry, knowledge: Knowledge) -> str | None:
+    if not re.fullmatch(r"[\w.-]{1,60}", entry.name):
+        return "a name has only letters, digits, dots and hyphens"
+    if not (entry.variables or entry.unset or entry.arguments):
+        return "it changes nothing"
+    for name in (*entry.variables, *entry.unset):
+        if not _VARIABLE.fullmatch(name) or name.startswith("STALLWART_"):
+            return f"{name!r} is not a variable that a switch can change"
+    if any("\0" in str(value) for value in (*entry.variables.values(), *entry.arguments)):
+        return "it holds a null character"
+    if entry.cause and entry.cause not in knowledge.causes:
+        return f"there is no cause {entry.cause!r}; take one from docs/causes.md"
+    return None
+
+
+def _switch(entry: _Entry, environment: Mapping[str, str]) -> Switch:
+    variables: dict[str, str | None] = {name: str(value) for name, value in entry.variables.items()}
+    variables |= dict.fromkeys(entry.unset)
+    return Switch(
+        name=entry.name,
+        variables=variables,
+        arguments=tuple(entry.arguments),
+        causes=(entry.cause,) if entry.cause else (),
+        implies=entry.implies,
+        cost=entry.cost,
+        fix=entry.fix,
+        covers=frozenset(entry.covers),
+        skipped=None if entry.arguments else already_set(variables, environment),
+        is_users=True,
+    )

@@ -9,25 +9,25 @@ from pathlib import Path
 import msgspec
 
 from stallwart.bisect.conclusion import conclude
-from stallwart.bisect.display import Progress, show_plan, show_report
-from stallwart.bisect.journal import Journal, identify
+from stallwart.bisect.display import SearchDisplay, show_plan, show_report
+from stallwart.bisect.journal import SearchJournal, identify
 from stallwart.bisect.plan import Plan
-from stallwart.bisect.records import Report
-from stallwart.bisect.session import Session
-from stallwart.bisect.settings import Settings
+from stallwart.bisect.records import BisectReport
+from stallwart.bisect.search import BisectSettings
+from stallwart.bisect.session import BisectSession
 from stallwart.diagnose.knowledge import Knowledge
 from stallwart.errors import UserError
 from stallwart.machine.nccl_files import steering_variables
-from stallwart.storage import write_whole
+from stallwart.supervisor.attempts import OWN_ERROR
+from stallwart.supervisor.signals import CANCELLING
 from stallwart.terminal.console import make_console, to_json
-from stallwart.watch.signals import CANCELLING
-from stallwart.watch.supervisor import OWN_ERROR
+from stallwart.util.files import write_whole
 
 UNFINISHED = 3
 
 
 def bisect(
-    settings: Settings, plan: Plan, knowledge: Knowledge, *, report_file: Path | None, fresh: bool, ask: bool
+    settings: BisectSettings, plan: Plan, knowledge: Knowledge, *, report_file: Path | None, fresh: bool, ask: bool
 ) -> int:
     """Return the exit status."""
     console = make_console(sys.stderr)
@@ -35,10 +35,10 @@ def bisect(
     if ask and not _is_agreed():
         return UNFINISHED
     try:
-        journal = Journal(identify(settings, plan, steering_variables(os.environ)), settings.command, fresh=fresh)
-        session = Session(settings, plan, journal)
+        journal = SearchJournal(identify(settings, plan, steering_variables(os.environ)), settings.command, fresh=fresh)
+        session = BisectSession(settings, plan, journal)
         _stop_on_signals(session)
-        progress = Progress(console, session)
+        progress = SearchDisplay(console, session)
         ending = session.run(progress.before_trial, progress.after_trial)
     except OSError as error:
         raise UserError(f"the trials cannot be run or stored: {error}. STALLWART_HOME moves them", OWN_ERROR) from None
@@ -70,7 +70,7 @@ def _is_agreed() -> bool:
     return sys.stdin.readline().lower().rstrip(" ") in ("\n", "y\n", "yes\n")
 
 
-def _stop_on_signals(session: Session) -> None:
+def _stop_on_signals(session: BisectSession) -> None:
     def stop(number: int, _frame: object) -> None:
         session.interrupted_by = number
 
@@ -80,7 +80,7 @@ def _stop_on_signals(session: Session) -> None:
             signal.signal(number, stop)
 
 
-def _remember(command: list[str], began_at: float, report: Report) -> None:
+def _remember(command: list[str], began_at: float, report: BisectReport) -> None:
     with contextlib.suppress(Exception):  # the history is a convenience, and its faults must not cost the report
         from stallwart.history.store import record_bisection
 

@@ -16,7 +16,7 @@ Conclusion = Literal["cured", "nothing_helped", "not_reproduced", "stopped_faili
 Ending = Literal[Conclusion, "no_work_left", "out_of_time", "interrupted", "blocked"]
 
 
-class Pulse(Struct):
+class TrialHeartbeat(Struct):
     """From the supervisor of a running trial."""
 
     steps: int = 0
@@ -41,7 +41,7 @@ class Reach(Struct, kw_only=True):
         return 0.0 if self.first_step_after is None else max(0.0, self.seconds - self.first_step_after)
 
 
-class Failure(Struct, kw_only=True):
+class TrialFailure(Struct, kw_only=True):
     symptom: Symptom | None = None
     headline: str
     location: str | None = None
@@ -62,7 +62,7 @@ class Trial(Struct, kw_only=True):
     seconds: float
     exit_status: int | None
     """None if it was ended because it had run for long enough."""
-    failure: Failure | None = None
+    failure: TrialFailure | None = None
     reach: Reach = field(default_factory=Reach)
     step_seconds: float | None = None
     first_printed: list[int] = []
@@ -99,7 +99,7 @@ class Verdict(Struct, kw_only=True):
     """Other changes that passed the screening. They were not confirmed."""
 
 
-class Report(Struct, kw_only=True):
+class BisectReport(Struct, kw_only=True):
     schema: int = 1
     command: list[str]
     ending: Ending

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shutil
+import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -11,24 +12,26 @@ from pathlib import Path
 from typing import Literal
 
 import msgspec
+import psutil
 
-from stallwart.bisect.follower import PARENT_VARIABLE
-from stallwart.bisect.gauge import Gauge
-from stallwart.bisect.processes import has_ended, started
-from stallwart.bisect.records import Failure, Reach
-from stallwart.bisect.settings import Settings
+from stallwart.bisect.callback import PARENT_VARIABLE
+from stallwart.bisect.progress import TrialProgress
+from stallwart.bisect.records import Reach, TrialFailure
+from stallwart.bisect.search import BisectSettings
 from stallwart.bisect.switches import Switch
+from stallwart.collect.tree import ProcessTree
 from stallwart.diagnosis import RunReport
 from stallwart.errors import UserError
+from stallwart.policy.settings import DEFAULT_HANG_TIMEOUT
 from stallwart.privacy import gate
 from stallwart.probe import switches as probe
-from stallwart.recover.teardown import KILL_SECONDS, LONGEST_GRACE_SECONDS
-from stallwart.storage import write_whole
-from stallwart.terminal.text import shorten
-from stallwart.watch import launch
-from stallwart.watch.relay import KEPT_HEAD, KEPT_TAIL
-from stallwart.watch.settings import DEFAULT_HANG_TIMEOUT
-from stallwart.watch.supervisor import OWN_ERROR
+from stallwart.probe.switches import FOLDER_VARIABLE
+from stallwart.supervisor import launch
+from stallwart.supervisor.attempts import OWN_ERROR
+from stallwart.supervisor.relay import KEPT_HEAD, KEPT_TAIL
+from stallwart.supervisor.teardown import KILL_SECONDS, LONGEST_GRACE_SECONDS, end_processes
+from stallwart.util.files import write_whole
+from stallwart.util.text import shorten
 
 OUTPUT_FILE, _REPORT_FILE = "output.log", "report.json"
 _POLL_SECONDS = 0.1
@@ -38,12 +41,12 @@ Cut = Literal["outlasted", "too_slow", "abandoned"]
 
 
 @dataclass(kw_only=True)
-class Result:
+class TrialResult:
     began_at: float
     seconds: float = 0.0
     cut: Cut | None = None
     exit_status: int | None = None
-    failure: Failure | None = None
+    failure: TrialFailure | None = None
     reach: Reach = field(default_factory=Reach)
     step_seconds: float | None = None
     first_printed: list[int] = field(default_factory=list)
@@ -52,17 +55,17 @@ class Result:
 
 
 def run_trial(
-    settings: Settings, switch: Switch | None, folder: Path, should_cut: Callable[[Reach, float], Cut | None]
-) -> Result:
+    settings: BisectSettings, switch: Switch | None, folder: Path, should_cut: Callable[[Reach, float], Cut | None]
+) -> TrialResult:
     """`should_cut` is asked again and again, with how far the job is and the seconds that it has run."""
     shutil.rmtree(folder, ignore_errors=True)  # of a trial that was interrupted
     folder.mkdir(mode=0o700)
     output = folder / OUTPUT_FILE
     gate.learn_job(settings.command, {})
-    result = Result(began_at=time.time())
+    result = TrialResult(began_at=time.time())
     call, environment = _call(settings, switch, folder), _environment(switch, folder)
     with _kept(output), started(call, environment, output, result.survivors) as supervisor, output.open("rb") as reader:
-        gauge = Gauge(folder, reader)
+        gauge = TrialProgress(folder, reader)
         while not has_ended(supervisor, _POLL_SECONDS):
             gauge.read()
             if cut := should_cut(gauge.reach, gauge.elapsed):
@@ -92,7 +95,7 @@ def reset(command: str, output: Path, should_stop: Callable[[], bool]) -> None:
         raise UserError(f"--reset ended with status {shell.returncode}: {_last_line(output) or 'it printed nothing'}")
 
 
-def _call(settings: Settings, switch: Switch | None, folder: Path) -> list[str]:
+def _call(settings: BisectSettings, switch: Switch | None, folder: Path) -> list[str]:
     # Without -P, a file of the user's such as random.py would stand in for a module that the supervisor needs.
     python = [sys.executable, "-P"] if sys.version_info >= (3, 11) else [sys.executable]
     options = ["--max-restarts", "0", "--job-dir", str(folder), "--report", str(folder / _REPORT_FILE)]
@@ -118,7 +121,7 @@ def _environment(switch: Switch | None, folder: Path) -> dict[str, str]:
     return {name: value for name, value in environment.items() if value is not None}
 
 
-def _read_ending(result: Result, folder: Path, status: int | None) -> None:
+def _read_ending(result: TrialResult, folder: Path, status: int | None) -> None:
     try:
         report = msgspec.json.decode((folder / _REPORT_FILE).read_bytes(), type=RunReport)
     except (OSError, msgspec.DecodeError):
@@ -138,12 +141,12 @@ def _read_ending(result: Result, folder: Path, status: int | None) -> None:
         result.reach.seconds = round(min(result.seconds, max(0.0, detected_at - result.began_at)), 3)
 
 
-def _failure(report: RunReport) -> Failure:
+def _failure(report: RunReport) -> TrialFailure:
     incident = next((each for each in report.incidents if each.causes or each.culprit), None)
     if incident is None:
-        return Failure(headline=f"Exit status {report.exit_status}")
+        return TrialFailure(headline=f"Exit status {report.exit_status}")
     location = incident.culprit.location if incident.culprit else None
-    return Failure(
+    return TrialFailure(
         symptom=incident.symptom,
         headline=shorten(gate.clean_text(incident.headline), 300),
         location=location and gate.clean_text(location),
@@ -176,3 +179,49 @@ def _join_ends(head: bytes, tail: bytes, left_out: int) -> bytes:
     """The rest of a line that was cut goes too, since it may be a secret without its label."""
     cut = tail.find(b"\n", 0, _LONGEST_CUT_LINE) + 1
     return head + f"\n[{left_out + cut} bytes not kept]\n".encode() + tail[cut:]
+
+
+@contextlib.contextmanager
+def started(
+    call: list[str], environment: dict[str, str], output: Path, survivors: list[int]
+) -> Iterator["subprocess.Popen[bytes]"]:
+    """In a session of its own, so that Ctrl-C reaches only us. All that it starts is ended with it."""
+    launch.adopt_orphans()
+    elders = {member.pid for member in _descendants().alive()}
+    with open(output, "ab", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+        process = subprocess.Popen(
+            call, env=environment, stdin=subprocess.DEVNULL, stdout=file, stderr=file, start_new_session=True
+        )
+    try:
+        yield process
+    finally:
+        tree = _descendants(but=elders)
+        survivors += [member.pid for member in end_processes(tree, tree.alive)]
+        process.poll()
+        for pid in tree.dead_children():
+            with contextlib.suppress(ChildProcessError):
+                os.waitpid(pid, os.WNOHANG)
+
+
+def _descendants(but: set[int] | None = None) -> ProcessTree:
+    tree = ProcessTree(0, adopts=lambda pid: pid not in (but or ()))
+    tree.refresh()
+    return tree
+
+
+def has_ended(process: "subprocess.Popen[bytes]", patience: float) -> bool:
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        process.wait(patience)
+    return process.returncode is not None
+
+
+def end_leftovers(search_folder: Path) -> list[int]:
+    """End what still runs of a trial whose supervisor was killed too. Return the pids of those that will not die."""
+    survivors = []
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error):
+            if Path(process.environ().get(FOLDER_VARIABLE, "")).parent == search_folder and process.pid != os.getpid():
+                tree = ProcessTree(process.pid)
+                tree.refresh()
+                survivors += [member.pid for member in end_processes(tree, tree.alive)]
+    return sorted(set(survivors))

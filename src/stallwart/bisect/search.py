@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from stallwart.bisect.odds import Tally, belief, passes_to_rule_out, payoff, stake_needed
 from stallwart.bisect.records import Conclusion, Phase
+from stallwart.bisect.statistics import TrialCounts, belief, passes_to_rule_out, payoff, stake_needed
 
 DEFAULT_MIN_RATE = 0.3
 _BASELINE_FAILURES = 2
@@ -21,6 +21,7 @@ _LEAST_OF_EACH = 3
 _NEVER_SEEN_CHANCE, _GONE_CHANCE = 0.015, 0.001
 
 Standing = Literal["open", "promising", "dismissed", "confirmed"]
+DEFAULT_BUDGET = 4 * 3600.0
 
 
 class Move(NamedTuple):
@@ -35,8 +36,8 @@ class Move(NamedTuple):
 class Confirmation:
     needed: float
     stake: float = 1.0
-    switched: Tally = field(default_factory=Tally)
-    unchanged: Tally = field(default_factory=Tally)
+    switched: TrialCounts = field(default_factory=TrialCounts)
+    unchanged: TrialCounts = field(default_factory=TrialCounts)
 
     @property
     def succeeded(self) -> bool:
@@ -53,9 +54,9 @@ class Search:
     ) -> None:
         self.order: list[str] = []
         """The switches that can apply, the most probable first. It may change between trials."""
-        self.baseline = Tally()
+        self.baseline = TrialCounts()
         self.passes_in_a_row = 0
-        self.tallies: dict[str, Tally] = {}
+        self.tallies: dict[str, TrialCounts] = {}
         self.confirmations: dict[str, Confirmation] = {}
         self.patience = passes_to_rule_out(min_rate, _NEVER_SEEN_CHANCE)
         """How often the command must pass before the failure counts as not reproduced."""
@@ -107,7 +108,7 @@ class Search:
             self.passes_in_a_row = 0 if failed else self.passes_in_a_row + 1
             self._since_baseline = 0
         else:
-            self.tallies[move.switch] = self.tallies.get(move.switch, Tally()).plus(failed=failed)
+            self.tallies[move.switch] = self.tallies.get(move.switch, TrialCounts()).plus(failed=failed)
             self._since_baseline += 1
         if switch := move.candidate or move.switch:
             self._standings[switch] = self._judge(switch)
@@ -116,7 +117,7 @@ class Search:
         if candidate not in self.confirmations:
             self.confirmations[candidate] = Confirmation(stake_needed(len(self.confirmations) + 1))
         confirmation = self.confirmations[candidate]
-        before = belief(self.baseline, self.tallies.get(candidate, Tally()))
+        before = belief(self.baseline, self.tallies.get(candidate, TrialCounts()))
         confirmation.stake *= payoff(before, switched=switched, failed=failed)
         if switched:
             confirmation.switched = confirmation.switched.plus(failed=failed)
@@ -124,10 +125,24 @@ class Search:
             confirmation.unchanged = confirmation.unchanged.plus(failed=failed)
 
     def _judge(self, switch: str) -> Standing:
-        tally, confirmation = self.tallies.get(switch, Tally()), self.confirmations.get(switch)
+        tally, confirmation = self.tallies.get(switch, TrialCounts()), self.confirmations.get(switch)
         support = belief(self.baseline, tally).support
         if confirmation and confirmation.succeeded:
             return "confirmed"
         if support <= _HOPELESS or (confirmation and confirmation.stake < _LOST_STAKE):
             return "dismissed"
         return "promising" if confirmation or support >= _PROMISING else "open"
+
+
+@dataclass(frozen=True, kw_only=True)
+class BisectSettings:
+    command: list[str]
+    hang_timeout: float | None = None
+    hard_timeout: float | None = None
+    """Both as for `run`."""
+    budget: float = DEFAULT_BUDGET
+    """Seconds that this call may take."""
+    min_rate: float = DEFAULT_MIN_RATE
+    """The rarest failure to wait for, as a share of the runs."""
+    reset: str | None = None
+    """A shell command that puts the job back to its start."""

@@ -4,21 +4,20 @@ import time
 from collections.abc import Callable
 
 from stallwart.bisect import runner
-from stallwart.bisect.journal import Journal
+from stallwart.bisect.journal import SearchJournal
 from stallwart.bisect.plan import Plan
-from stallwart.bisect.processes import end_leftovers
+from stallwart.bisect.progress import Baseline
 from stallwart.bisect.records import Ending, Outcome, Reach, Trial
-from stallwart.bisect.search import Move, Search
-from stallwart.bisect.settings import Settings
+from stallwart.bisect.runner import end_leftovers
+from stallwart.bisect.search import BisectSettings, Move, Search
 from stallwart.bisect.switches import Switch
-from stallwart.bisect.yardstick import Yardstick
-from stallwart.watch.settings import DEFAULT_HANG_TIMEOUT
+from stallwart.policy.settings import DEFAULT_HANG_TIMEOUT
 
 _IDLE_BASELINES = 3
 
 
-class Session:
-    def __init__(self, settings: Settings, plan: Plan, journal: Journal) -> None:
+class BisectSession:
+    def __init__(self, settings: BisectSettings, plan: Plan, journal: SearchJournal) -> None:
         self.settings, self.plan, self.journal = settings, plan, journal
         self.trials = journal.contents.trials
         self.search = Search(journal.contents.seed, settings.min_rate, plan.is_narrower, plan.are_alike)
@@ -75,7 +74,7 @@ class Session:
         switch = self.plan.switches[move.switch] if move.switch else None
         number = len(self.trials) + 1
         folder = self.journal.folder / f"trial-{number}"
-        yardstick = Yardstick(self.baselines, self.settings.hang_timeout or DEFAULT_HANG_TIMEOUT)
+        yardstick = Baseline(self.baselines, self.settings.hang_timeout or DEFAULT_HANG_TIMEOUT)
 
         def should_cut(reach: Reach, elapsed: float) -> runner.Cut | None:
             if self._reason_to_stop():
@@ -112,7 +111,7 @@ class Session:
         )
 
 
-def _outcome(result: runner.Result, switch: Switch | None, yardstick: Yardstick) -> Outcome:
+def _outcome(result: runner.TrialResult, switch: Switch | None, yardstick: Baseline) -> Outcome:
     if switch and switch.in_pytorch and switch.name not in result.probe_notes:
         return "not_applied"
     if result.failure:

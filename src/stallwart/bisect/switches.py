@@ -5,14 +5,13 @@ from collections.abc import Iterator, Mapping
 
 from msgspec import Struct
 
-from stallwart.diagnose.machine.nccl_network import HOST_ONLY
-from stallwart.diagnose.machine.nccl_settings import Setting, Settings, resolve
+from stallwart.diagnose.machine.nccl_settings import HOST_ONLY, NcclSetting, NcclSettings, resolve
 from stallwart.diagnosis import Symptom
-from stallwart.doctor.retries import changes_for
+from stallwart.doctor.active import changes_for
 from stallwart.evidence.machine import Machine, is_wsl
 from stallwart.privacy import gate
 from stallwart.probe.switches import NO_CUDNN, NO_PINNING, NO_WORKERS
-from stallwart.terminal.text import printable
+from stallwart.util.text import printable
 
 BLOCKING = "blocking"
 _MOST_INTERFACES, _MOST_SETTINGS = 3, 6
@@ -67,11 +66,11 @@ def built_in_switches(machine: Machine, environment: Mapping[str, str]) -> list[
     return [*single_transports, *interfaces, *overrides, blocking, *pytorch, both, *gpus]
 
 
-def _already(setting: Setting | None) -> str | None:
+def _already(setting: NcclSetting | None) -> str | None:
     return f"{setting.name}={setting.value} is already set in {setting.place}" if setting else None
 
 
-def _transports(settings: Settings) -> Iterator[Switch]:
+def _transports(settings: NcclSettings) -> Iterator[Switch]:
     p2p_off, shm_off = _already(settings.p2p_off()), _already(settings.switched_on("NCCL_SHM_DISABLE"))
     yield Switch(
         name="no-p2p",
@@ -131,7 +130,7 @@ def already_set(variables: Mapping[str, str | None], environment: Mapping[str, s
     return "it is already set in the environment" if same else None
 
 
-def _overrides(settings: Settings) -> Iterator[Switch]:
+def _overrides(settings: NcclSettings) -> Iterator[Switch]:
     """All of NCCL's settings from one source at once, and then each alone."""
     changes = {change.name: change.settings for change in changes_for("all_reduce", settings)}
     sources = {"nccl-conf": changes.get("files_overridden"), "nccl-variables": changes.get("environment_cleared")}
@@ -144,7 +143,7 @@ def _overrides(settings: Settings) -> Iterator[Switch]:
 
 
 def _override(
-    name: str, variables: dict[str, str | None], settings: Settings, covers: frozenset[str] = frozenset()
+    name: str, variables: dict[str, str | None], settings: NcclSettings, covers: frozenset[str] = frozenset()
 ) -> Switch:
     lines = ", ".join(f"{each}={settings.value(each)} in {settings.effective[each].place}" for each in variables)
     return Switch(

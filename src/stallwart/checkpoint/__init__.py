@@ -5,7 +5,7 @@ The names are imported on first use, since the supervisor and the keeper use `st
 
 from typing import TYPE_CHECKING
 
-from stallwart.checkpoint.notices import CheckpointError
+from stallwart.checkpoint.errors import CheckpointError
 
 if TYPE_CHECKING:
     from stallwart.checkpoint.checkpointer import Checkpointer

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from stallwart.checkpoint.holder import Holder
-from stallwart.checkpoint.team import Team
+from stallwart.checkpoint.holders import Holder
+from stallwart.checkpoint.ranks import RankGroup
 
 _OTHER_WAYS = (
     "find_unused_parameters", "static_graph", "mixed_precision", "_comm_hooks", "_delay_all_reduce_params",
@@ -24,7 +24,7 @@ _OTHER_WAYS = (
 class Buckets(Holder):
     """The subject is the wrappers of the job's modules, by the name of a parameter."""
 
-    def __init__(self, holders: Mapping[str, Holder], team: Team) -> None:
+    def __init__(self, holders: Mapping[str, Holder], team: RankGroup) -> None:
         super().__init__(_wrappers(holders) if team.size > 2 else {})
         self._team = team
         self._orders: dict[str, list[int]] = {}

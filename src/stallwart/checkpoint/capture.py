@@ -2,27 +2,29 @@
 
 import io
 import json
+import math
 import pickle
 import sys
 import time
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 
-from stallwart.checkpoint import inspection
-from stallwart.checkpoint.holder import Holder, Path, leaves
+from stallwart.checkpoint.errors import CheckpointError
+from stallwart.checkpoint.holders import Holder, Path, leaves
 from stallwart.checkpoint.memory import Buffer
-from stallwart.checkpoint.notices import CheckpointError
+from stallwart.checkpoint.ranks import RankGroup
 from stallwart.checkpoint.store import snapshot
 from stallwart.checkpoint.store.snapshot import OUTLINE, Item
-from stallwart.checkpoint.team import Team
 
 _ALIGNMENT = 64
 _PROTOCOL = 2  # as torch.save
 _ORDINARY = (torch.Tensor, torch.nn.Parameter)
+_CHECKED = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.complex128)
+_WORDS = (torch.int64, torch.int32, torch.int16, torch.uint8)
 
 
 class Outline(NamedTuple):
@@ -56,8 +58,8 @@ class Piece:
     placements: Any = None
 
 
-class Capture:
-    def __init__(self, holders: Mapping[str, Holder], team: Team) -> None:
+class StateCapture:
+    def __init__(self, holders: Mapping[str, Holder], team: RankGroup) -> None:
         self._holders, self._team = holders, team
         self._states = {name: holder.state() for name, holder in holders.items()}
         self.pieces: list[Piece] = []
@@ -99,7 +101,7 @@ class Capture:
         if not all(self._team.same([len(groups), zlib.crc32(listed.encode())])):
             return
         loads = [0] * self._team.size
-        sameness = self._team.same(inspection.fingerprints([tied[0].local for tied in groups]))
+        sameness = self._team.same(fingerprints([tied[0].local for tied in groups]))
         for tied in (tied for tied, same in zip(groups, sameness, strict=True) if same):
             rank = loads.index(min(loads))
             loads[rank] += tied[0].local.nbytes
@@ -202,3 +204,47 @@ def _shard(name: str, path: Path, whole: Any, trained: bool, rank: int) -> Piece
     ours = first_copy and (local.numel() > 0 or rank == owner)
     corner = list(map(int, settled.__create_chunk_list__()[0].offsets)) if ours else []
     return Piece(name, path, whole, local, trained, owner, corner, ours, placements)
+
+
+def non_finite(tensors: list[Any]) -> dict[int, str]:
+    """Return the positions of those that hold "NaN" or else "infinity"."""
+    checked = [(at, tensor) for at, tensor in enumerate(tensors) if tensor.dtype in _CHECKED and tensor.numel()]
+    real = [torch.view_as_real(t.resolve_conj()) if t.is_complex() else t for _, t in checked]
+    found = {}
+    for (at, _), tensor, total in zip(checked, real, _reduced(real, _totals), strict=True):
+        if not math.isfinite(total):  # or the sum has only overflowed
+            extremes = [float(extreme) for extreme in torch.aminmax(tensor)]
+            if not all(map(math.isfinite, extremes)):
+                found[at] = "NaN" if any(map(math.isnan, extremes)) else "infinity"
+    return found
+
+
+def _totals(tensors: list[Any]) -> list[Any]:
+    if tensors[0].is_cuda:
+        return list(torch._foreach_norm(tensors, math.inf))
+    return [tensor.sum() for tensor in tensors]
+
+
+def fingerprints(tensors: list[Any]) -> list[int]:
+    """Return the sum of each one's bits, which any difference between two ranks' weights is all but sure to change."""
+    return _reduced(tensors, lambda group: [_words(tensor).sum(dtype=torch.int64) for tensor in group])
+
+
+def _words(tensor: Any) -> Any:
+    flat = tensor.resolve_conj().contiguous().view(-1)
+    if not flat.numel():
+        return flat.new_zeros(1, dtype=torch.int64)
+    offset = flat.storage_offset() * flat.element_size()
+    return flat.view(next(word for word in _WORDS if not (flat.nbytes % word.itemsize or offset % word.itemsize)))
+
+
+def _reduced(tensors: list[Any], reduce: Callable[[list[Any]], list[Any]]) -> list[Any]:
+    """Return a number for each tensor, with one wait for each device and type."""
+    groups: dict[tuple[Any, Any], list[int]] = {}
+    for at, tensor in enumerate(tensors):
+        groups.setdefault((tensor.device, tensor.dtype), []).append(at)
+    numbers: list[Any] = [None] * len(tensors)
+    for positions in groups.values():
+        for at, number in zip(positions, torch.stack(reduce([tensors[at] for at in positions])).tolist(), strict=True):
+            numbers[at] = number
+    return numbers

@@ -11,16 +11,15 @@ from typing import Any
 
 import torch
 
-from stallwart.checkpoint.holders import holders_of
-from stallwart.checkpoint.notices import CheckpointError
-from stallwart.checkpoint.updates import Updates
+from stallwart.checkpoint.errors import CheckpointError
+from stallwart.checkpoint.holders import Holder, holders_of
+from stallwart.checkpoint.session import CheckpointSession, Options
 
 if sys.platform != "linux":
     raise ImportError("stallwart.checkpoint needs Linux or WSL 2")
 if torch.__version__ < (2, 7):
     raise ImportError(f"stallwart.checkpoint needs PyTorch 2.7 or later, and this is {torch.__version__}")
-
-from stallwart.checkpoint.session import Options, Session
+_WATCHED = 4
 
 
 class Checkpointer:
@@ -34,7 +33,7 @@ class Checkpointer:
     In a distributed job every rank makes the same calls.
 
     Args:
-        folder: Where the checkpoints go. All ranks must see the same one.
+        directory: Where the checkpoints go. All ranks must see the same one.
         state: The objects to save, by name: anything with `state_dict` and `load_state_dict`, or a tensor, a random
             generator, a dict or a list. The global generators of Python, NumPy, PyTorch and CUDA are always saved.
         every: Steps between snapshots. By default, as few as cost under 1% of the time.
@@ -56,14 +55,14 @@ class Checkpointer:
         distributed: bool = True,
     ) -> None:
         if not os.fspath(folder) or "://" in os.fspath(folder):
-            raise ValueError(f"folder must be a path in the file system, not {folder!r}")
+            raise ValueError(f"directory must be a path in the file system, not {folder!r}")
         if write_every is not None and not (isinstance(write_every, numbers.Real) and write_every >= 0):
             raise ValueError(f"write_every must be a number of seconds, not {write_every!r}")
         every = None if every is None else _count("every", every)
         self.folder = Path(folder).expanduser().absolute()
         self._options = Options(every, _count("keep", keep), write_every, check_finite, distributed)
         self._holders = holders_of(state)
-        self._session: Session | None = None
+        self._session: CheckpointSession | None = None
         self._closed = False
 
     def __enter__(self) -> "Checkpointer":
@@ -103,13 +102,13 @@ class Checkpointer:
         if self._session:
             self._end(orderly=not failed, with_last_step=not failed)
 
-    def _open(self) -> Session:
+    def _open(self) -> CheckpointSession:
         if self._closed or (self._session and not self._session.is_open):
             raise CheckpointError(
                 "this Checkpointer is closed, or belongs to the process that this one was forked from"
             )
         if self._session is None:
-            self._session = Session(self.folder, self._holders, self._options)
+            self._session = CheckpointSession(self.folder, self._holders, self._options)
             self._updates = Updates(self._holders)
             self._finalizer = weakref.finalize(self, _close_forgotten, self._session)
         return self._session
@@ -122,7 +121,7 @@ class Checkpointer:
             session.close(orderly=orderly, with_last_step=with_last_step, mid_step=self._updates.since_boundary())
 
 
-def _close_forgotten(session: Session) -> None:
+def _close_forgotten(session: CheckpointSession) -> None:
     if session.is_open:
         session.close(orderly=False)
 
@@ -131,3 +130,38 @@ def _count(name: str, value: Any) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1:
         raise ValueError(f"{name} must be a whole number from 1, not {value!r}")
     return int(value)
+
+
+class Updates:
+    """It runs at every step, so it looks at only a few tensors of each module."""
+
+    def __init__(self, holders: Mapping[str, Holder]) -> None:
+        subjects = [holder.subject for holder in holders.values()]
+        self._tensors = []
+        for module in (subject for subject in subjects if isinstance(subject, torch.nn.Module)):
+            trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
+            counters = [buffer for name, buffer in module.named_buffers() if name.endswith("num_batches_tracked")]
+            self._tensors += [*trained[:: len(trained) // _WATCHED + 1], *counters[:1]]
+        self._tensors = [t for t in self._tensors if not torch.nn.parameter.is_lazy(t) and not t.is_inference()]
+        # Fused optimizers leave the version counters alone.
+        optimizers = (subject for subject in subjects if isinstance(subject, torch.optim.Optimizer))
+        self._hooks = [
+            optimizer.register_step_pre_hook(self._on_step)
+            for optimizer in optimizers
+            if hasattr(optimizer, "_optimizer_step_pre_hooks")  # a wrapper may lack them
+        ]
+        self.note_boundary()
+
+    def _on_step(self, *_: object) -> None:
+        self._stepped = True
+
+    def note_boundary(self) -> None:
+        self._stepped = False
+        self._versions = [tensor._version for tensor in self._tensors]
+
+    def since_boundary(self) -> bool:
+        return self._stepped or self._versions != [tensor._version for tensor in self._tensors]
+
+    def close(self) -> None:
+        for hook in self._hooks:
+            hook.remove()

@@ -1,19 +1,130 @@
-"""The holders of modules, optimizers, tensors and containers, and the choice among all."""
+"""Gets the state out of modules, optimizers, tensors, generators and containers, and back in."""
 
+import contextlib
+import random
+import sys
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 
-from stallwart.checkpoint.generators import Generator
-from stallwart.checkpoint.holder import Holder, Path, leaves
 from stallwart.checkpoint.store.snapshot import OTHER_RANKS, OUTLINE
 from stallwart.terminal.stderr import say
 
+Path = tuple[str | int, ...]
+_PLAIN = (int, float, str, bool, bytes, type(None))
 RANDOM, BUCKETS = "_random", "_buckets"
 """The names of what is saved unasked."""
 _COMPILED = "_orig_mod."
+
+
+def leaves(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    """Flatten a state as `torch.distributed.checkpoint` does, so that its readers find the names that they expect."""
+    if isinstance(value, Mapping):
+        for key, inner in value.items():
+            if isinstance(inner, torch.Tensor):
+                yield (*path, str(key)), inner
+            else:
+                yield from leaves(inner, (*path, str(key)))
+    elif isinstance(value, list | tuple) and _is_branch(value):
+        for index, inner in enumerate(value):
+            yield from leaves(inner, (*path, index))
+    else:
+        yield path, value
+
+
+def _is_branch(values: list[Any] | tuple[Any, ...]) -> bool:
+    kinds = set(map(type, values)).difference(_PLAIN)
+    branching = (torch.Tensor, Mapping) if isinstance(values, list) else torch.Tensor
+    if any(issubclass(kind, branching) for kind in kinds):
+        return True
+    return bool(kinds) and any(isinstance(each, list | tuple) and _is_branch(each) for each in values)
+
+
+class Holder:
+    """Anything with `state_dict` and `load_state_dict`."""
+
+    def __init__(self, subject: Any) -> None:
+        self.subject = subject
+
+    def state(self) -> Any:
+        return self.subject.state_dict()
+
+    def load(self, state: Any) -> None:
+        self.subject.load_state_dict(state)
+        if isinstance(self.subject, torch.utils.data.DataLoader):
+            self.state()  # it draws a seed as it makes its iterator, which has to be before the generators are set
+
+    def is_trained(self, path: Path) -> bool:
+        """Say whether this is a weight or an optimizer's state: always finite, and often the same on all ranks."""
+        return False
+
+    def buffers(self) -> set[int]:
+        """Return the addresses of the trained tensors that ranks do not keep alike."""
+        return set()
+
+    def live_tensors(self) -> dict[Path, Any]:
+        """Return the tensors that a checkpoint is read straight into."""
+        return {}
+
+    def template(self, path: Path) -> Any:
+        """Return a tensor whose device and sharding suit a value that does not exist yet."""
+        return None
+
+    def differences(self, state: Any) -> list[str]:
+        """Say why this saved state does not fit."""
+        return []
+
+
+class Generator(Holder):
+    """Of PyTorch, Python or NumPy."""
+
+    def state(self) -> Any:
+        if hasattr(self.subject, "bit_generator"):
+            return self.subject.bit_generator.state
+        return (getattr(self.subject, "get_state", None) or self.subject.getstate)()
+
+    def load(self, state: Any) -> None:
+        if hasattr(self.subject, "bit_generator"):
+            self.subject.bit_generator.state = state
+        else:
+            (getattr(self.subject, "set_state", None) or self.subject.setstate)(state)
+
+
+class GlobalGenerators(Holder):
+    """The subject is this rank's GPU, which need not have the same index after a restart."""
+
+    def state(self) -> Any:
+        state = {"python": random.getstate(), "torch": torch.get_rng_state()}
+        if numpy := sys.modules.get("numpy.random"):
+            # As plain numbers, which `torch.load` accepts without `weights_only=False`.
+            state["numpy"] = _without_arrays(numpy.get_state(legacy=False))
+        if torch.cuda.is_initialized():
+            state["cuda"], state["own_gpu"] = torch.cuda.get_rng_state_all(), self._own_gpu()
+        return state
+
+    def _own_gpu(self) -> int:
+        return int(torch.cuda.current_device() if self.subject is None else self.subject.index)
+
+    def load(self, state: Any) -> None:
+        random.setstate(state["python"])
+        torch.set_rng_state(state["torch"])
+        if "numpy" in state:
+            with contextlib.suppress(ImportError):
+                import numpy
+
+                numpy.random.set_state(state["numpy"])
+        if "cuda" in state and torch.cuda.is_available():
+            torch.cuda.init()  # or a `manual_seed` that is still queued would come after this
+            torch.cuda.set_rng_state_all(state["cuda"][: torch.cuda.device_count()])
+            torch.cuda.set_rng_state(state["cuda"][state["own_gpu"]], self._own_gpu())
+
+
+def _without_arrays(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_arrays(inner) for key, inner in value.items()}
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 class _Module(Holder):

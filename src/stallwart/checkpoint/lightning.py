@@ -9,9 +9,8 @@ from typing import Any
 import torch
 
 from stallwart.checkpoint.checkpointer import Checkpointer
-from stallwart.checkpoint.generators import GlobalGenerators
-from stallwart.checkpoint.holder import Holder, Path
-from stallwart.checkpoint.notices import CheckpointError
+from stallwart.checkpoint.errors import CheckpointError
+from stallwart.checkpoint.holders import GlobalGenerators, Holder, Path
 
 _PACKAGES = {"lightning": "lightning.pytorch", "pytorch_lightning": "pytorch_lightning"}
 

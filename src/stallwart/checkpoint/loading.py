@@ -1,5 +1,6 @@
-"""Puts a checkpoint back into the job's objects. PyTorch's reader does the reading and any resharding."""
+"""Finds the newest checkpoint that is whole, and puts it back into the job's objects with PyTorch's reader."""
 
+import functools
 import io
 import pickle
 import warnings
@@ -12,11 +13,11 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 from stallwart.checkpoint.capture import Outline, is_ordinary, is_sharded, tensor_number
-from stallwart.checkpoint.holder import Holder
-from stallwart.checkpoint.holders import BUCKETS, RANDOM
-from stallwart.checkpoint.notices import CheckpointError
+from stallwart.checkpoint.errors import CheckpointError
+from stallwart.checkpoint.holders import BUCKETS, RANDOM, Holder
+from stallwart.checkpoint.ranks import RankGroup
+from stallwart.checkpoint.store import directory, files
 from stallwart.checkpoint.store.snapshot import name_for_rank
-from stallwart.checkpoint.team import Team
 from stallwart.terminal.stderr import say
 
 _MOST_DIFFERENCES = 5
@@ -26,7 +27,7 @@ class Loading:
     """Making one checks that the checkpoint fits, and changes nothing. `load` then does."""
 
     def __init__(
-        self, checkpoint: Path, manifest: dict[str, Any], holders: Mapping[str, Holder], team: Team, gpu: Any
+        self, checkpoint: Path, manifest: dict[str, Any], holders: Mapping[str, Holder], team: RankGroup, gpu: Any
     ) -> None:
         self._checkpoint, self._team, self._gpu = checkpoint, team, gpu
         self._ranks: int = manifest["ranks"]
@@ -43,7 +44,7 @@ class Loading:
             more = len(differences) - _MOST_DIFFERENCES
             listed = "\n  ".join([*differences[:_MOST_DIFFERENCES], *([f"and {more} more"] if more > 0 else [])])
             raise CheckpointError(
-                f"{checkpoint} does not fit this job:\n  {listed}\nUndo the change to resume, or use another folder."
+                f"{checkpoint} does not fit this job:\n  {listed}\nUndo the change to resume, or use another directory."
             )
 
     def _prepare(self, name: str) -> list[str]:
@@ -141,3 +142,36 @@ def _can_be_read_into(tensor: Any) -> bool:
         return True
     expanded = is_ordinary(tensor) and any(s == 0 and n > 1 for s, n in zip(tensor.stride(), tensor.shape, strict=True))
     return is_ordinary(tensor) and not expanded
+
+
+def newest_sound(path: Path, team: RankGroup) -> tuple[Path, dict[str, Any], dict[Path, str]] | None:
+    """Return its directory, its manifest, and what is wrong with each newer one. Nothing is changed."""
+    damaged: dict[Path, str] = {}
+    for step in team.led_by_first(lambda: directory.steps_in(path)):
+        checkpoint = directory.path_of(path, step)
+        manifest, problem = team.each(functools.partial(_check_share, checkpoint, team))
+        if not (problem := next(filter(None, team.gather(problem)), "")):
+            return checkpoint, manifest, damaged
+        damaged[checkpoint] = problem
+    if damaged:
+        problems = "; ".join(f"{checkpoint.name}: {problem}" for checkpoint, problem in damaged.items())
+        raise CheckpointError(f"every checkpoint in {path} is damaged ({problems}). To start over, move them away.")
+    return None
+
+
+def _check_share(checkpoint: Path, team: RankGroup) -> tuple[dict[str, Any], str]:
+    try:
+        manifest = files.read_record(checkpoint / directory.MANIFEST)
+        files.verify(checkpoint, dict(list(manifest["files"].items())[team.rank :: team.size]))
+    except files.Damaged as problem:
+        return {}, str(problem)
+    except OSError as error:
+        raise CheckpointError(f"{error.filename or checkpoint} cannot be read: {error.strerror}") from None
+    return manifest, ""
+
+
+def set_aside(damaged: dict[Path, str], step: int) -> None:
+    """Or they would count among those that are kept, in the place of good ones."""
+    for checkpoint, problem in damaged.items():
+        new_name = directory.set_aside(checkpoint, "damaged").name
+        say(f"warning: {checkpoint} is damaged ({problem}) and is now {new_name}; resuming from step {step}")

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from stallwart.checkpoint.notices import Warnings, size
+from stallwart.checkpoint.errors import Warnings, size
 from stallwart.machine import cgroup
 
 SHARED_MEMORY = "/dev/shm"

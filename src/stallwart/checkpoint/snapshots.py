@@ -8,14 +8,14 @@ from pathlib import Path
 
 import torch
 
-from stallwart.checkpoint.capture import Capture
-from stallwart.checkpoint.divergence import Divergence
-from stallwart.checkpoint.holder import Holder
-from stallwart.checkpoint.link import Keeper
+from stallwart.checkpoint import capture
+from stallwart.checkpoint.capture import Piece, StateCapture, is_ordinary
+from stallwart.checkpoint.connections import WriterConnection
+from stallwart.checkpoint.errors import Warnings, size
+from stallwart.checkpoint.holders import Holder
 from stallwart.checkpoint.memory import Buffer, has_room_for
-from stallwart.checkpoint.notices import Warnings, size
+from stallwart.checkpoint.ranks import RankGroup
 from stallwart.checkpoint.store.snapshot import Mark, set_mark
-from stallwart.checkpoint.team import Team
 
 _SPARE_SHARE = 1 / 64
 _SPARE_BYTES = 64 << 10
@@ -26,7 +26,13 @@ class Snapshots:
     """A snapshot ends with a collective, so no rank overwrites one that another rank still depends on."""
 
     def __init__(
-        self, holders: Mapping[str, Holder], team: Team, keeper: Keeper, folder: Path, *, check_finite: bool
+        self,
+        holders: Mapping[str, Holder],
+        team: RankGroup,
+        keeper: WriterConnection,
+        folder: Path,
+        *,
+        check_finite: bool,
     ) -> None:
         self.newest_step: int | None = None
         self.seconds = 0.0
@@ -47,7 +53,7 @@ class Snapshots:
         return taken
 
     def _take(self, step: int, confer: bool) -> bool:
-        capture = Capture(self._holders, self._team)
+        capture = StateCapture(self._holders, self._team)
         with self._not_counted():  # the job's own kernels
             capture.synchronize()
         finite = self._divergence is None or self._divergence.allows(capture.pieces, step)
@@ -83,7 +89,7 @@ class Snapshots:
     def _all(self, true: bool) -> bool:
         return not self._team.most([int(not true)])[0]
 
-    def _larger_buffers(self, slot: int, capture: Capture) -> dict[int, Buffer] | None:
+    def _larger_buffers(self, slot: int, capture: StateCapture) -> dict[int, Buffer] | None:
         """Make the buffers that are missing or too small. The first snapshot makes both, so that only it is slow."""
         made: dict[int, Buffer] = {}
         old = self._buffers.get(slot)
@@ -134,3 +140,32 @@ def _without_collecting() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+class Divergence:
+    """What is not finite before any training, such as an attention mask, is excused for good."""
+
+    def __init__(self, holders: Mapping[str, Holder]) -> None:
+        live = {(name, *path): t for name, holder in holders.items() for path, t in holder.live_tensors().items()}
+        paths = [path for path, tensor in live.items() if is_ordinary(tensor)]
+        with torch.no_grad():
+            self._excused = {paths[at] for at in capture.non_finite([live[path] for path in paths])}
+        self._were_finite = set(paths) - self._excused
+        self._warnings = Warnings()
+
+    def allows(self, pieces: list[Piece], step: int) -> bool:
+        pieces = [piece for piece in pieces if piece.path not in self._excused]
+        found = capture.non_finite([piece.local for piece in pieces])
+        for at, kind in found.items():
+            piece = pieces[at]
+            # Outside the model and the optimizer, one infinite number is more likely the best loss so far.
+            if kind == "NaN" or piece.trained or (piece.path in self._were_finite and piece.local.numel() > 1):
+                self._warnings.give(
+                    "finite",
+                    f"{piece.name} holds {kind} at step {step}. Nothing is saved while that lasts, so the last "
+                    "good checkpoint stays. If such values are intended, pass check_finite=False",
+                )
+                return False
+        self._were_finite = {piece.path for at, piece in enumerate(pieces) if not (piece.trained or at in found)}
+        self._warnings.withdraw("finite", f"the state is finite again at step {step}")
+        return True

@@ -1,14 +1,29 @@
-"""The command line, as Typer parses it."""
+"""The command line, as Typer parses it, with `--help` in plain text.
+
+A command's docstring ends in "Examples:" and its calls, one a line or joined by "; ".
+"""
 
 import importlib
+import inspect
 import pkgutil
-from typing import Annotated
+import re
+import shutil
+import textwrap
+from collections.abc import Iterator
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand, TyperGroup
 
 from stallwart import __version__
 from stallwart.cli import commands
-from stallwart.cli.helping import Command, Group
+from stallwart.privacy import gate
+
+_WIDEST = 100
+_SIDE_BY_SIDE = 64
+"""In fewer columns, an option's text goes under its name."""
+
+Row = tuple[str, str]
 
 
 def _show_version(asked: bool) -> None:
@@ -34,11 +49,110 @@ def _top_level(
 
 
 def build_app(arguments: list[str]) -> typer.Typer:
-    app = typer.Typer(cls=Group, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
+    app = typer.Typer(cls=PlainHelpGroup, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
     app.callback()(_top_level)
     names = [module.name for module in pkgutil.iter_modules(commands.__path__)]
     # Start-up time counts, so a call that names a command loads only that one.
     for name in [name for name in names if name in arguments[:1]] or names:
         module = importlib.import_module(f"{commands.__name__}.{name}")
-        app.command(name, cls=Command, context_settings=getattr(module, "CONTEXT_SETTINGS", None))(module.command)
+        app.command(name, cls=PlainHelpCommand, context_settings=getattr(module, "CONTEXT_SETTINGS", None))(
+            module.command
+        )
     return app
+
+
+class PlainHelpCommand(TyperCommand):
+    def get_usage(self, ctx: Any) -> str:
+        arguments = [_argument(each) for each in self.params if each.param_type_name == "argument"]
+        return _fill(" ".join(["Usage:", ctx.command_path, "[OPTIONS]", *arguments]), later=2)
+
+    def get_help(self, ctx: Any) -> str:
+        return _page(self, ctx, {})
+
+
+class PlainHelpGroup(TyperGroup):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        if not args:
+            print(self.get_help(ctx))
+            ctx.exit(2)
+        return super().parse_args(ctx, args)
+
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            return super().invoke(ctx)
+        except Exception as error:
+            if isinstance(message := getattr(error, "message", None), str):  # a complaint may quote an argument
+                error.message = gate.clean_text(message)  # type: ignore[attr-defined]
+            raise
+
+    def get_usage(self, ctx: Any) -> str:
+        return f"Usage: {ctx.command_path} COMMAND [ARGS]..."
+
+    def get_help(self, ctx: Any) -> str:
+        rows = [(name, _read_docstring(command)[0][0]) for name, command in self.commands.items()]
+        return _page(self, ctx, {"Commands": rows})
+
+
+def _read_docstring(command: Any) -> tuple[list[str], list[str]]:
+    """Return its paragraphs and its examples."""
+    text, *examples = re.split(r"^Examples?:", inspect.cleandoc(command.help), flags=re.MULTILINE)
+    calls = [call.strip() for each in examples for call in re.split(r"\n|; ", each)]
+    return text.strip().split("\n\n"), list(filter(None, calls))
+
+
+def _page(command: Any, ctx: Any, sections: dict[str, list[Row]]) -> str:
+    paragraphs, examples = _read_docstring(command)
+    parts = [command.get_usage(ctx), *map(_fill, paragraphs)]
+    if examples:
+        parts.append("\n".join(["Examples:", *map(_example, examples)]))
+    for each in sorted(command.get_params(ctx), key=lambda each: each.param_type_name != "argument"):
+        if each.param_type_name == "argument":
+            sections.setdefault("Arguments", []).append((_argument(each), _describe(each)))
+        elif not each.hidden:
+            name = " ".join(filter(None, [", ".join(sorted(each.opts, key=len)), each.metavar]))
+            sections.setdefault(getattr(each, "rich_help_panel", None) or "Options", []).append((name, _describe(each)))
+    column = 4 + max(len(name) for rows in sections.values() for name, _ in rows)
+    parts += ["\n".join([f"{title}:", *_table(rows, column)]) for title, rows in sections.items()]
+    return "\n\n".join(parts)
+
+
+def _argument(parameter: Any) -> str:
+    name: str = parameter.metavar or parameter.name.upper()
+    if name.startswith(("[", "--")):
+        return name
+    name += "..." * (parameter.nargs == -1)
+    return name if parameter.required else f"[{name}]"
+
+
+def _describe(parameter: Any) -> str:
+    shown = getattr(parameter, "show_default", None)
+    default = shown if isinstance(shown, str) else parameter.default if shown else None
+    default = f"{default:g}" if isinstance(default, float) else default
+    return f"{parameter.help} Default: {default}." if default else str(parameter.help)
+
+
+def _table(rows: list[Row], column: int) -> Iterator[str]:
+    for name, text in rows:
+        if _width() < _SIDE_BY_SIDE:
+            yield f"  {name}\n{_fill(text, first=6, later=6)}"
+        else:
+            yield f"  {name}".ljust(column) + _fill(text, first=column, later=column)[column:]
+
+
+def _example(call: str) -> str:
+    """A call that does not fit is continued as a shell allows, so that it can still be pasted."""
+    lines = [" "]
+    for word in re.findall(r"""(?:"[^"]*"|'[^']*'|\S)+""", call):
+        if len(lines[-1]) + len(word) + len(" " + " \\") > _width() and lines[-1].strip():
+            lines.append("     ")
+        lines[-1] += f" {word}"
+    return " \\\n".join(lines)
+
+
+def _fill(text: str, first: int = 0, later: int = 0) -> str:
+    indents: dict[str, Any] = {"initial_indent": " " * first, "subsequent_indent": " " * later}
+    return textwrap.fill(text, _width(), break_on_hyphens=False, break_long_words=False, **indents)
+
+
+def _width() -> int:
+    return min(shutil.get_terminal_size().columns, _WIDEST)

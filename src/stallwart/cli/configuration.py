@@ -5,10 +5,10 @@ import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from stallwart.cli.run_options import CONFIG, OPTIONS, Option
+from stallwart.cli.options import CONFIG, OPTIONS, Option
 from stallwart.errors import UserError
+from stallwart.policy.settings import RunSettings, is_trial
 from stallwart.terminal.stderr import say
-from stallwart.watch.settings import Settings, is_trial
 
 _LARGEST_FILE = 1 << 20
 _BY_NAME = {option.name: option for option in OPTIONS}
@@ -17,11 +17,11 @@ Layer = dict[str, Any]
 """Values by the name of their option. None restores the default."""
 
 
-def configure(given: Mapping[str, Any], environment: Mapping[str, str] = os.environ) -> Settings:
+def configure(given: Mapping[str, Any], environment: Mapping[str, str] = os.environ) -> RunSettings:
     """`given` has the options of the command line, already read."""
     flags = {name: value for name, value in given.items() if name != CONFIG.name}
     layers = [flags]
-    if not is_trial(environment):  # a restart or a time-out of the user's would falsify a trial
+    if not is_trial(environment):  # a restart or a timeout of the user's would falsify a trial
         named = given.get(CONFIG.name, environment.get(CONFIG.variable, _usual_file(environment)))
         layers = [_from_file(named), _from_environment(environment), flags]
     chosen: Layer = {}
@@ -34,7 +34,7 @@ def configure(given: Mapping[str, Any], environment: Mapping[str, str] = os.envi
     if not chosen.get("max_restarts") and "workarounds" not in flags:
         chosen.pop("workarounds", None)
     chosen["notify"] = tuple(dict.fromkeys(filter(None, chosen.get("notify") or ())))
-    return Settings(**{name: value for name, value in chosen.items() if value not in (None, "")})
+    return RunSettings(**{name: value for name, value in chosen.items() if value not in (None, "")})
 
 
 def _read(option: Option, text: str, source: str) -> Any:

@@ -31,7 +31,7 @@ def main() -> None:
         sys.exit(130)
     except UserError as error:
         _fail(str(error), error.exit_status)
-    except OSError as error:  # a closed pipe, a full disk, a working folder that is gone
+    except OSError as error:  # a closed pipe, a full disk, a working directory that is gone
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python would complain of it once more as it ends
         if isinstance(error, BrokenPipeError):
             sys.exit(1)

@@ -3,9 +3,18 @@
 Anything else, such as help or a mistake, is left to it.
 """
 
+import gc
 import os
 import sys
+from pathlib import Path
 from typing import Any
+
+from stallwart.cli.options import require_place_for
+from stallwart.errors import UserError
+from stallwart.policy.settings import RunSettings
+from stallwart.privacy import gate
+
+_POINT_TO_HUNG = "If the job stopped making progress without an error, run this again with --hung."
 
 
 def take_shortcut(command: str, arguments: list[str]) -> int | None:
@@ -17,8 +26,7 @@ def take_shortcut(command: str, arguments: list[str]) -> int | None:
 
 def _run(arguments: list[str]) -> int | None:
     from stallwart.cli.configuration import configure
-    from stallwart.cli.run_options import CONFIG, OPTIONS
-    from stallwart.cli.running import run_job
+    from stallwart.cli.options import CONFIG, OPTIONS
 
     options = {option.flag: option for option in (*OPTIONS, CONFIG)}
     given: dict[str, Any] = {}
@@ -40,10 +48,49 @@ def _run(arguments: list[str]) -> int | None:
 
 
 def _explain(arguments: list[str]) -> int | None:
-    from stallwart.cli.explaining import explain
 
     inputs = [word for word in arguments if word not in ("--hung", "--json")]
     if os.name == "nt" or any(word.startswith("-") and word != "-" for word in inputs):
         return None  # on Windows, Typer expands wildcards
     explain(inputs, [], hung="--hung" in arguments, as_json="--json" in arguments)
     return 0
+
+
+def run_job(job: list[str], settings: RunSettings) -> int:
+    for option, file in (("--report", settings.report), ("--prometheus", settings.prometheus)):
+        if file:
+            require_place_for(option, file)
+    if settings.max_restarts and settings.warn_only:
+        raise UserError("--warn-only never ends a process, so it cannot be combined with --max-restarts")
+    if settings.workarounds and not settings.max_restarts:
+        raise UserError("--workarounds applies to restarts; add --max-restarts N")
+
+    from stallwart.supervisor.attempts import supervise
+
+    return supervise(job, settings)
+
+
+def explain(inputs: list[str], rules: list[Path], *, hung: bool, as_json: bool) -> None:
+    gc.disable()  # what is loaded now stays to the end, and searching it for garbage takes a fifth of a short call
+    from stallwart.diagnose.engine import diagnose
+    from stallwart.diagnose.knowledge import load_knowledge
+    from stallwart.inputs import collect
+    from stallwart.terminal.console import make_console, print_json
+
+    if not inputs and (sys.stdin is None or sys.stdin.isatty()):
+        raise UserError('name a log, a directory or an error, as in: stallwart explain slurm-123.out, or "Xid 79"')
+    knowledge = load_knowledge(rules)
+    gc.freeze()
+    gc.enable()
+    evidence, notes = collect(inputs or ["-"], knowledge, hung=hung)
+    gate.learn_from(evidence.logs)  # a headline is shortened, and a citation leaves out the lines around it
+    diagnosis = diagnose(evidence, knowledge)
+    diagnosis.notes += notes
+    if diagnosis.symptom == "none" and evidence.job is None and evidence.logs:
+        diagnosis.notes.append(_POINT_TO_HUNG)
+    if as_json:
+        print_json(diagnosis)
+    else:
+        from stallwart.terminal.diagnosis import show_diagnosis
+
+        show_diagnosis(make_console(), diagnosis)

@@ -6,10 +6,11 @@ import socket
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from stallwart import shared_files
 from stallwart.diagnosis import Diagnosis
-from stallwart.evidence.nodes import Nodes
-from stallwart.storage import Errand
+from stallwart.evidence.nodes import JobNodes
+from stallwart.util import files
+from stallwart.util.background import BackgroundCall
+from stallwart.util.hostlist import split_hosts
 
 MOST_REQUEUES = 5
 _OF_A_HOST = (
@@ -18,7 +19,7 @@ _OF_A_HOST = (
 _HOST_NAME = re.compile(r"\w[\w.-]*")
 
 
-def hosts_at_fault(diagnosis: Diagnosis, nodes: Nodes | None = None) -> list[str]:
+def hosts_at_fault(diagnosis: Diagnosis, nodes: JobNodes | None = None) -> list[str]:
     """A mere possibility takes no node out of service."""
     cause, culprit = next(iter(diagnosis.causes), None), diagnosis.culprit
     if not (cause and culprit and culprit.host and cause.id.startswith(_OF_A_HOST)) or cause.confidence == "possible":
@@ -40,14 +41,12 @@ def record(hosts: list[str], chosen: Path | None, job_folder: Path | None, say: 
     def add() -> None:
         if path.exists() and not path.is_file():
             raise OSError(errno.EINVAL, "it is not a plain file")
-        listed = re.findall(
-            r"(?:[^\s,\[]|\[[^\]]*\])+", (shared_files.read_afresh(path) or b"").decode(errors="replace")
-        )
+        listed = split_hosts((files.read_afresh(path) or b"").decode(errors="replace"))
         names = dict.fromkeys([*listed, *filter(_HOST_NAME.fullmatch, hosts)])
-        shared_files.replace(path.resolve(), f"{','.join(names)}\n".encode(), private=False)
+        files.replace(path.resolve(), f"{','.join(names)}\n".encode(), private=False)
 
     try:
-        Errand(add).result(10)
+        BackgroundCall(add).result(10)
         say(f"{', '.join(hosts)} added to {path}, for sbatch --exclude")
     except OSError as error:
         say(f"{', '.join(hosts)} could not be added to {path}: {error.strerror}")

@@ -11,20 +11,26 @@ from msgspec.structs import replace
 
 from stallwart.diagnosis import Incident, Workaround
 from stallwart.evidence.job import Occasion
-from stallwart.evidence.nodes import Nodes, Sight
+from stallwart.evidence.nodes import JobNodes, NodeSnapshot
 from stallwart.privacy import gate
 
 SCHEMA = 1
 OWN, ABORTED, CONSEQUENCE = range(3)
 """How likely a failure is to be the node's own. NCCL's watchdog aborts a rank for the faults of others."""
 Scope = Literal["nothing", "failed_ranks", "ranks", "everything"]
-TiesKind = Literal["unknown", "coupled", "independent"]
+CouplingKind = Literal["unknown", "coupled", "independent"]
 Message = TypeVar("Message")
 Kept = TypeVar("Kept")
 _KEPT_ORDERS = 16
+Tempo = Literal["urgent", "paused", "healthy"]
+_SHORTEST_AND_RATE: dict[Tempo, tuple[float, int]] = {
+    "urgent": (0.2, 2000),
+    "paused": (1.0, 500),
+    "healthy": (2.0, 200),
+}
 
 
-class Trouble(Struct, kw_only=True, omit_defaults=True):
+class NodeFailure(Struct, kw_only=True, omit_defaults=True):
     """The first failure on a node."""
 
     time: float
@@ -37,7 +43,7 @@ class Trouble(Struct, kw_only=True, omit_defaults=True):
     """The one that covers it."""
 
 
-class Vote(Struct, kw_only=True, omit_defaults=True):
+class RestartVote(Struct, kw_only=True, omit_defaults=True):
     veto: str | None = None
     hopeless: str | None = None
     """Why this node sees no use in a restart. Another may have seen the progress that it has not."""
@@ -47,7 +53,7 @@ class Vote(Struct, kw_only=True, omit_defaults=True):
 
 
 class Status(Struct, kw_only=True, omit_defaults=True):
-    ties: TiesKind = "unknown"
+    ties: CouplingKind = "unknown"
     ranks: list[int] = []
     world_size: int | None = None
     steps: int = 0
@@ -64,17 +70,17 @@ class Status(Struct, kw_only=True, omit_defaults=True):
     """The time of the look that the sight shows."""
     answered: int = 0
     obeyed: int = 0
-    trouble: Trouble | None = None
+    trouble: NodeFailure | None = None
     cancelled_by: str | None = None
     cancelled: float = 0
     exit_status: int | None = None
-    vote: Vote | None = None
+    vote: RestartVote | None = None
     left: bool = False
     incident: Incident | None = None
     """What it diagnosed while aloof."""
 
 
-class Summary(Struct, kw_only=True, omit_defaults=True):
+class NodeReport(Struct, kw_only=True, omit_defaults=True):
     """Each supervisor replaces its own at every beat."""
 
     schema: int
@@ -93,7 +99,7 @@ class Summary(Struct, kw_only=True, omit_defaults=True):
     sight: msgspec.Raw = msgspec.Raw(b"null")
 
 
-class Bulletin(Struct, kw_only=True, omit_defaults=True):
+class CoordinatorState(Struct, kw_only=True, omit_defaults=True):
     """The leader replaces it at every beat. Its size does not depend on the job's."""
 
     schema: int
@@ -116,7 +122,7 @@ class Bulletin(Struct, kw_only=True, omit_defaults=True):
     """The run is over."""
 
 
-class Judge(Struct, kw_only=True, omit_defaults=True, tag=True):
+class DiagnoseCommand(Struct, kw_only=True, omit_defaults=True, tag="Judge"):
     """One node is to diagnose, and all are to take its verdict."""
 
     verdict: int = 0
@@ -131,14 +137,14 @@ class Judge(Struct, kw_only=True, omit_defaults=True, tag=True):
     last_work: str | None = None
 
 
-class Cancelled(Struct, kw_only=True, omit_defaults=True, tag=True):
+class JobCancelled(Struct, kw_only=True, omit_defaults=True, tag="Cancelled"):
     """Every node was told to end."""
 
     speaker: str
     reason: str | None = None
 
 
-class Ended(Struct, kw_only=True, omit_defaults=True, tag=True):
+class JobEnded(Struct, kw_only=True, omit_defaults=True, tag="Ended"):
     """The command has ended on every node that is still heard."""
 
     speaker: str
@@ -146,39 +152,43 @@ class Ended(Struct, kw_only=True, omit_defaults=True, tag=True):
     may_restart: bool
 
 
-class Decision(Struct, kw_only=True, omit_defaults=True, tag=True):
+class RestartDecision(Struct, kw_only=True, omit_defaults=True, tag="Decision"):
     reason: str | None = None
     """Why not to restart."""
     workarounds: list[Workaround] = []
     proposal: Workaround | None = None
 
 
-Order = Judge | Cancelled | Ended | Decision
+NodeCommand = DiagnoseCommand | JobCancelled | JobEnded | RestartDecision
 """Each is a numbered file that only one writer can make, so two leaders cannot disagree."""
 
 
-class Dossier(Struct, kw_only=True):
+class NodeEvidence(Struct, kw_only=True):
     """What the leader hands to the node that is to diagnose."""
 
-    nodes: Nodes
+    nodes: JobNodes
     looked: float | None = None
     """Which of that node's looks belongs with these."""
 
 
-class Verdict(Struct, kw_only=True, omit_defaults=True):
+class SharedDiagnosis(Struct, kw_only=True, omit_defaults=True):
     host: str
     incident: Incident
     folder: str | None = None
     hosts_at_fault: list[str] = []
 
 
-def ends_the_run(order: Order) -> bool:
-    return not order.may_restart if isinstance(order, Ended) else isinstance(order, Decision) and bool(order.reason)
+def ends_the_run(order: NodeCommand) -> bool:
+    return (
+        not order.may_restart
+        if isinstance(order, JobEnded)
+        else isinstance(order, RestartDecision) and bool(order.reason)
+    )
 
 
-def orders_of_the_attempt(earlier: list[Kept], order: Order, entry: Kept) -> list[Kept]:
+def commands_of_the_attempt(earlier: list[Kept], order: NodeCommand, entry: Kept) -> list[Kept]:
     """Add the entry for an order to those before it. A decision on a restart begins a new attempt."""
-    return [] if isinstance(order, Decision) else [*earlier, entry][-_KEPT_ORDERS:]
+    return [] if isinstance(order, RestartDecision) else [*earlier, entry][-_KEPT_ORDERS:]
 
 
 def encode(message: object) -> bytes:
@@ -187,19 +197,19 @@ def encode(message: object) -> bytes:
 
 def _without_secrets(message: object) -> object:
     """Only the parts with a job's text. Names, ids and workarounds must arrive as they are, and a beat stay cheap."""
-    if isinstance(message, Sight):
+    if isinstance(message, NodeSnapshot):
         subjects, any_work, excuse = gate.clean((message.subjects, message.any_work, message.excuse))
         return replace(message, subjects=subjects, any_work=any_work, excuse=excuse)
-    if isinstance(message, Summary) and (message.status.incident or message.status.vote):
+    if isinstance(message, NodeReport) and (message.status.incident or message.status.vote):
         status = replace(message.status, incident=gate.clean(message.status.incident))
         if vote := status.vote:
             status.vote = replace(vote, veto=gate.clean(vote.veto), hopeless=gate.clean(vote.hopeless))
         return replace(message, status=status)
-    if isinstance(message, Verdict):
+    if isinstance(message, SharedDiagnosis):
         return replace(message, incident=gate.clean(message.incident))
-    if isinstance(message, Judge):
+    if isinstance(message, DiagnoseCommand):
         return replace(message, last_work=gate.clean(message.last_work))
-    return replace(message, reason=gate.clean(message.reason)) if isinstance(message, Decision) else message
+    return replace(message, reason=gate.clean(message.reason)) if isinstance(message, RestartDecision) else message
 
 
 def decode(data: bytes | msgspec.Raw | None, kind: type[Message]) -> Message | None:
@@ -209,3 +219,9 @@ def decode(data: bytes | msgspec.Raw | None, kind: type[Message]) -> Message | N
     except (msgspec.MsgspecError, UnicodeDecodeError):
         return None
     return message if getattr(message, "schema", SCHEMA) == SCHEMA else None
+
+
+def interval_for(tempo: Tempo, members: int) -> float:
+    """A large job beats more slowly, so that the file server sees a bounded rate."""
+    shortest, beats_a_second = _SHORTEST_AND_RATE[tempo]
+    return max(shortest, members / beats_a_second)

@@ -2,10 +2,10 @@
 
 from msgspec import structs
 
-from stallwart.diagnose.assessment import Assessment
+from stallwart.assessment import Assessment
 from stallwart.diagnose.knowledge import Knowledge, load_knowledge
 from stallwart.diagnose.logs import assess_logs
-from stallwart.diagnose.logs.story import TITLES
+from stallwart.diagnose.logs.wording import TITLES
 from stallwart.diagnose.weigh import weigh
 from stallwart.diagnosis import Culprit, Diagnosis
 from stallwart.evidence.bundle import Evidence
@@ -16,8 +16,8 @@ def diagnose(evidence: Evidence, knowledge: Knowledge | None = None) -> Diagnosi
     # Each assessor is imported only when there is evidence for it: start-up time counts.
     knowledge = knowledge or load_knowledge()
     if evidence.job:
-        from stallwart.diagnose.job.disagreement import blame_the_odd_rank
-        from stallwart.diagnose.job.interference import notes_on_interference
+        from stallwart.diagnose.live.context import notes_on_interference
+        from stallwart.diagnose.live.first_failure import blame_the_odd_rank
 
         situation = _assess_job_and_logs(evidence, evidence.job, knowledge)
         blame_the_odd_rank(situation, evidence.job, knowledge)
@@ -31,7 +31,7 @@ def diagnose(evidence: Evidence, knowledge: Knowledge | None = None) -> Diagnosi
         situation = _add(situation, assess_stress(evidence.stress, knowledge))
     if evidence.machine:
         from stallwart.diagnose.machine import assess_machine
-        from stallwart.diagnose.machine.alone import assess_machine_alone
+        from stallwart.diagnose.machine.assess import assess_machine_alone
 
         if situation.symptom is None:
             situation = _add(situation, assess_machine_alone(evidence, evidence.machine, knowledge))
@@ -58,7 +58,7 @@ def _conclude(situation: Assessment, knowledge: Knowledge) -> Diagnosis:
 
 
 def _assess_job_and_logs(evidence: Evidence, job: JobEvidence, knowledge: Knowledge) -> Assessment:
-    from stallwart.diagnose.job import assess_job
+    from stallwart.diagnose.live.assess import assess_job
 
     watched = assess_job(job, knowledge)
     if watched.tentative or watched.symptom is None:

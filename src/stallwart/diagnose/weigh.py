@@ -1,6 +1,6 @@
 """Adds up clues into ranked causes, and says how sure each is."""
 
-from stallwart.diagnose.assessment import HINT, STRONG, Clue
+from stallwart.assessment import HINT, STRONG, Clue
 from stallwart.diagnose.knowledge import CauseEntry, Knowledge
 from stallwart.diagnosis import Cause, Confidence
 

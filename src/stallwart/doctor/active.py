@@ -1,30 +1,66 @@
-"""Decides which trials to run, in what order, and which to repeat."""
+"""Decides which active checks to run, in what order, and under which settings a failed one is repeated."""
 
 import itertools
 import os
 from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 from stallwart.diagnose.machine import busy_reason
-from stallwart.diagnose.machine.nccl_settings import resolve
-from stallwart.doctor.children import Result, Task
-from stallwart.doctor.retries import Change, changes_for
+from stallwart.diagnose.machine.nccl_settings import NcclSettings, resolve
+from stallwart.doctor.children import CheckResult, CheckTask
 from stallwart.errors import UserError
-from stallwart.evidence.machine import Gpu, Machine, Retry, Trial, TrialKind
+from stallwart.evidence.machine import ActiveCheck, Gpu, Machine, Retry, TrialKind
 
-Runner = Callable[[Sequence[Task]], list[Result]]
+# An empty variable hides a file's value and stands for the default, but these options take it for a choice of nothing.
+_NEUTRAL = {"NCCL_ALGO": "^", "NCCL_PROTO": "^LL128", "NCCL_NET": "Socket", "NCCL_SOCKET_IFNAME": "lo"}
+Runner = Callable[[Sequence[CheckTask]], list[CheckResult]]
 Group = list[int]
+
+
+class RetrySettings(NamedTuple):
+    name: Retry
+    settings: dict[str, str | None]
+
+
+def changes_for(kind: TrialKind, settings: NcclSettings) -> list[RetrySettings]:
+    """Return those that would change something."""
+    if kind in ("compute", "peer_copy"):
+        return [RetrySettings("through_host", {})] if kind == "peer_copy" else []
+    steering = [
+        each for each in settings.effective.values() if not each.name.startswith(("NCCL_DEBUG", "NCCL_VERSION"))
+    ]
+    from_files: dict[str, str | None] = {each.name: neutral_value(each.name) for each in steering if each.in_file}
+    from_shell: dict[str, str | None] = {each.name: None for each in steering if not each.in_file}
+    if "NCCL_SOCKET_IFNAME" in from_shell:
+        from_shell["NCCL_SOCKET_IFNAME"] = "lo"
+    p2p: dict[str, str | None] = {} if settings.p2p_off() else {"NCCL_P2P_DISABLE": "1"}
+    shm: dict[str, str | None] = {} if settings.switched_on("NCCL_SHM_DISABLE") else {"NCCL_SHM_DISABLE": "1"}
+    changes = [
+        RetrySettings("files_overridden", from_files),
+        RetrySettings("environment_cleared", from_shell),
+        RetrySettings("p2p_off", p2p),
+        RetrySettings("shm_off", shm),
+        RetrySettings("both_off", p2p | shm if p2p and shm else {}),
+        # Where P2P is off because it is broken, overriding both settings trades one hang for another.
+        RetrySettings("shm_on", {} if p2p or shm else {"NCCL_SHM_DISABLE": "0"}),
+    ]
+    return [change for change in changes if change.settings]
+
+
+def neutral_value(name: str) -> str:
+    return "0" if name.endswith("_DISABLE") else _NEUTRAL.get(name, "")
 
 
 def run_trials(
     machine: Machine, run: Runner, *, chosen: list[int] | None, force: bool, announce: Callable[[str], None]
-) -> list[Trial]:
+) -> list[ActiveCheck]:
     """Test the chosen GPUs (by nvidia-smi's numbers; by default all), busy ones only with `force`."""
     announce("which GPUs PyTorch sees")
-    (found,) = run([Task(kind="devices")])
+    (found,) = run([CheckTask(kind="devices")])
     if found.outcome != "ok":
         no_torch = (found.detail or "").startswith("ModuleNotFoundError")
         outcome = "skipped" if no_torch or not offers_gpus(machine) else found.outcome or "error"
-        return [Trial(kind="compute", gpus=[], outcome=outcome, detail=found.detail)]
+        return [ActiveCheck(kind="compute", gpus=[], outcome=outcome, detail=found.detail)]
     visible = visible_gpus(machine, found.uuids)
     if missing := [index for index in chosen or [] if index not in visible]:
         raise UserError(f"--gpus: PyTorch does not see GPU {missing[0]}; it sees {', '.join(map(str, visible))}")
@@ -70,14 +106,14 @@ class _Session:
     def __init__(
         self, machine: Machine, run: Runner, ordinals: dict[int, int], announce: Callable[[str], None]
     ) -> None:
-        self.trials: list[Trial] = []
+        self.trials: list[ActiveCheck] = []
         self._run, self._ordinals, self._announce = run, ordinals, announce
         self._settings = resolve(machine)[0]
         self._stuck: set[int] = set()
         self._cures: list[Retry] = []
 
     def skip(self, kind: TrialKind, gpus: Group, reason: str) -> None:
-        self.trials.append(Trial(kind=kind, gpus=gpus, outcome="skipped", detail=reason))
+        self.trials.append(ActiveCheck(kind=kind, gpus=gpus, outcome="skipped", detail=reason))
 
     def test(self, gpus: list[int]) -> None:
         computed = self._attempt("compute", [[index] for index in dict.fromkeys(gpus)])
@@ -104,7 +140,7 @@ class _Session:
             if passed and kind != "peer_copy":
                 self._cures.append(change.name)
 
-    def _attempt(self, kind: TrialKind, groups: list[Group], change: Change | None = None) -> list[Trial]:
+    def _attempt(self, kind: TrialKind, groups: list[Group], change: RetrySettings | None = None) -> list[ActiveCheck]:
         for group in groups:
             if change is None and self._stuck.intersection(group):
                 self.skip(kind, group, "an earlier test is stuck on one of these GPUs, and cannot be killed")
@@ -121,12 +157,12 @@ class _Session:
         self.trials += trials
         return trials
 
-    def _task(self, kind: TrialKind, group: Group, change: Change | None) -> Task:
+    def _task(self, kind: TrialKind, group: Group, change: RetrySettings | None) -> CheckTask:
         # NCCL listens on the interface that it picks. Unless the user chose one, keep that off the network.
         local: dict[str, str | None] = (
             {} if self._settings.value("NCCL_SOCKET_IFNAME") else {"NCCL_SOCKET_IFNAME": "lo"}
         )
-        return Task(
+        return CheckTask(
             kind=kind,
             ordinals=[self._ordinals[index] for index in group],
             settings=local | (change.settings if change else {}),
@@ -134,10 +170,10 @@ class _Session:
         )
 
 
-def _trial(kind: TrialKind, group: Group, change: Change | None, result: Result) -> Trial:
+def _trial(kind: TrialKind, group: Group, change: RetrySettings | None, result: CheckResult) -> ActiveCheck:
     detail = f"{result.detail}, and it cannot be killed" if result.unkillable and result.detail else result.detail
     no_room = result.outcome == "error" and "out of memory" in (detail or "")
-    return Trial(
+    return ActiveCheck(
         kind=kind,
         gpus=group,
         outcome="skipped" if no_room else result.outcome or "error",

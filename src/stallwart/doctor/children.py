@@ -17,14 +17,14 @@ from msgspec import Struct
 
 from stallwart.evidence.machine import Outcome
 from stallwart.privacy import gate
-from stallwart.terminal.text import shorten
+from stallwart.util.text import shorten
 
 START_DEADLINE = 180.0
 """For loading PyTorch, which can take minutes from a cold network file system."""
 _KILL_DEADLINE = 10.0
 _POLL = 0.02
 _TRANSPORT = re.compile(r" via (P2P|SHM|NET|direct shared memory)")
-# -c would put the working directory on the search path, and a script its own folder.
+# -c would put the working directory on the search path, and a script its own directory.
 _LAUNCH = """
 import sys
 sys.path[:] = filter(None, sys.path)
@@ -33,7 +33,7 @@ runpy.run_path(sys.argv.pop(), run_name="__main__")
 """
 
 
-class Task(Struct, kw_only=True):
+class CheckTask(Struct, kw_only=True):
     kind: str
     ordinals: list[int] = []
     """CUDA's numbers for the GPUs."""
@@ -42,7 +42,7 @@ class Task(Struct, kw_only=True):
     through_host: bool = False
 
 
-class Result(Struct, kw_only=True):
+class CheckResult(Struct, kw_only=True):
     outcome: Outcome | None = None
     ready: bool = False
     detail: str | None = None
@@ -57,8 +57,8 @@ def worker_command(python: str, script: str, *arguments: str) -> list[str]:
 
 
 def run_together(
-    tasks: Sequence[Task], python: str, deadline: float, pause: Callable[[float], None] = time.sleep
-) -> list[Result]:
+    tasks: Sequence[CheckTask], python: str, deadline: float, pause: Callable[[float], None] = time.sleep
+) -> list[CheckResult]:
     with tempfile.TemporaryDirectory(prefix="stallwart-doctor-") as folder, contextlib.ExitStack() as stack:
         groups = []
         for position, task in enumerate(tasks):
@@ -73,8 +73,8 @@ def run_together(
 class _Group:
     """The processes of one trial."""
 
-    def __init__(self, task: Task, folder: Path, deadline: float) -> None:
-        self.result = Result()
+    def __init__(self, task: CheckTask, folder: Path, deadline: float) -> None:
+        self.result = CheckResult()
         self._task, self._folder, self._deadline = task, folder, deadline
         self._ranks = range(len(task.ordinals) if task.kind == "all_reduce" else 1)
         self._processes: list[subprocess.Popen[bytes]] = []
@@ -128,17 +128,17 @@ class _Group:
         elif time.monotonic() < self._due:
             return False
         elif self._ready:
-            self.result = Result(outcome="hung", detail=f"no end within {self._deadline:g} s")
+            self.result = CheckResult(outcome="hung", detail=f"no end within {self._deadline:g} s")
         else:
-            self.result = Result(outcome="skipped", detail=f"PyTorch did not load within {START_DEADLINE:g} s")
+            self.result = CheckResult(outcome="skipped", detail=f"PyTorch did not load within {START_DEADLINE:g} s")
         self.end()
         self._add_nccl_log()
         return True
 
-    def _state(self, rank: int) -> Result:
+    def _state(self, rank: int) -> CheckResult:
         status = self._processes[rank].poll()
         lines = self._read(f"{rank}.json").split("\n")[:-1]
-        state = msgspec.json.decode(lines[-1], type=Result) if lines else Result()
+        state = msgspec.json.decode(lines[-1], type=CheckResult) if lines else CheckResult()
         if state.outcome or status is None:
             return state
         ending = (
@@ -147,7 +147,7 @@ class _Group:
             else f"Exited with status {status}"
         )
         last_words = gate.clean_text(self._read(f"{rank}.log").strip().rpartition("\n")[2])
-        return Result(outcome="error", detail=f"{ending}: {shorten(last_words, 300)}" if last_words else ending)
+        return CheckResult(outcome="error", detail=f"{ending}: {shorten(last_words, 300)}" if last_words else ending)
 
     def _read(self, name: str) -> str:
         try:

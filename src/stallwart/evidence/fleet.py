@@ -40,7 +40,7 @@ class Readiness(Struct, kw_only=True, omit_defaults=True):
     """That reason is a fault of the node."""
 
 
-class Node(Struct, kw_only=True, omit_defaults=True):
+class FleetNode(Struct, kw_only=True, omit_defaults=True):
     host: str
     machine: Machine
     adapters: dict[str, Adapter] = {}
@@ -66,13 +66,13 @@ class Attendance(Struct, kw_only=True, omit_defaults=True):
     unnamed: int = 0
     """How many more nodes were expected, whose names are not known."""
     trouble: str | None = None
-    """Why the folder could not be used."""
+    """Why the directory could not be used."""
 
 
 class Fleet(Struct, kw_only=True, omit_defaults=True):
     schema: int
     kind: str
-    nodes: list[Node]
+    nodes: list[FleetNode]
     attendance: Attendance | None = None
     """None for saved snapshots."""
     backend: Backend | None = None
@@ -80,9 +80,9 @@ class Fleet(Struct, kw_only=True, omit_defaults=True):
     tests: list[PairTest] = []
 
 
-def fleet_of(nodes: list[Node], attendance: Attendance | None = None) -> Fleet:
+def fleet_of(nodes: list[FleetNode], attendance: Attendance | None = None) -> Fleet:
     return Fleet(schema=SCHEMA, kind=KIND, nodes=nodes, attendance=attendance)
 
 
-def can_test(node: Node, backend: Backend | None) -> bool:
+def can_test(node: FleetNode, backend: Backend | None) -> bool:
     return node.readiness is not None and node.readiness.torch and (backend == "gloo" or node.readiness.gpus > 0)

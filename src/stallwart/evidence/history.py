@@ -19,7 +19,7 @@ class Difference(Struct, frozen=True, kw_only=True):
     """None on either side: it was looked for, and not there."""
 
 
-class Failure(Struct, kw_only=True, omit_defaults=True):
+class PastFailure(Struct, kw_only=True, omit_defaults=True):
     """An incident, reduced to what can be compared with others."""
 
     time: float
@@ -40,7 +40,7 @@ class Failure(Struct, kw_only=True, omit_defaults=True):
     printed: tuple[int, int] | None = None
     """The last epoch and step in the output."""
 
-    def diagnosed_as(self, diagnosis: Diagnosis) -> "Failure":
+    def diagnosed_as(self, diagnosis: Diagnosis) -> "PastFailure":
         culprit, cause = diagnosis.culprit or Culprit(), next(iter(diagnosis.causes), None)
         return structs.replace(
             self,
@@ -74,10 +74,10 @@ class PastRun(Struct, kw_only=True, omit_defaults=True):
     uses_gpu: bool = False
     gpus: list[str] = []
     """The UUIDs of those that it used."""
-    failures: list[Failure] = []
+    failures: list[PastFailure] = []
 
 
-class Change(Struct, kw_only=True, omit_defaults=True):
+class HostChange(Struct, kw_only=True, omit_defaults=True):
     """Something that became different on one host."""
 
     time: float
@@ -103,7 +103,7 @@ class HistoryEvidence(Struct, kw_only=True, omit_defaults=True):
     fingerprint: Fingerprint = {}
     earlier: list[PastRun] = []
     """Those of this host, and those that failed with this program, these GPUs or the job's hosts. The oldest first."""
-    changes: list[Change] = []
+    changes: list[HostChange] = []
     """On this host; the oldest first."""
     last_worked: LastWorked | None = None
     utc_offset: int = 0

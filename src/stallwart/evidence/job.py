@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from stallwart.diagnosis import Workaround
 from stallwart.evidence.gpu import GpuIdentity, GpuSample, XidEvent
-from stallwart.evidence.nodes import Nodes
+from stallwart.evidence.nodes import JobNodes
 
 Occasion = Literal["failure", "stall", "hard_limit", "attach"]
 REPORT_SECONDS = 0.6
@@ -43,7 +43,7 @@ class Thread(Struct, kw_only=True, omit_defaults=True):
     syscall: str | None = None
     """The blocking call that it is in, such as "futex"."""
     timed: bool | None = None
-    """Whether that call has a time-out."""
+    """Whether that call has a timeout."""
     private: bool | None = None
     """Whether only a thread of the same process can end the wait."""
     target: str | None = None
@@ -164,7 +164,7 @@ class Process(Struct, kw_only=True, omit_defaults=True):
     ending: Ending | None = None
 
 
-class Look(Struct, kw_only=True, omit_defaults=True):
+class JobSnapshot(Struct, kw_only=True, omit_defaults=True):
     """Every process of the job, alive or lately ended, and what it did during a window of time."""
 
     time: float
@@ -185,8 +185,8 @@ class JobEvidence(Struct, kw_only=True, omit_defaults=True):
     failed: bool = False
     """The job is known to have failed, even if nothing here shows how."""
     exit_status: int | None = None
-    look: Look
-    earlier_look: Look | None = None
+    look: JobSnapshot
+    earlier_look: JobSnapshot | None = None
     """The last one during the stall that preceded a failure."""
     stalled_for: float = 0
     last_work: str | None = None
@@ -204,7 +204,7 @@ class JobEvidence(Struct, kw_only=True, omit_defaults=True):
     """In the job's cgroup or else on the machine, since it last made progress."""
     workarounds: list[Workaround] = []
     """Those that were tried against this fault."""
-    nodes: Nodes | None = None
+    nodes: JobNodes | None = None
     """The rest of a job that has several supervisors."""
     set_pythonpath: bool = False
     """We set it, where the user had not."""

@@ -9,7 +9,7 @@ Fate = Literal["uncaught", "logged", "thread", "ignored"]
 dropped it (in a destructor or an exit handler)."""
 
 
-class Frame(Struct, frozen=True, omit_defaults=True):
+class LogFrame(Struct, frozen=True, omit_defaults=True):
     file: str
     line: int | None = None
     function: str | None = None
@@ -19,7 +19,7 @@ class Frame(Struct, frozen=True, omit_defaults=True):
         return f"{place} in {self.function}" if place and self.function else place or self.function or "?"
 
 
-class Writer(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class LineSource(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The process that wrote a line, or that a launcher's line speaks of, as far as the log shows."""
 
     rank: int | None = None
@@ -29,19 +29,19 @@ class Writer(Struct, frozen=True, kw_only=True, omit_defaults=True):
     gpu: str | None = None
 
 
-class Event(Struct, kw_only=True, omit_defaults=True):
+class LogEvent(Struct, kw_only=True, omit_defaults=True):
     """A line that matched a rule, ended a traceback or was logged as an error."""
 
     line: int
     text: str
     rules: list[str] = []
-    writer: Writer = Writer()
+    writer: LineSource = LineSource()
     time: float | None = None
     """Seconds since the start of the year by the log's own clock: most log formats leave the year out."""
     level: Literal["error", "warning"] | None = None
     """As the job's logger marked it. Anything milder than a warning counts as a warning."""
     exception: str | None = None
-    frames: list[Frame] = []
+    frames: list[LogFrame] = []
     """Innermost first."""
     fate: Fate | None = None
     chained: Literal["cause", "context"] | None = None
@@ -50,7 +50,7 @@ class Event(Struct, kw_only=True, omit_defaults=True):
     """How many like lines this one stands for."""
 
 
-class Progress(Struct, kw_only=True, omit_defaults=True):
+class ProgressLine(Struct, kw_only=True, omit_defaults=True):
     """A line that reports a training step, or the end of training."""
 
     line: int
@@ -64,16 +64,16 @@ class Stack(Struct, kw_only=True, omit_defaults=True):
     """One thread in a dump by py-spy, faulthandler, gdb or a crash handler."""
 
     line: int
-    writer: Writer = Writer()
+    writer: LineSource = LineSource()
     process: int = 0
     """Tells the processes of one file apart, also where the dump gives no pid."""
     parent: int | None = None
     thread: str = ""
-    frames: list[Frame] = []
+    frames: list[LogFrame] = []
     """Innermost first."""
 
 
-class Collective(Struct, kw_only=True, omit_defaults=True):
+class LoggedCollective(Struct, kw_only=True, omit_defaults=True):
     """One entry of PyTorch's flight recorder."""
 
     group: str
@@ -81,11 +81,11 @@ class Collective(Struct, kw_only=True, omit_defaults=True):
     name: str
     shapes: str = ""
     done: bool = False
-    frames: list[Frame] = []
+    frames: list[LogFrame] = []
 
 
 class FlightRecord(Struct, kw_only=True, omit_defaults=True):
-    collectives: list[Collective] = []
+    collectives: list[LoggedCollective] = []
     """The newest few of each process group, oldest first."""
     members: dict[str, list[int]] = {}
 
@@ -95,12 +95,12 @@ class LogEvidence(Struct, kw_only=True, omit_defaults=True):
     lines: int = 0
     rank: int | None = None
     """From the name of a per-rank file."""
-    events: list[Event] = []
-    progress: list[Progress] = []
+    events: list[LogEvent] = []
+    progress: list[ProgressLine] = []
     """The last few, oldest first."""
-    chores: list[Progress] = []
+    chores: list[ProgressLine] = []
     """The last progress bars that are not training steps, and had not reached their end."""
-    processes: list[Writer] = []
+    processes: list[LineSource] = []
     """Lines that tie a rank to a host, pid or GPU."""
     world_size: int | None = None
     stacks: list[Stack] = []

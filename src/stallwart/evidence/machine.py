@@ -169,7 +169,7 @@ TrialKind = Literal["compute", "peer_copy", "all_reduce", "all_reduce_one_proces
 Retry = Literal["files_overridden", "environment_cleared", "p2p_off", "shm_off", "both_off", "shm_on", "through_host"]
 
 
-class Trial(Struct, kw_only=True, omit_defaults=True):
+class ActiveCheck(Struct, kw_only=True, omit_defaults=True):
     """One run of an active check."""
 
     kind: TrialKind
@@ -189,7 +189,7 @@ class Machine(Struct, kw_only=True, omit_defaults=True):
     schema: int
     kind: str
     origin: Literal["live", "root", "reports"]
-    """The running machine, the files under a folder, or pasted text."""
+    """The running machine, the files under a directory, or pasted text."""
     taken_at: float | None = None
     host: str | None = None
     kernel: str | None = None
@@ -240,7 +240,7 @@ class Machine(Struct, kw_only=True, omit_defaults=True):
     """For a log that spans several boots, the line at which the last one begins."""
     last_load_lines: dict[str, int] = {}
     """The line of a log at which NVIDIA's kernel module was last loaded."""
-    trials: list[Trial] = []
+    trials: list[ActiveCheck] = []
 
     unread: dict[str, str] = {}
     """Why a part could not be read."""

@@ -21,7 +21,7 @@ class Operation(Struct, frozen=True, array_like=True, gc=False):
     synchronous: bool = False
 
 
-class Record(Struct, frozen=True, gc=False):
+class GroupRecord(Struct, frozen=True, gc=False):
     """A rank's flight record of one process group, around its oldest pending operation."""
 
     group: str
@@ -36,7 +36,7 @@ class GroupShape(Struct, frozen=True, gc=False):
     timeout: float | None = None
 
 
-class Handled(Struct, frozen=True, kw_only=True):
+class HandledError(Struct, frozen=True, kw_only=True):
     """An exception that a rank is still cleaning up after."""
 
     time: float
@@ -45,7 +45,7 @@ class Handled(Struct, frozen=True, kw_only=True):
     stack: int
 
 
-class Subject(Struct, kw_only=True, omit_defaults=True):
+class ProcessSummary(Struct, kw_only=True, omit_defaults=True):
     """A rank or, on a node that has none, whatever runs there. Numbers without a unit point into the tables."""
 
     pid: int
@@ -75,10 +75,10 @@ class Subject(Struct, kw_only=True, omit_defaults=True):
     finished: bool = False
     ended_at: float | None = None
     failure: str | None = None
-    handling: Handled | None = None
+    handling: HandledError | None = None
 
 
-class Wiring(Struct, kw_only=True, omit_defaults=True):
+class NetworkState(Struct, kw_only=True, omit_defaults=True):
     """The job's connections on one node."""
 
     addresses: list[str] = []
@@ -88,11 +88,11 @@ class Wiring(Struct, kw_only=True, omit_defaults=True):
     """Interfaces and InfiniBand ports that were up when the job began."""
 
 
-class Sight(Struct, kw_only=True, omit_defaults=True):
-    subjects: list[Subject] = []
+class NodeSnapshot(Struct, kw_only=True, omit_defaults=True):
+    subjects: list[ProcessSummary] = []
     stacks: list[Stack] = []
     groups: list[GroupShape] = []
-    records: list[Record] = []
+    records: list[GroupRecord] = []
     any_work: str | None = None
     """What any process there works at, whether or not a rank waits for it."""
     waits_for_anyone: bool = False
@@ -100,10 +100,10 @@ class Sight(Struct, kw_only=True, omit_defaults=True):
     """Its launcher waits for the other nodes."""
     excuse: str | None = None
     out_of_sight: str | None = None
-    wiring: Wiring | None = None
+    wiring: NetworkState | None = None
 
 
-class Node(Struct, kw_only=True, omit_defaults=True):
+class JobNode(Struct, kw_only=True, omit_defaults=True):
     """One supervisor's part of the job. With one task a GPU, a host has several."""
 
     host: str
@@ -117,11 +117,11 @@ class Node(Struct, kw_only=True, omit_defaults=True):
     """By how many seconds, of the clock in the rest of the evidence."""
     exit_status: int | None = None
     cancelled_by: str | None = None
-    sight: Sight | None = None
+    sight: NodeSnapshot | None = None
 
 
-class Nodes(Struct, kw_only=True, omit_defaults=True):
-    members: list[Node]
+class JobNodes(Struct, kw_only=True, omit_defaults=True):
+    members: list[JobNode]
     absent: int = 0
     """How many more the launcher was told to expect."""
     absent_names: list[str] = []

@@ -51,7 +51,7 @@ class PlantedBit(Struct, frozen=True, kw_only=True):
     bit: int
 
 
-class Tally(Struct, kw_only=True, omit_defaults=True):
+class TestResult(Struct, kw_only=True, omit_defaults=True):
     """A worker's own account of one test so far."""
 
     step: str | None = None
@@ -83,7 +83,7 @@ class Tally(Struct, kw_only=True, omit_defaults=True):
 class StressRun(Struct, kw_only=True, omit_defaults=True):
     """One child process, from start to end."""
 
-    tests: dict[StressTest, Tally]
+    tests: dict[StressTest, TestResult]
     together: bool = False
     """It ran while every other part was under load too."""
     gpu: int | None = None

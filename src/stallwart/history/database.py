@@ -2,9 +2,12 @@
 
 import collections
 import contextlib
+import errno
 import os
+import random
 import re
 import sqlite3
+import sys
 import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -14,8 +17,7 @@ import msgspec
 from msgspec import structs
 
 from stallwart.errors import UserError
-from stallwart.history.lock import locked
-from stallwart.history.records import DETAILS, RunRecord
+from stallwart.history.records import DETAILS, RunRecord, is_alive, own_mark
 
 VERSION = 1
 KEPT_RECORDS, KEPT_TRIALS, KEPT_LANDMARKS = 3000, 200, 500
@@ -32,6 +34,8 @@ _TABLES = (
     # What an earlier release saved is taken in only once, also if its record is deleted later.
     "CREATE TABLE known_files (name TEXT PRIMARY KEY)",
 )
+_ABANDONED_SECONDS = 60.0
+_UNSIGNED_SECONDS = 5.0
 
 
 class NewerStore(UserError):
@@ -59,7 +63,7 @@ def opened(path: Path, patience: float) -> Iterator["Database"]:
 
 @contextlib.contextmanager
 def opened_to_read(path: Path, patience: float) -> Iterator["Database"]:
-    """Do without the lock, as on a full disk or in a folder that is read-only."""
+    """Do without the lock, as on a full disk or in a directory that is read-only."""
     with _connect(path, "mode=ro", patience) as connection:
         _version(connection, path)
         yield Database(connection)
@@ -177,6 +181,61 @@ class Database:
 
 
 def saved_name(path: str) -> str:
-    """Return the name of the run's folder for one of its incidents, or of the file of a stress result."""
+    """Return the name of the run's directory for one of its incidents, or of the file of a stress result."""
     saved = Path(path)
     return saved.name if saved.suffix == ".json" else saved.parent.name
+
+
+@contextlib.contextmanager
+def locked(path: Path, patience: float) -> Iterator[bool]:
+    """Hold the lock, and say whether the file system has locks for SQLite too. Raises OSError, or TimeoutError."""
+    descriptor = _create(path, patience)
+    mark = own_mark().encode()
+    try:
+        try:
+            os.write(descriptor, mark)
+            has_locks = _has_locks(descriptor)
+        finally:
+            os.close(descriptor)
+        yield has_locks
+    finally:
+        with contextlib.suppress(OSError):
+            if path.read_bytes() in (mark, b""):  # or it was taken from us while we were suspended
+                path.unlink()
+
+
+def _create(path: Path, patience: float) -> int:
+    end = time.monotonic() + patience
+    while True:
+        try:
+            return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+        except FileExistsError:
+            if _break_if_abandoned(path):
+                continue
+            if time.monotonic() > end:
+                raise TimeoutError(errno.ETIMEDOUT, "another process holds its lock") from None
+            time.sleep(random.uniform(0.002, 0.03))
+
+
+def _break_if_abandoned(path: Path) -> bool:
+    try:
+        mark, age = path.read_bytes(), time.time() - path.stat().st_mtime
+        too_old = abs(age) > (_ABANDONED_SECONDS if mark else _UNSIGNED_SECONDS)
+        if (too_old or is_alive(mark.decode(errors="replace")) is False) and path.read_bytes() == mark:
+            path.unlink()
+            return True
+    except FileNotFoundError:
+        pass
+    return False
+
+
+def _has_locks(descriptor: int) -> bool:
+    """Lustre without `flock` has none, nor has NFS without its lock daemon."""
+    if sys.platform != "win32":
+        import fcntl
+
+        try:
+            fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            return error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
+    return True

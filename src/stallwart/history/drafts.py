@@ -1,27 +1,36 @@
-"""Makes the record of a command, with its fingerprint and without its secrets."""
+"""Makes the record of a command, with its fingerprint and its failures, and without its secrets."""
 
 import os
 from collections.abc import Mapping
+from typing import TYPE_CHECKING, TypeVar
 
 from msgspec import structs
 
-from stallwart.evidence.history import Fingerprint
+from stallwart.evidence.gpu import GpuIdentity
+from stallwart.evidence.history import Fingerprint, PastFailure
+from stallwart.evidence.job import REPORT_SECONDS, JobEvidence, Process
 from stallwart.evidence.machine import Machine
 from stallwart.history.commands import command_key, program_of
-from stallwart.history.hosts import this_host
-from stallwart.history.records import Kind, RunRecord
-from stallwart.history.surroundings import Sighting, Surroundings
+from stallwart.history.environment import EnvironmentCollector, ObservedEnvironment
+from stallwart.history.records import Kind, RunRecord, this_host
+from stallwart.logs.steps import last_position
 from stallwart.privacy import gate
+from stallwart.privacy.secrets import Scrubber
+from stallwart.privacy.structures import map_text
+
+if TYPE_CHECKING:
+    from stallwart.evidence.bundle import Evidence
 
 _MOST_WORDS, _LONGEST_WORD = 400, 2000
+Stored = TypeVar("Stored")
 
 
 class Draft:
     def __init__(self, command: list[str], directory: str | None, environment: Mapping[str, str]) -> None:
         self._directory, self._environment = directory, environment
         self._words = gate.clean_command(command, environment)
-        self._surroundings = Surroundings(command, directory, environment)
-        self._described: tuple[Sighting | None, Machine | None, Fingerprint] = (None, None, {})
+        self._surroundings = EnvironmentCollector(command, directory, environment)
+        self._described: tuple[ObservedEnvironment | None, Machine | None, Fingerprint] = (None, None, {})
 
     def begin(self, record_id: str, kind: Kind, began_at: float) -> RunRecord:
         return RunRecord(
@@ -35,13 +44,13 @@ class Draft:
             program=program_of(self._words, self._directory),
         )
 
-    def describe(self, sighting: Sighting) -> None:
+    def describe(self, sighting: ObservedEnvironment) -> None:
         """A stalled file system can block this."""
         if sighting != self._described[0]:
             machine, fingerprint = self._surroundings.describe(sighting)
             self._described = sighting, gate.clean(machine), gate.clean(fingerprint)
 
-    def finish(self, record: RunRecord, sighting: Sighting | None) -> RunRecord:
+    def finish(self, record: RunRecord, sighting: ObservedEnvironment | None) -> RunRecord:
         """Return the record as it may be stored. Without a sighting no file is read, and the last one stands."""
         if sighting:
             self.describe(sighting)
@@ -54,3 +63,43 @@ def working_directory() -> str | None:
         return os.getcwd()
     except OSError:  # it has been deleted
         return None
+
+
+def how_far(evidence: "Evidence", time: float, host: str | None) -> PastFailure:
+    """Return what is known before the diagnosis, which `Failure.diagnosed_as` adds.
+
+    The failure is that of `host`, unless some of the job's ranks are elsewhere.
+    """
+    failure = PastFailure(time=time, symptom="none", printed=_printed_position(evidence))
+    if evidence.job:
+        _add_job(failure, evidence.job, host)
+    return failure
+
+
+def _printed_position(evidence: "Evidence") -> tuple[int, int] | None:
+    return last_position([mark.text for log in evidence.logs for mark in log.progress if not mark.finished])
+
+
+def _add_job(failure: PastFailure, job: JobEvidence, host: str | None) -> None:
+    processes = job.look.processes
+    ranks = [process for process in processes if process.rank is not None]
+    if all((process.world_size or 0) <= len(ranks) for process in ranks):
+        failure.host = host
+    failure.steps = max((process.steps for process in processes if process.probed), default=None)
+    told_of_its_end = any(error.fate != "thread" for process in processes if process.steps for error in process.errors)
+    if failure.steps and job.occasion == "failure" and not told_of_its_end:
+        failure.uncounted_steps = int(REPORT_SECONDS / (job.step_seconds or 1)) + 1
+
+
+def gpus_of(processes: list[Process], gpus: list[GpuIdentity]) -> list[str]:
+    used = {index for process in processes for index in process.gpus}
+    return [gpu.uuid for gpu in gpus if gpu.index in used and gpu.uuid]
+
+
+def scrubbed(value: Stored, scrubber: Scrubber) -> Stored:
+    """Return a copy. This also replaces the bytes of paths and arguments that are not UTF-8, which JSON cannot hold."""
+    return map_text(value, lambda text: scrubber.text(text.encode(errors="replace").decode()))
+
+
+def scrubbed_output(output: bytes, scrubber: Scrubber) -> bytes:
+    return scrubber.lines(output.decode(errors="surrogateescape")).encode(errors="surrogateescape")

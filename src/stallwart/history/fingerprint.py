@@ -1,10 +1,12 @@
-"""Reduces a snapshot to the flat list of what a job has to work with."""
+"""Reduces a machine to the flat list of what a job has to work with, and finds when and how that changed."""
 
 import collections
 import re
 
-from stallwart.evidence.history import Fingerprint
+from stallwart.diagnose.history.aspects import NOTABLE, aspect_of, importance
+from stallwart.evidence.history import Difference, Fingerprint, HostChange
 from stallwart.evidence.machine import Bios, Cpu, Machine, PythonInstall
+from stallwart.history.records import RunRecord
 
 SEEN = "seen"
 """Lists the groups that were read, such as `package`: in those, a name that is missing is known to be absent."""
@@ -12,6 +14,11 @@ _NOT_THE_USERS = re.compile(r"TORCH_NCCL_(?:TRACE_\w+|ASYNC_ERROR_HANDLING)|NCCL
 """Launchers and the probe set these."""
 _ACS_REDIRECTS = 0x04 | 0x08
 _WHEELS = {"nccl": "nvidia-nccl", "cudnn": "nvidia-cudnn", "cublas": "nvidia-cublas"}
+_PACKAGES = ("torch", "cuda")
+"""Not NCCL or cuDNN: some builds of PyTorch hold them in place of a wheel."""
+_SIZES = ("memory", "shared_memory")
+_SIZE_TOLERANCE = 0.03
+"""A new kernel keeps a little more or less for itself."""
 
 
 def fingerprint_of(machine: Machine) -> Fingerprint:
@@ -99,3 +106,61 @@ def _either(value: bool | None, if_true: str, if_false: str) -> str | None:
 
 def _gibibytes(byte_count: int | None) -> str | None:
     return f"{round(byte_count / (1 << 30), 2):g} GiB" if byte_count else None
+
+
+def compare(before: RunRecord, after: RunRecord) -> list[Difference]:
+    return differences(before.fingerprint, after.fingerprint, same_host=before.host == after.host)
+
+
+def differences(before: Fingerprint, after: Fingerprint, *, same_host: bool) -> list[Difference]:
+    """What only one side has seen is no difference, nor is it one that two hosts have different cards."""
+    found = [
+        Difference(name=name, before=before.get(name), after=after.get(name))
+        for name in sorted((before.keys() | after.keys()) - {SEEN})
+        if is_known(name, before) and is_known(name, after) and (same_host or not name.startswith("card."))
+    ]
+    return sorted(filter(_differs, found), key=lambda difference: -importance(difference))
+
+
+def is_known(name: str, fingerprint: Fingerprint) -> bool:
+    group = "package" if name in _PACKAGES else name.partition(".")[0]
+    return name in fingerprint or group in fingerprint.get(SEEN, "").split()
+
+
+def _differs(difference: Difference) -> bool:
+    if difference.name in _SIZES:
+        try:
+            before, after = (float((side or "").split()[0]) for side in (difference.before, difference.after))
+            return abs(before - after) > _SIZE_TOLERANCE * max(before, after)
+        except (ValueError, IndexError):
+            pass
+    return difference.before != difference.after
+
+
+def changes_on(host: str | None, records: list[RunRecord]) -> list[HostChange]:
+    """Packages and settings are compared within each program: to alternate between two projects changes nothing."""
+    changes = []
+    latest: dict[str | None, Fingerprint] = {}
+    for record in sorted((each for each in records if each.host == host), key=lambda each: each.began_at):
+        if record.kind == "note":
+            changes.append(HostChange(time=record.began_at, note=record.summary))
+        if record.kind not in ("run", "attach", "stress"):
+            continue
+        for program, part in _parts(record).items():
+            known = latest.get(program, {})
+            if part == known:
+                continue
+            found = [each for each in differences(known, part, same_host=True) if importance(each) >= NOTABLE]
+            changes += [HostChange(time=record.began_at, differences=found, program=program)] if found else []
+            latest[program] = {name: value for name, value in known.items() if not is_known(name, part)} | part
+    return changes
+
+
+def _parts(record: RunRecord) -> dict[str | None, Fingerprint]:
+    machine: Fingerprint = {}
+    own: Fingerprint = {}
+    for name, value in record.fingerprint.items():
+        scope = aspect_of(name).scope
+        if scope in ("machine", "program"):
+            (machine if scope == "machine" else own)[name] = value
+    return {None: machine, record.program: own} if record.program else {None: machine}

@@ -10,7 +10,7 @@ import msgspec
 
 from stallwart.diagnosis import Incident, RunReport
 from stallwart.evidence.bundle import Evidence
-from stallwart.history.failures import gpus_of, how_far
+from stallwart.history.drafts import gpus_of, how_far
 from stallwart.history.fingerprint import fingerprint_of
 from stallwart.history.records import RunRecord
 from stallwart.privacy import gate
@@ -20,7 +20,7 @@ _UNREADABLE = (OSError, ValueError, msgspec.MsgspecError)
 
 
 def unrecorded(home: Path, known: set[str]) -> list[RunRecord]:
-    """`known` holds the ids of records, and the names of folders and files that have had one."""
+    """`known` holds the ids of records, and the names of directories and files that have had one."""
     records = []
     for folder, read in (("runs", _run), ("stress", _stress)):
         for name in _names(home / folder):

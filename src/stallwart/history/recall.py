@@ -1,15 +1,19 @@
-"""Picks from the store what bears on one run, as plain facts for its diagnosis."""
+"""Picks from the store what bears on one run, for its diagnosis, and what `stallwart history` lists."""
 
 import time
 from collections.abc import Callable
 
+from msgspec import Struct
+
+from stallwart.diagnose.history.events import FAMILIES
+from stallwart.diagnose.history.rates import Trend, trend_of
 from stallwart.errors import UserError
-from stallwart.evidence.history import HistoryEvidence, LastWorked, PastRun
+from stallwart.evidence.history import HistoryEvidence, HostChange, LastWorked, PastRun
 from stallwart.history import store
-from stallwart.history.changes import changes_on
-from stallwart.history.differences import compare
-from stallwart.history.records import RunRecord
-from stallwart.storage import Errand
+from stallwart.history.fingerprint import changes_on, compare
+from stallwart.history.records import RunRecord, this_host
+from stallwart.history.store import StoredRuns
+from stallwart.util.background import BackgroundCall
 
 RECENT_SECONDS = 90 * 86400
 MOST_RUNS = 500
@@ -27,7 +31,7 @@ def recall_in_time(unfinished: RunRecord, finish: Callable[[], RunRecord], stall
         return history
 
     try:
-        return Errand(work).result_unless_stalled(_DEADLINE / 10 if stalled else _DEADLINE)
+        return BackgroundCall(work).result_unless_stalled(_DEADLINE / 10 if stalled else _DEADLINE)
     except (OSError, UserError) as error:
         present = PastRun(name="", job=unfinished.id, began_at=unfinished.began_at, outcome=unfinished.outcome)
         return HistoryEvidence(present=present, unread=getattr(error, "strerror", None) or str(error))
@@ -110,3 +114,49 @@ def past_run(record: RunRecord) -> PastRun:
         gpus=record.gpus,
         failures=record.failures,
     )
+
+
+class Overview(Struct, kw_only=True):
+    schema: int = 1
+    runs: list[RunRecord]
+    """The oldest first."""
+    left_out: int
+    """How many more jobs there are."""
+    changes: dict[str, list[HostChange]]
+    """By host, since the first of these runs."""
+    trends: list[Trend]
+    """This host's first, and then those that failed last."""
+    trouble: str | None
+
+
+def overview(reading: StoredRuns, *, last: int | None, host: str | None) -> Overview:
+    """`last` counts jobs, of which some have a record on each host. None: all, with the trials of `bisect`."""
+    records = [record for record in reading.records if host in (None, record.host)]
+    if reading.records and not records:
+        raise UserError(f"--host {host}: the history knows no host of that name")
+    listed = [record for record in records if last is None or record.kind != "trial"]
+    jobs = list(dict.fromkeys(record.job for record in listed))
+    shown = set(jobs[-last:] if last else jobs)
+    runs = [record.outline() for record in listed if record.job in shown]
+    by_host: dict[str, list[RunRecord]] = {}
+    for record in records:
+        by_host.setdefault(record.host or "", []).append(record)
+    changes = {name: changes_on(name, own) for name, own in by_host.items()}
+    trends = [trend for name, own in by_host.items() for trend in _trends(name, own, changes[name])]
+    recent = {name: [each for each in own if each.time >= runs[0].began_at] for name, own in changes.items() if runs}
+    return Overview(
+        runs=runs,
+        left_out=len(jobs) - len(shown),
+        changes={name: own for name, own in recent.items() if own},
+        trends=sorted(trends, key=lambda trend: (trend.host != this_host(), -trend.last_failed_at)),
+        trouble=reading.trouble,
+    )
+
+
+def _trends(host: str, records: list[RunRecord], changes: list[HostChange]) -> list[Trend]:
+    """Look as far back from the last failure as its diagnosis did, so that the rate stays what it was."""
+    last_failed_at = max((failure.time for record in records for failure in record.failures), default=0)
+    if max([last_failed_at, *(change.time for change in changes)]) < time.time() - RECENT_SECONDS:
+        return []
+    runs = [past_run(each) for each in records if is_past_run(each) and each.began_at > last_failed_at - RECENT_SECONDS]
+    return [trend for family in FAMILIES if (trend := trend_of(host, family, runs, changes))]

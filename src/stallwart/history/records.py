@@ -2,14 +2,17 @@
 
 import os
 import time
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, Literal
 
 from msgspec import Struct, structs
 
 from stallwart.diagnosis import Diagnosis, Incident, RunReport
-from stallwart.evidence.history import Failure, Fingerprint, Outcome
+from stallwart.evidence.history import Fingerprint, Outcome, PastFailure
 from stallwart.evidence.machine import Machine
 from stallwart.findings import Finding
+from stallwart.scheduler.placement import placement_of
 
 SCHEMA = 1
 Kind = Literal["run", "attach", "stress", "bisect", "trial", "note"]
@@ -49,7 +52,7 @@ class RunRecord(Struct, kw_only=True):
     steps: int = 0
     uses_gpu: bool = False
     gpus: list[str] = []
-    failures: list[Failure] = []
+    failures: list[PastFailure] = []
     written_at: float = 0
     """Of two copies of a record, the later one holds."""
     writer: str | None = None
@@ -90,3 +93,36 @@ class RunRecord(Struct, kw_only=True):
 
 def new_id(kind: Kind, began_at: float) -> str:
     return f"{time.strftime('%Y%m%d-%H%M%S', time.localtime(began_at))}-{kind}-{os.urandom(3).hex()}"
+
+
+def this_host(environment: Mapping[str, str] = os.environ) -> str:
+    """Under Slurm it is the node's name, by which the other nodes of a job blame it."""
+    return placement_of(environment, [], None).host
+
+
+def own_mark() -> str:
+    return f"{_place()} {os.getpid()} {_started(os.getpid())}"
+
+
+def is_alive(mark: str) -> bool | None:
+    """Return None for a process of another host, container or boot."""
+    words = mark.split()
+    if len(words) != 3 or not words[1].isdecimal() or words[0] != _place() or "?" in words:
+        return None
+    return _started(int(words[1])) == words[2]
+
+
+def _place() -> str:
+    try:
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip() + os.readlink("/proc/self/ns/pid")
+    except OSError:
+        return "?"
+
+
+def _started(pid: int) -> str:
+    """A pid is used again, but not with the same time of start."""
+    try:
+        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+        return "?" if fields[0] in (b"Z", b"X") else fields[19].decode()
+    except (OSError, IndexError):
+        return "?"

@@ -9,13 +9,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from stallwart.errors import UserError
 from stallwart.history.database import Database, NewerStore, is_damage, opened, opened_to_read, saved_name
-from stallwart.history.inbox import Inbox
-from stallwart.history.liveness import is_alive
-from stallwart.history.records import RunRecord, new_id
-from stallwart.storage import Errand, state_home
+from stallwart.history.records import SCHEMA, RunRecord, is_alive, new_id
+from stallwart.util.background import BackgroundCall
+from stallwart.util.files import state_home
 
+MOST_WAITING = 3000
 PATIENCE = 2.0
 TROUBLE = (OSError, sqlite3.Error, NewerStore)
 """All that a locked, damaged, newer, read-only or full store raises."""
@@ -23,8 +25,55 @@ _SILENT_SECONDS = 300.0
 """A supervisor writes at least once a minute."""
 
 
+class Inbox:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def put(self, record: RunRecord) -> None:
+        """Each copy has its own name, so whoever takes in an older one cannot delete a newer one."""
+        self._folder.mkdir(mode=0o700, exist_ok=True)
+        path = self._folder / f"{record.id}@{record.written_at:.6f}.json"
+        draft = path.with_suffix(".tmp")
+        try:
+            with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
+                file.write(msgspec.json.encode(record))
+                if record.outcome == "running":  # if the machine freezes, this copy is the last
+                    file.flush()
+                    os.fsync(file.fileno())
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+        names = self._names()
+        outdated = [name for name in names if name.startswith(f"{record.id}@") and name < path.name]
+        self.remove([self._folder / name for name in outdated + names[:-MOST_WAITING]])
+
+    def waiting(self, most: int | None = None) -> dict[Path, RunRecord]:
+        """What a newer release has left here, and what cannot be read, stays untouched."""
+        found = {}
+        for path in (self._folder / name for name in self._names() if name.endswith(".json")):
+            with contextlib.suppress(OSError, ValueError, msgspec.MsgspecError):
+                record = msgspec.json.decode(path.read_bytes(), type=RunRecord)
+                if record.schema == SCHEMA:
+                    found[path] = record
+            if len(found) == most:
+                break
+        return found
+
+    @staticmethod
+    def remove(paths: list[Path]) -> None:
+        for path in paths:
+            with contextlib.suppress(OSError):
+                path.unlink()
+
+    def _names(self) -> list[str]:
+        try:
+            return sorted(os.listdir(self._folder))
+        except OSError:
+            return []
+
+
 @dataclass
-class Reading:
+class StoredRuns:
     records: list[RunRecord] = field(default_factory=list)
     """The oldest first."""
     trouble: str | None = None
@@ -69,7 +118,7 @@ def save(record: RunRecord, patience: float = PATIENCE) -> None:
 
 def save_if_possible(record: RunRecord) -> None:
     with contextlib.suppress(OSError):
-        Errand(lambda: save(record, PATIENCE / 4)).result_unless_stalled(PATIENCE)
+        BackgroundCall(lambda: save(record, PATIENCE / 4)).result_unless_stalled(PATIENCE)
 
 
 def _make_folder() -> None:
@@ -93,7 +142,7 @@ def _old_files(known: set[str], recorded: list[RunRecord]) -> list[RunRecord]:
 
 def read(
     *, in_full: bool = False, only: str | None = None, patience: float = PATIENCE, with_old_files: bool = True
-) -> Reading:
+) -> StoredRuns:
     """Return whatever can be read: of all records, or of the one with this id. Raises only NewerStore."""
     # In this order, nothing is missed that moves from the one to the other meanwhile.
     deposited = [record for record in _inbox().waiting().values() if only in (None, record.id)]
@@ -112,15 +161,15 @@ def read(
     return reading
 
 
-def _read_database(in_full: bool, only: str | None, patience: float) -> tuple[Reading, set[str]]:
-    path, reading = database_path(), Reading()
+def _read_database(in_full: bool, only: str | None, patience: float) -> tuple[StoredRuns, set[str]]:
+    path, reading = database_path(), StoredRuns()
     try:
         if not path.stat().st_size:
             return reading, set()
     except (FileNotFoundError, NotADirectoryError):
         return reading, set()
     except OSError as error:
-        return Reading(trouble=_describe(error)), set()
+        return StoredRuns(trouble=_describe(error)), set()
     for opening in (opened, opened_to_read):
         try:
             with opening(path, patience / 2) as database:
@@ -130,7 +179,7 @@ def _read_database(in_full: bool, only: str | None, patience: float) -> tuple[Re
     return reading, set()
 
 
-def _fill(reading: Reading, database: Database, in_full: bool, only: str | None) -> set[str]:
+def _fill(reading: StoredRuns, database: Database, in_full: bool, only: str | None) -> set[str]:
     reading.records, reading.trouble = [], None
     for record in database.records(in_full=in_full, only=only):  # those before a damaged page are kept
         reading.records.append(record)
@@ -150,7 +199,7 @@ def _still_runs(record: RunRecord) -> bool:
     return time.time() - record.written_at < _SILENT_SECONDS if alive is None else alive
 
 
-def survey_runs(*, in_full: bool = False) -> Reading:
+def survey_runs(*, in_full: bool = False) -> StoredRuns:
     """Read everything, after giving a number to whatever lacks one."""
     reading = read(in_full=in_full)
     if any(record.number is None for record in reading.records) and not reading.trouble:
@@ -184,7 +233,7 @@ def find_run(name: str | None) -> RunRecord:
 
 
 def record_bisection(command: list[str], began_at: float, summary: str, report: dict[str, Any]) -> None:
-    """Add the verdict of `bisect`, which has just ended in this folder. Trouble with the store is passed over."""
+    """Add the verdict of `bisect`, which has just ended in this directory. Trouble with the store is passed over."""
     from stallwart.history.drafts import Draft, working_directory
 
     draft = Draft(command, working_directory(), os.environ)

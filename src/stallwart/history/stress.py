@@ -3,23 +3,22 @@
 import os
 
 from stallwart.diagnosis import Diagnosis
-from stallwart.evidence.history import Failure, HistoryEvidence, Outcome
+from stallwart.evidence.history import HistoryEvidence, Outcome, PastFailure
 from stallwart.evidence.machine import Machine
 from stallwart.evidence.stress import StressEvidence
 from stallwart.findings import Finding
 from stallwart.history.drafts import Draft
-from stallwart.history.hosts import this_host
+from stallwart.history.environment import ObservedEnvironment
 from stallwart.history.recall import recall_in_time
-from stallwart.history.records import RunRecord, new_id
+from stallwart.history.records import RunRecord, new_id, this_host
 from stallwart.history.store import save_if_possible
-from stallwart.history.surroundings import Sighting
 
 
 class StressEntry:
     def __init__(self, stress: StressEvidence, machine: Machine | None, python: str, exit_status: int) -> None:
         self._record = stress_record(stress, this_host(), exit_status)
         self._draft = Draft([python], None, os.environ)
-        self._sighting = Sighting(gpus=[gpu.identity for gpu in stress.gpus], snapshot=machine)
+        self._sighting = ObservedEnvironment(gpus=[gpu.identity for gpu in stress.gpus], snapshot=machine)
         self._is_self_test = stress.self_test
 
     def recall(self) -> HistoryEvidence | None:
@@ -56,5 +55,5 @@ def stress_record(stress: StressEvidence, host: str | None, exit_status: int) ->
         gpus=[gpu.identity.uuid for gpu in stress.gpus if gpu.identity.uuid],
     )
     if record.outcome == "failed":
-        record.failures = [Failure(time=stress.started_at + stress.seconds, symptom="none", host=record.host)]
+        record.failures = [PastFailure(time=stress.started_at + stress.seconds, symptom="none", host=record.host)]
     return record

@@ -1,7 +1,9 @@
 """Reads the inputs that are whole documents, not lines: pickles, notebooks and saved evidence."""
 
 import re
+import struct
 from collections.abc import Iterator
+from typing import Any
 
 import msgspec
 
@@ -13,6 +15,16 @@ LARGEST_DOCUMENT = 64 << 20
 
 Document = dict[str, msgspec.Raw]
 """A JSON object whose values are not parsed until its kind is known."""
+MOST_INSTRUCTIONS = 2_000_000
+
+_STRINGS = {0x58: 4, 0x8C: 1, 0x8D: 8}  # opcode: bytes of length
+_INTEGERS = {0x4B: (1, False), 0x4D: (2, False), 0x4A: (4, True)}
+_GETS, _PUTS = {0x68: 1, 0x6A: 4}, {0x71: 1, 0x72: 4}
+_CONSTANTS = {0x4E: None, 0x88: True, 0x89: False}
+_SMALL_TUPLES = {0x29: 0, 0x85: 1, 0x86: 2, 0x87: 3}
+_SKIPPED = {0x80: 1, 0x95: 8}  # PROTO, FRAME
+_MARK, _STOP, _MEMOIZE, _LONG, _FLOAT = 0x28, 0x2E, 0x94, 0x8A, 0x47
+_EMPTY_LIST, _EMPTY_DICT, _TUPLE, _APPEND, _APPENDS, _SET_ITEM, _SET_ITEMS = 0x5D, 0x7D, 0x74, 0x61, 0x65, 0x73, 0x75
 
 
 def read_whole(chunks: Iterator[bytes]) -> tuple[bytes, bool]:
@@ -83,3 +95,85 @@ def notebook_output(document: Document) -> bytes | None:
         return None
     parts = ("".join(output.text) or "\n".join(output.traceback) for cell in cells for output in cell.outputs)
     return "".join(part.rstrip("\n") + "\n" for part in parts if part).encode(errors="replace")
+
+
+class NotPlainData(ValueError):
+    pass
+
+
+def looks_like_pickle(head: bytes) -> bool:
+    return head[:1] == b"\x80" and head[1:2] in (b"\2", b"\3", b"\4", b"\5")
+
+
+def load_plain(data: bytes) -> Any:
+    """Return the dicts, lists, strings and numbers of a pickle. Tuples become lists."""
+    try:
+        return _Machine(data).run()
+    except (IndexError, KeyError, TypeError, AttributeError, struct.error):
+        raise NotPlainData("it is damaged or cut short") from None
+
+
+class _Machine:
+    def __init__(self, data: bytes) -> None:
+        self._data = data
+        self._position = 0
+        self._stack: list[Any] = []
+        self._marks: list[int] = []
+        self._memo: dict[int, Any] = {}
+
+    def run(self) -> Any:
+        for _ in range(MOST_INSTRUCTIONS):
+            opcode = self._take(1)[0]
+            if opcode == _STOP:
+                return self._stack[-1]
+            if opcode in _GETS:
+                self._stack.append(self._memo[self._number(_GETS[opcode])])
+            elif opcode in _PUTS:
+                self._memo[self._number(_PUTS[opcode])] = self._stack[-1]
+            elif opcode == _MEMOIZE:
+                self._memo[len(self._memo)] = self._stack[-1]
+            elif opcode == _MARK:
+                self._marks.append(len(self._stack))
+            elif opcode in _SKIPPED:
+                self._take(_SKIPPED[opcode])
+            elif opcode in (_APPEND, _APPENDS):
+                items = self._pop(1) if opcode == _APPEND else self._pop_marked()
+                self._stack[-1].extend(items)
+            elif opcode in (_SET_ITEM, _SET_ITEMS):
+                items = self._pop(2) if opcode == _SET_ITEM else self._pop_marked()
+                self._stack[-1].update(zip(items[::2], items[1::2], strict=False))
+            else:
+                value = self._value(opcode)
+                self._stack.append(value)
+        raise NotPlainData(f"it has more than {MOST_INSTRUCTIONS:,} instructions")
+
+    def _value(self, opcode: int) -> Any:
+        if opcode in _STRINGS:
+            return self._take(self._number(_STRINGS[opcode])).decode(errors="replace")
+        if opcode in _INTEGERS or opcode == _LONG:
+            size, signed = _INTEGERS.get(opcode) or (self._number(1), True)
+            return int.from_bytes(self._take(size), "little", signed=signed)
+        if opcode in _CONSTANTS:
+            return _CONSTANTS[opcode]
+        if opcode in (_EMPTY_LIST, _EMPTY_DICT):
+            return [] if opcode == _EMPTY_LIST else {}
+        if opcode in _SMALL_TUPLES or opcode == _TUPLE:
+            return self._pop_marked() if opcode == _TUPLE else self._pop(_SMALL_TUPLES[opcode])
+        if opcode == _FLOAT:
+            return struct.unpack(">d", self._take(8))[0]
+        raise NotPlainData("it holds Python objects, which Stallwart does not load")
+
+    def _take(self, size: int) -> bytes:
+        start, self._position = self._position, self._position + size
+        return self._data[start : self._position]
+
+    def _number(self, size: int) -> int:
+        return int.from_bytes(self._take(size), "little")
+
+    def _pop(self, count: int) -> list[Any]:
+        start = len(self._stack) - count
+        items, self._stack[start:] = self._stack[start:], []
+        return items
+
+    def _pop_marked(self) -> list[Any]:
+        return self._pop(len(self._stack) - self._marks.pop())

@@ -1,14 +1,15 @@
-"""Turns the lines that the scanner picks into events, and keeps a bounded number of them."""
+"""Turns the lines that the scanner picks into a bounded number of events, and learns which rank ran where."""
 
 import re
 from collections import deque
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
 from stallwart.diagnose.knowledge import Rule
-from stallwart.evidence.log import Event
+from stallwart.evidence.log import LineSource, LogEvent
 from stallwart.logs.lines import Line
-from stallwart.logs.processes import ProcessReader, subject_of
-from stallwart.logs.stacks import StackReader
+from stallwart.logs.stacks import StackDumpReader
 from stallwart.logs.tracebacks import TracebackReader
 
 ANCHORS = ("ERROR", "CRITICAL", "FATAL", "NCCL WARN ")
@@ -19,20 +20,61 @@ _MOST_STREAMS = 5_000
 _FIRST_EVENTS, _LAST_EVENTS = 20_000, 4_000
 _FIRST_ALIKE, _LAST_ALIKE = 2, 3
 _DIGITS = re.compile(r"0x[\da-f]+|\d+")
+PROCESS_ANCHORS = (
+    "  host      : ",
+    " cudaDev ",
+    " Pid ",
+    "MEMBER: ",
+    " world_rank=",
+    "Hostname ",
+    "world_size",
+    "world size",
+    "WORLD_SIZE",
+)
+MOST_PROCESSES = 20_000
+
+_SUMMARY = re.compile(r"(host|rank|exitcode) {1,8}: (\S{1,253})(?: \((?:local_rank|pid): (\d{1,9})\))?")
+_PLACEMENTS = [
+    re.compile(form)
+    for form in (
+        r"rank (?P<rank>\d{1,7}) n[rR]anks (?P<size>\d{1,7}) cudaDev \d",
+        r"Rank +(?P<rank>\d{1,7}) (?:Group +\d{1,4} )?Pid +(?P<pid>\d{1,9}) "
+        r"on +(?P<host>\S{1,64}) device +(?P<gpu>\d{1,3})",
+        r"Hostname (?P<host>[\w.-]{1,64}), pid (?P<pid>\d{1,9}), using GPU (?P<gpu>\d{1,3})",
+        r"ip=(?P<host>[\w.:-]{1,64}), pid=(?P<pid>\d{1,9})\) world_rank=(?P<rank>\d{1,7})",
+        r"GLOBAL_RANK: \d{1,7}, MEMBER: \d{1,7}/(?P<size>\d{1,7})",
+        r"(?<![A-Za-z_])(?:world[_ ]size|WORLD_SIZE)['\"]?[ :=]{1,3}(?P<size>\d{1,7})\b",
+    )
+]
+_SUBJECTS = [
+    re.compile(form)
+    for form in (
+        r"local_rank: (?P<local_rank>\d{1,4}) \(pid: (?P<pid>\d{1,9})\)",
+        r"Signal \d{1,3} \(\w{3,10}\) received by PID (?P<pid>\d{1,9})",
+        r"process (?P<local_rank>\d{1,6}) terminated with",
+        r"srun: error: (?P<host>[\w.-]{1,64}): task(?: (?P<rank>\d{1,7}):|s)",
+        r"process rank (?P<rank>\d{1,7}) with PID \d{1,9} on node (?P<host>[\w.-]{1,64})",
+        r"Child process with PID (?P<pid>\d{1,9})",
+        r"(?:Killed process|Sending process) (?P<pid>\d{1,9})",
+        r"\*\*\* (?:JOB|STEP) \S{1,40} ON (?P<host>[\w.-]{1,64})",
+        r"Xid \((?:PCI:)?(?P<gpu>[\da-fA-F:.]{7,16})[^)]{0,30}\): \d{1,5}(?:, pid=(?P<pid>\d{1,9}))?",
+        r"(?:NVRM: (?:The NVIDIA )?GPU|^nvidia|handle for GPU\d{0,2}:?) ?(?P<gpu>[\da-fA-F]{4,8}:[\da-fA-F:]{5})",
+    )
+]
 
 
 class EventReader:
     def __init__(self, match: Callable[[str], list[Rule]]) -> None:
-        self.stacks = StackReader()
+        self.stacks = StackDumpReader()
         self.processes = ProcessReader()
         self.troubles = 0
         """How many lines so far might have been a failure."""
         self._match = match
         self._store = _Store()
         self._tracebacks: dict[str, TracebackReader] = {}
-        self._unfinished: dict[str, Event] = {}
+        self._unfinished: dict[str, LogEvent] = {}
 
-    def events(self) -> list[Event]:
+    def events(self) -> list[LogEvent]:
         """Call this once, at the end of the log."""
         for event in filter(None, (reader.cut_off() for reader in self._tracebacks.values())):
             self._add(event, self._match(event.text))
@@ -60,7 +102,7 @@ class EventReader:
             return follow or _FOLLOW
         level = "error" if not rules and "NCCL WARN " in text else line.level
         if rules or (level == "error" and has_anchor and text):
-            self._add(Event(line=line.number, text=text, writer=line.writer(), time=line.time, level=level), rules)
+            self._add(LogEvent(line=line.number, text=text, writer=line.writer(), time=line.time, level=level), rules)
         elif unfinished and not line.has_header:
             self._continue(unfinished, text)
         return follow
@@ -74,7 +116,7 @@ class EventReader:
             self._tracebacks[stream] = TracebackReader()
         return self._tracebacks[stream]
 
-    def _add(self, event: Event, rules: list[Rule]) -> None:
+    def _add(self, event: LogEvent, rules: list[Rule]) -> None:
         event.rules = [rule.id for rule in rules]
         event.writer = subject_of(event.text, event.writer)
         event.text = self._excerpt(event.text, rules)
@@ -94,7 +136,7 @@ class EventReader:
                 return f"...{part}" if start else part
         return text[:LONGEST_TEXT]
 
-    def _continue(self, exception: Event, text: str) -> None:
+    def _continue(self, exception: LogEvent, text: str) -> None:
         """A message may start on the line after the exception's name, or be wrapped by a terminal."""
         joined = f"{exception.text} {text}"
         rules = [rule.id for rule in self._match(joined)]
@@ -106,11 +148,11 @@ class _Store:
     """Of like events it keeps the first and the last few, and of all events the first and the last thousands."""
 
     def __init__(self) -> None:
-        self._alike: dict[object, tuple[list[Event], deque[Event]]] = {}
-        self._late: dict[object, tuple[list[Event], deque[Event]]] = {}
+        self._alike: dict[object, tuple[list[LogEvent], deque[LogEvent]]] = {}
+        self._late: dict[object, tuple[list[LogEvent], deque[LogEvent]]] = {}
         self._size = 0
 
-    def add(self, event: Event, key: object) -> None:
+    def add(self, event: LogEvent, key: object) -> None:
         group = self._alike.get(key) or self._late.get(key)
         if group is None:
             group = ([], deque())
@@ -124,6 +166,73 @@ class _Store:
             self._size += 1
         (first if len(first) < _FIRST_ALIKE else last).append(event)
 
-    def events(self) -> list[Event]:
+    def events(self) -> list[LogEvent]:
         groups = [*self._alike.values(), *self._late.values()]
         return sorted((event for first, last in groups for event in (*first, *last)), key=lambda event: event.line)
+
+
+def subject_of(text: str, writer: LineSource) -> LineSource:
+    """Return the process that a launcher or the kernel reports on, or else the line's own writer."""
+    for form in _SUBJECTS:
+        if found := form.search(text):
+            fields = found.groupdict()
+            return LineSource(
+                rank=_number(fields.get("rank")),
+                local_rank=_number(fields.get("local_rank")),
+                host=fields.get("host") or writer.host,
+                pid=_number(fields.get("pid")),
+                gpu=fields.get("gpu"),
+            )
+    return writer
+
+
+def _number(digits: str | None) -> int | None:
+    return int(digits) if digits and digits.isascii() and digits.isdigit() and len(digits) < 10 else None
+
+
+class ProcessReader:
+    def __init__(self) -> None:
+        self.world_size: int | None = None
+        self._known: dict[tuple[str | None, int | None, str | None], LineSource] = {}
+        self._sizes: dict[tuple[str | None, int | None, str | None], int] = {}
+        self._summary = LineSource()
+
+    def processes(self) -> list[LineSource]:
+        return list(self._known.values())
+
+    def read(self, line: Line) -> bool:
+        """Say whether the lines that follow may tell more."""
+        text = line.message.strip()
+        if field := _SUMMARY.match(text):
+            self._read_summary(*field.groups())
+            return True
+        for form in _PLACEMENTS:
+            if found := form.search(text):
+                self._read_placement(line, found.groupdict())
+                break
+        return False
+
+    def _read_summary(self, field: str, value: str, detail: str | None) -> None:
+        if field == "host":
+            self._summary = LineSource(host=value)
+        elif field == "rank":
+            self._summary = replace(self._summary, rank=_number(value), local_rank=_number(detail))
+        else:
+            self._remember(replace(self._summary, pid=_number(detail)))
+
+    def _read_placement(self, line: Line, fields: dict[str, str | None]) -> None:
+        size = _number(fields.get("size")) or 0
+        self.world_size = max(self.world_size or 0, size) or None
+        gpu = f"cuda:{fields['gpu']}" if fields.get("gpu") else line.gpu
+        host, pid = fields.get("host") or line.host, _number(fields.get("pid")) or line.pid
+        # A process has a rank in each of its communicators; the one in the largest is its global rank.
+        if pid is None or ("size" in fields and size <= self._sizes.get((host, pid, gpu), 0)):
+            return
+        if len(self._sizes) < MOST_PROCESSES:
+            self._sizes[host, pid, gpu] = size
+        if "rank" in fields or "gpu" in fields:
+            self._remember(LineSource(rank=_number(fields.get("rank")), host=host, pid=pid, gpu=gpu))
+
+    def _remember(self, process: LineSource) -> None:
+        if len(self._known) < MOST_PROCESSES:
+            self._known[process.host, process.pid, process.gpu] = process

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from stallwart.evidence.log import Collective, FlightRecord, Frame, LogEvidence
+from stallwart.evidence.log import FlightRecord, LogEvidence, LogFrame, LoggedCollective
 from stallwart.probe.recorder import settle_batches
 
 MOST_PER_GROUP = 40
@@ -66,16 +66,16 @@ def _is_done(entry: _Entry) -> bool:
     return entry.state == "completed" or (entry.retired and not entry.profiling_name.startswith("nccl"))
 
 
-def _collective(group: str, entry: _Entry) -> Collective:
+def _collective(group: str, entry: _Entry) -> LoggedCollective:
     frames = msgspec.convert(entry.frames[:_MOST_FRAMES] if isinstance(entry.frames, list) else [], list[_Frame])
     sizes = entry.input_sizes[0] if isinstance(entry.input_sizes, list) and entry.input_sizes else None
-    return Collective(
+    return LoggedCollective(
         group=group,
         number=entry.seq_id if entry.collective_seq_id is None else entry.collective_seq_id,
         name=entry.profiling_name[:80].rpartition(":")[2],
         shapes=str(msgspec.convert(sizes[:8], list[int])) if isinstance(sizes, list) else "",
         done=_is_done(entry),
-        frames=[Frame(frame.filename[:400], frame.line, frame.name and frame.name[:200]) for frame in frames],
+        frames=[LogFrame(frame.filename[:400], frame.line, frame.name and frame.name[:200]) for frame in frames],
     )
 
 

@@ -6,8 +6,7 @@ from typing import Literal
 
 import msgspec
 
-from stallwart.evidence.log import Writer
-from stallwart.logs.pastes import unflatten
+from stallwart.evidence.log import LineSource
 
 ESCAPES = r"\x1b(?:\[[0-9;?]{0,40}[A-Za-z]|\][^\x07\x1b\n]{0,300}(?:\x07|\x1b\\)|\([AB])"
 # Besides those, what is left of colours after syslog, a pager or a paste.
@@ -88,6 +87,16 @@ _RANK_IN_TEXT = re.compile(
 _BAR = re.compile(r"\d/[\d.?]{1,12}\w? \[[\d:]{4,9}<[^\]]{1,400}\](?=\S| {1,200}[A-Z\[])")
 _MESSAGE_FIELDS = ("log", "message", "msg", "MESSAGE", "textPayload", "text", "data", "event")
 _TRACE_FIELDS = ("exc_info", "exception", "traceback", "stack_trace")
+LARGEST_WRAPPED = 1 << 16  # bytes; more than this was not copied from a screen
+_NARROWEST_TERMINAL = 79
+_RULING = tuple("|+=-*#_│╮╯─")
+_NOT_LETTERS = re.compile(r"[^A-Za-z]")
+_DIGIT = re.compile(r"\d")
+_FRAME = re.compile(r'File "[^"]{1,400}", line \d')
+_NEXT_PART = re.compile(
+    r"""(?=File "[^"]{1,400}", line \d|Traceback \(most|During handling of the|The above exception was)"""
+    r"|(?<=\s)(?=(?:\w{1,60}\.){0,8}[A-Z_]\w{0,60}(?:Error|Exception): |KeyboardInterrupt(?: |$))"
+)
 
 
 @dataclass(slots=True)
@@ -107,12 +116,12 @@ class Line:
     has_header: bool = False
     from_excepthook: bool = False
 
-    def writer(self) -> Writer:
+    def writer(self) -> LineSource:
         rank = self.rank
         if found := _RANK_IN_TEXT.search(self.message, 0, 200):
             # PyTorch's "[Rank n]" counts within a process group; its "[rankn]:" label is global.
             rank = rank if self.from_excepthook else int(found[1] or found[2])
-        return Writer(rank=rank, local_rank=self.local_rank, host=self.host, pid=self.pid, gpu=self.gpu)
+        return LineSource(rank=rank, local_rank=self.local_rank, host=self.host, pid=self.pid, gpu=self.gpu)
 
 
 def parse(number: int, raw: bytes) -> list[Line]:
@@ -202,3 +211,40 @@ def _seconds_into_year(month: str, day: str, clock: str) -> float | None:
         return None
     hours, minutes, seconds = clock.replace(",", ".").split(":")
     return (((_DAYS_BEFORE[number - 1] + int(day) - 1) * 24 + int(hours)) * 60 + int(minutes)) * 60 + float(seconds)
+
+
+def unwrap(data: bytes) -> bytes:
+    """Join the lines that a terminal broke. Empty lines take their place, so that the others keep their numbers."""
+    rows = data.decode(errors="surrogateescape").replace("\r\n", "\n").split("\n")
+    width = max(map(len, rows))
+    broken = {
+        number
+        for number, row in enumerate(rows[:-1])
+        if len(row) == width and not row.endswith(_RULING) and _opening(row) != _opening(rows[number + 1])
+    }
+    # Rows of one form, such as steps or the same error from each rank, are equally long without any wrapping.
+    if width < _NARROWEST_TERMINAL or len({_shape(rows[number]) for number in broken}) < 2:
+        return data
+    parts, owed = [], 0
+    for number, row in enumerate(rows[:-1]):
+        owed += 1
+        parts.append(row if number in broken else row + "\n" * owed)
+        owed *= number in broken
+    return "".join([*parts, rows[-1], "\n" * owed]).encode(errors="surrogateescape")
+
+
+def _opening(row: str) -> str:
+    return _DIGIT.sub("0", row[:10])
+
+
+def _shape(row: str) -> str:
+    return _NOT_LETTERS.sub("", row)[:40]
+
+
+def unflatten(message: str) -> list[str]:
+    """Split a traceback that has lost its line ends. Any other message stays whole."""
+    frame = _FRAME.search(message) if '", line ' in message else None
+    if frame is None or not _NEXT_PART.search(message, frame.end()):
+        return [message]
+    parts = (part.rstrip() for part in _NEXT_PART.split(message))
+    return [f"  {part}" if part.startswith("File ") else part for part in parts if part]

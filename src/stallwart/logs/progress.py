@@ -5,7 +5,7 @@ import re
 from collections import deque
 from collections.abc import Iterator
 
-from stallwart.evidence.log import Progress
+from stallwart.evidence.log import ProgressLine
 from stallwart.logs.lines import Line, parse
 from stallwart.logs.steps import COUNTER
 
@@ -66,15 +66,15 @@ class ProgressSampler:
         if any(hint in lowered for hint in _HINTS):
             self._windows.append((last_line, text))
 
-    def marks(self) -> tuple[list[Progress], list[Progress]]:
+    def marks(self) -> tuple[list[ProgressLine], list[ProgressLine]]:
         """Return the last steps, and the unfinished bars of other work that came after them."""
-        steps: list[Progress] = []
-        chores: list[Progress] = []
+        steps: list[ProgressLine] = []
+        chores: list[ProgressLine] = []
         for line in itertools.islice(self._backwards(), _MOST_LINES):
             text = line.message.strip()
             writer = line.writer()
             rank = writer.rank if writer.rank is not None else writer.local_rank
-            mark = Progress(
+            mark = ProgressLine(
                 line=line.number, text=text, rank=rank, time=line.time, finished=bool(_FINISHED.search(text))
             )
             if _is_step(mark):
@@ -99,7 +99,7 @@ def _position(text: str) -> str:
     return text.partition(" [")[0] if "%|" in text else text
 
 
-def _is_step(mark: Progress) -> bool:
+def _is_step(mark: ProgressLine) -> bool:
     if mark.text.startswith(_SUMMARIES) or not (mark.finished or _STEP.search(mark.text)):
         return False
     return bool(_METRIC.search(mark.text)) or not (_NOT_A_STEP.search(mark.text) or _SETTING.match(mark.text))

@@ -3,7 +3,7 @@
 import re
 from collections import deque
 
-from stallwart.evidence.log import Frame, Stack, Writer
+from stallwart.evidence.log import LineSource, LogFrame, Stack
 from stallwart.logs.lines import Line
 
 ANCHORS = ("most recent call first", "Python v", "(idle)", "(active", "#0  ", "backtrace (", "Process ", "stack trace")
@@ -27,15 +27,15 @@ _FRAMES = [
 ]
 
 
-def parse_dumped_frame(text: str) -> Frame | None:
+def parse_dumped_frame(text: str) -> LogFrame | None:
     for form in _FRAMES:
         # Many errors end in their place, "reason (file.cc:12)". A function's name has no colon before a space.
         if (found := form.match(text)) and ": " not in found["function"]:
-            return Frame(found["file"] or "", int(found["line"]) if found["line"] else None, found["function"])
+            return LogFrame(found["file"] or "", int(found["line"]) if found["line"] else None, found["function"])
     return None
 
 
-class StackReader:
+class StackDumpReader:
     def __init__(self) -> None:
         self._stacks: deque[Stack] = deque(maxlen=MOST_STACKS)
         self._current: dict[str, Stack] = {}
@@ -72,7 +72,7 @@ class StackReader:
         return True
 
     def _begin(self, line: Line, thread: str) -> Stack:
-        writer = Writer(rank=line.rank, local_rank=line.local_rank, host=line.host, pid=self._pid or line.pid)
+        writer = LineSource(rank=line.rank, local_rank=line.local_rank, host=line.host, pid=self._pid or line.pid)
         stack = Stack(line=line.number, writer=writer, process=self._process, parent=self._parent, thread=thread[:200])
         if len(self._current) >= MOST_STACKS:
             self._current.clear()

@@ -5,7 +5,7 @@ import re
 from collections import deque
 from typing import Literal
 
-from stallwart.evidence.log import Event, Fate, Frame, Writer
+from stallwart.evidence.log import Fate, LineSource, LogEvent, LogFrame
 from stallwart.logs.lines import Line
 
 ANCHORS = (
@@ -62,9 +62,9 @@ class TracebackReader:
     """Follows one stream of lines. Tracebacks that unlabelled processes print at once arrive as one stream."""
 
     def __init__(self) -> None:
-        self._frames: deque[Frame] = deque(maxlen=MOST_FRAMES)
-        self._outermost: Frame | None = None
-        self._raised_at: dict[str, list[Frame]] = {}
+        self._frames: deque[LogFrame] = deque(maxlen=MOST_FRAMES)
+        self._outermost: LogFrame | None = None
+        self._raised_at: dict[str, list[LogFrame]] = {}
         self._last: Line | None = None
         self._open = 0
         self._tangled = self._has_header = False
@@ -74,14 +74,14 @@ class TracebackReader:
         self._fate: Fate | None = None
         self._chained: Literal["cause", "context"] | None = None
         self._spawned_rank: int | None = None
-        self._opener: Writer | None = None
+        self._opener: LineSource | None = None
         """From a logger's header on the traceback's first line, which the others lack."""
 
     @property
     def is_open(self) -> bool:
         return self._open > 0
 
-    def cut_off(self) -> Event | None:
+    def cut_off(self) -> LogEvent | None:
         """Return the traceback that the log ends in, if it never got to its error."""
         if not self._open or not self._frames or self._tangled or self._last is None:
             return None
@@ -89,7 +89,7 @@ class TracebackReader:
         event.exception = None
         return event
 
-    def read(self, line: Line) -> Event | bool:
+    def read(self, line: Line) -> LogEvent | bool:
         """Return the exception that the line gives, or else whether the line is a mere part of a traceback."""
         message = self._without_unknown_prefix(line.message)
         text = _DECORATION.sub("", message).strip(" \t│`")
@@ -132,7 +132,7 @@ class TracebackReader:
         self._has_header = True
         self._tangled |= self._open > 1
         self._idle, self._column = 0, column
-        self._opener = None if self._tangled else Writer(rank=line.rank, local_rank=line.local_rank)
+        self._opener = None if self._tangled else LineSource(rank=line.rank, local_rank=line.local_rank)
         if line.from_excepthook and not line.has_header:
             self._fate = self._fate or "uncaught"
         elif line.level:
@@ -144,7 +144,7 @@ class TracebackReader:
         self._raised_at.clear()
         self._outermost, self._tangled, self._open, self._column = None, False, 0, 0
 
-    def _add(self, frame: Frame, line: Line) -> None:
+    def _add(self, frame: LogFrame, line: Line) -> None:
         if not self._open:
             self._reset()
             self._open = 1
@@ -168,7 +168,7 @@ class TracebackReader:
             self._raised_at[text[6:].partition("(")[0]] = list(self._frames)[-1:]
         return is_source
 
-    def _read_exception(self, line: Line, message: str, text: str) -> Event | None:
+    def _read_exception(self, line: Line, message: str, text: str) -> LogEvent | None:
         found = _USUAL_EXCEPTION.match(text)
         if found and not self._open and _FIGURE.match(text, found.end()):
             return None  # a metric, such as MeanSquaredError
@@ -181,8 +181,8 @@ class TracebackReader:
             found = _GLUED_EXCEPTION.search(text)
         return self._finish(line, found[1], text[found.start() :]) if found else None
 
-    def _finish(self, line: Line, name: str, text: str) -> Event:
-        event = Event(line=line.number, text=text, exception=name, writer=line.writer(), time=line.time)
+    def _finish(self, line: Line, name: str, text: str) -> LogEvent:
+        event = LogEvent(line=line.number, text=text, exception=name, writer=line.writer(), time=line.time)
         event.level, event.chained, event.fate = line.level, self._chained, self._fate
         if self._open:
             frames = self._raised_at.get(name, []) if self._tangled else self._frames
@@ -190,20 +190,20 @@ class TracebackReader:
             if event.fate is None and self._outermost and self._has_header:
                 event.fate = None if self._outermost.function in _ENTRY_POINTS else "logged"
             self._open -= 1
-        if self._opener is not None and event.writer == Writer():
+        if self._opener is not None and event.writer == LineSource():
             event.writer = self._opener
         if self._spawned_rank is not None and event.writer.rank is None:
-            event.writer = Writer(local_rank=self._spawned_rank, host=line.host)
+            event.writer = LineSource(local_rank=self._spawned_rank, host=line.host)
         self._chained = self._fate = self._opener = None
         self._after_frame = False
         return event
 
 
 @functools.lru_cache(maxsize=1024)
-def parse_frame(text: str) -> Frame | None:
+def parse_frame(text: str) -> LogFrame | None:
     if len(text) > _LONGEST_FRAME or ("File " not in text and " in " not in text and " In" not in text):
         return None
     for form in _FRAMES:
         if found := form.search(text):
-            return Frame(found["file"], int(found["line"]) if found["line"] else None, found["function"])
+            return LogFrame(found["file"], int(found["line"]) if found["line"] else None, found["function"])
     return None

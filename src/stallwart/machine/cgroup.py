@@ -6,7 +6,7 @@ _NO_LIMIT = 1 << 60
 
 
 def _memory_folders(root: Path) -> list[Path]:
-    """Return the cgroup's folder and its ancestors, innermost first: a limit on any of them binds."""
+    """Return the cgroup's directory and its ancestors, innermost first: a limit on any of them binds."""
     groups = dict(line.split(":", 2)[1:] for line in _read(root / "proc/self/cgroup").splitlines() if ":" in line)
     legacy = next((path for controllers, path in groups.items() if "memory" in controllers.split(",")), None)
     top = root / "sys/fs/cgroup" / ("" if legacy is None else "memory")

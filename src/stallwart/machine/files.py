@@ -1,4 +1,4 @@
-"""Reads a machine's files as if its root were a given folder: no link leads out, and no file can stall a read."""
+"""Reads a machine's files as if its root were a given directory: no link leads out, and no file can stall a read."""
 
 import fnmatch
 import os
@@ -9,6 +9,7 @@ from pathlib import Path
 MOST_BYTES = 1 << 20
 _MOST_LINKS = 40
 _MOST_NAMES = 20_000
+ROOT_VARIABLE = "STALLWART_MACHINE_ROOT"
 
 
 class Files:
@@ -120,3 +121,7 @@ def whole_number(text: str | None) -> int | None:
     except ValueError:
         return None
     return number if abs(number) < 1 << 63 else None
+
+
+def named_root() -> Path | None:
+    return Path(os.environ[ROOT_VARIABLE]) if os.environ.get(ROOT_VARIABLE) else None

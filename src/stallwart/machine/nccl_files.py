@@ -34,7 +34,7 @@ def nccl_lines(text: str) -> list[tuple[int, str]]:
 
 
 def live_homes(environment: Mapping[str, str]) -> list[str]:
-    """Return the home folder by the password database, as NCCL up to 2.29 finds it, and then by $HOME."""
+    """Return the home directory by the password database, as NCCL up to 2.29 finds it, and then by $HOME."""
     import pwd  # explain uses this module too, also where there is no such database
 
     try:
@@ -45,7 +45,7 @@ def live_homes(environment: Mapping[str, str]) -> list[str]:
 
 
 def described_homes(files: Files) -> list[str]:
-    """Return the users' home folders. One outside /home, such as root's, counts only when it holds settings."""
+    """Return the users' home directories. One outside /home, such as root's, counts only when it holds settings."""
     accounts = re.findall(r"^(?:[^:\n]*:){5}(/[^:\n]+):", files.text("/etc/passwd") or "", re.MULTILINE)
     others = [home for home in ("/root", *accounts[:_MOST_LINES]) if files.exists(f"{home}/.nccl.conf")]
     return list(dict.fromkeys(files.glob("/home/*") + others))

@@ -12,7 +12,7 @@ from typing import Literal, TypeVar
 import msgspec
 
 from stallwart.evidence.gpu import GpuIdentity, GpuProcess, GpuSample, XidEvent
-from stallwart.machine.helpers import end_helper, start_helper
+from stallwart.util.process import end_helper, start_helper
 
 T = TypeVar("T")
 DEADLINE = 5.0

@@ -9,6 +9,7 @@ import pynvml
 Row = dict[str, Any]
 FAULT_CODES = frozenset({8, 14, 15, 16})  # insufficient power, corrupt InfoROM, GPU lost, reset required
 _XID_EVENT = 0x8
+_SLOWDOWN = 1
 
 
 class Device:
@@ -111,3 +112,11 @@ def new_xids() -> list[Row]:
             index = None
         found.append({"index": index, "time": time.time(), "xid": event.eventData})
     return found
+
+
+def slowdown_temperatures() -> list[int | None]:
+    return [device.read("GetTemperatureThreshold", _SLOWDOWN) for device in devices()]
+
+
+def gpus_that_report_xids() -> list[int]:
+    return [device.index for device in devices() if (device.read("GetSupportedEventTypes") or 0) & _XID_EVENT]

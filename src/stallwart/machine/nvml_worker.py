@@ -6,7 +6,7 @@ import sys
 
 import pynvml
 
-from stallwart.machine.lifeline import end_with_reader
+from stallwart.util.process import end_with_reader
 
 
 def _answer(**reply: object) -> None:

@@ -12,10 +12,10 @@ import msgspec
 from stallwart.diagnose.knowledge import Knowledge, load_knowledge
 from stallwart.errors import UserError
 from stallwart.evidence.machine import Machine, blank_machine
-from stallwart.machine import gpus, host, kernel_messages, limits, nccl_files, pci, software
-from stallwart.machine import root as machine_root
+from stallwart.machine import files as machine_root
+from stallwart.machine import gpus, host, kernel_log, limits, nccl_files, pci, software
 from stallwart.machine.files import Files
-from stallwart.storage import Errand
+from stallwart.util.background import BackgroundCall
 
 ROOT_VARIABLE = machine_root.ROOT_VARIABLE
 NVML_DEADLINE = 6.0
@@ -41,7 +41,7 @@ def take_snapshot(
     environment = ({} if root else os.environ) if environment is None else environment
     root = root or machine_root.named_root()
     if root and not os.path.isdir(root):
-        raise UserError(f"{root} is not a folder")
+        raise UserError(f"{root} is not a directory")
     files, knowledge = Files(root or Path("/")), knowledge or load_knowledge()
     machine = blank_machine("root" if root else "live")
     machine.taken_at = time.time()
@@ -68,12 +68,12 @@ def take_snapshot(
     }
     if root:
         collectors["the GPUs"] = lambda part: gpus.read_gpu_files(files, part)
-        collectors["the kernel log"] = lambda part: kernel_messages.read_log_files(files, part, knowledge)
+        collectors["the kernel log"] = lambda part: kernel_log.read_log_files(files, part, knowledge)
         collectors["Python"] = lambda part: software.read_described_pythons(files, part, homes)
         collectors["shared memory"] = lambda part: limits.read_described_shared_memory(files, part)
     else:
         collectors["the GPUs"] = lambda part: gpus.read_live_gpus(files, part, nvml_deadline)
-        collectors["the kernel log"] = lambda part: kernel_messages.read_live_log(part, knowledge)
+        collectors["the kernel log"] = lambda part: kernel_log.read_live_log(part, knowledge)
         collectors["free space"] = lambda part: limits.read_live_space(part, environment)
     if python and not root:
         collectors["Python"] = lambda part: software.read_python(files, part, python, environment)
@@ -100,7 +100,7 @@ def _collect(base: Machine, collectors: dict[str, Collector], deadline: float) -
             part.unfinished[name] = f"{type(error).__name__}: {error}"
         return part
 
-    errands = {name: Errand(functools.partial(run, name)) for name in collectors}
+    errands = {name: BackgroundCall(functools.partial(run, name)) for name in collectors}
     end = time.monotonic() + deadline
     machine = copy.deepcopy(base)
     for name, errand in errands.items():

@@ -86,7 +86,7 @@ def read_described_pythons(files: Files, machine: Machine, homes: list[str]) -> 
 
 
 def read_install(files: Files, path: str, folders: list[str]) -> PythonInstall:
-    """Describe the Python that looks for packages in these folders."""
+    """Describe the Python that looks for packages in these directories."""
     install = PythonInstall(path=path)
     home = next((folder for folder in folders if files.exists(f"{folder}/torch/version.py")), None)
     if home is not None:

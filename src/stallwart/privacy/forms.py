@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterator
 
+from stallwart.privacy.labels import is_placeholder, looks_random
 from stallwart.privacy.layout import Span, lines_with
-from stallwart.privacy.values import is_placeholder, looks_random
 
 # Patterns are compiled on first use. Each begins at the edge of a word and consumes it, or is bounded in length.
 _PREFIXES = (

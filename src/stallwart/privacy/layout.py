@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 
-from stallwart.privacy.values import common_start, looks_random
+from stallwart.privacy.labels import common_start, looks_random
 
 Span = tuple[int, int]
 RULES = "|\u2502\u2503\u2551\u2506\u250a\u00a6"

@@ -1,15 +1,76 @@
-"""Replaces users, hosts and addresses, each always with the same alias."""
+"""Finds users, hosts and addresses, and replaces each, always with the same alias."""
 
 import functools
+import ipaddress
 import itertools
 import re
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from importlib import resources
 
-from stallwart.privacy.addresses import Addresses, versions_in
-from stallwart.privacy.sightings import HOST_FIELD, USER_FIELD, Sightings
-from stallwart.scheduler.slurm import expand_hosts
+from stallwart.util.hostlist import expand_hosts
 
+_IPV4 = r"(?<![0-9.])(?:[0-9]{1,3}\.){3}[0-9]{1,3}(?![0-9]|\.[0-9])"
+_MAC = r"(?<![\w:])(?:[0-9a-fA-F]{2}:){5}[0-9a-fA-F]{2}(?![\w:])"
+_IPV6 = r"(?<![0-9A-Za-z])(?=[0-9a-fA-F]{1,4}:[0-9a-fA-F]{0,4}:)[0-9a-fA-F:]{6,45}(?!\w|\.[0-9])"
+_ADDRESS = re.compile(f"(?P<v4>{_IPV4})|(?P<mac>{_MAC})|(?P<v6>{_IPV6})")
+_TELLING = ("127.", "0.", "255.", "172.17.0.1.")
+"""These name nobody, and explain failures: loopback, any address, a mask and Docker's bridge."""
+_BEFORE_A_VERSION = re.compile(
+    r"(?i)(?:[=<>~]=|\.so\.|\bv|(?:version|kernel|linux|wsl2?|bios|agesa|driver|firmware|cudnn|cu1[0-9]|cublas|nccl)"
+    r"(?: is| to| from| before| than)?[\s\"':=(_-]{1,30}|\bnvidia[_-][\w-]{1,30}[ =-]{1,30})$"
+)
+_AFTER_A_VERSION = re.compile(r"-microsoft|\.dist-info|-py[23]|-cp3|-[0-9]+\b|\+")
+_PORT = re.compile(r":[0-9]{2,5}\b|<[0-9]+>|[\"'], [0-9]")
+_NAME = r"([A-Za-z0-9][\w.-]{0,252})"
+USER_FIELD = re.compile(r"(?i)(?:\w*_)?(?:user|username|logname|login|entity|owner)")
+HOST_FIELD = re.compile(
+    r"(?i)(?:\w*_)?(?:hosts?|host_?names?|nodes?|nodenames?|nodelist|addr)|absent_names|NCCL_(?:COMM_ID|HOSTID)"
+)
+_VERSION_FIELD = re.compile(r"(?i).*(?:version|kernel|driver|nvidia|cuda|cudnn|cublas|nccl$|bios|torch$).*")
+_USERS = [
+    re.compile(pattern)
+    for pattern in (
+        rf"[/\\](?:home[0-9s]?|[Uu]sers)[/\\]{{1,2}}(?:[a-z]/)?{_NAME}",
+        rf"(?:pytest-of-|torchinductor_){_NAME}",
+        rf"(?<![A-Za-z])(?:USER|LOGNAME|USERNAME|[Uu]ser_?[Nn]ame|--user|UserId|entity)[\"']?(?:=|: )[\"']?{_NAME}",
+        rf"(?:logged in as: |wandb\.ai/|--user(?:name)? ){_NAME}",
+        rf"(?:ssh|scp|sftp|rsync)(?:://| (?:\S{{1,200}} ){{0,6}}?){_NAME}@",
+        rf"(?m)(?:^|\) |\[){_NAME}@[\w.-]{{1,253}}(?::[~/]| [~\w]{{1,60}}\])",
+        rf"://{_NAME}:\*\*\*@",
+    )
+]
+_HOSTS = [
+    re.compile(pattern)
+    for pattern in (
+        rf"(?<![\w.-]){_NAME}:[0-9]{{1,8}}:[0-9]{{1,8}} \[[0-9]",  # NCCL
+        rf"\[{_NAME}:[0-9]{{5,8}}(?:\]| *: ?[0-9]:)",  # Open MPI and UCX
+        rf"(?m)^[A-Z][a-z]{{2}} [ 0-9]{{2}} [0-9:]{{8}} {_NAME} [\w.-]{{1,40}}[:\[]",  # syslog
+        rf"(?i)(?<![a-z])(?:host(?:name)?|node_?name|master[_-]addr|rdzv[_-]endpoint|main_process_ip)"
+        rf"[\"']?(?:=|(?<=[\"']): | {{2,12}}: |(?<=name): |(?<=addr): |: (?=[\w.-]{{0,60}}?[0-9]))[\"']?{_NAME}",
+        r"\b(ip(?:-[0-9]{1,3}){4})\b",  # AWS
+        rf"--(?:master[_-]addr|rdzv[_-]endpoint|main_process_ip|host) {_NAME}",
+        rf"://(?:[^/@\s]{{1,200}}@)?{_NAME}",
+        rf"(?:ssh|scp|sftp|rsync) (?:\S{{1,200}} ){{0,6}}?[\w.-]{{1,64}}@{_NAME}",
+        rf"\w@{_NAME}(?::[~/]| [~\w]{{1,60}}\])",
+        rf"(?:connect(?:ed|ing)? to |addresses of |(?:remote|addr|peer)=)[(\[]{_NAME}(?:, |\]?:)[0-9]{{2,5}}\b",
+        rf"(?i:connect(?:ed|ing)? to|peer|[io]n node|on host) "
+        rf"(?=[\w.-]{{0,60}}?[0-9])(?![0-9a-f]{{4}}:[0-9a-f]*:){_NAME}",
+        rf"(?:srun: error: |slurmstepd-|(?:JOB|STEP) [0-9.]{{1,20}} ON |The node '){_NAME}",
+        r"(?<![\w.-])(?=[\w.-]{0,100}?[0-9-])"
+        r"((?:[a-z0-9-]{1,63}\.){1,6}(?:internal|local|lan|corp|cluster|svc|edu|com|net|org))(?![\w(-]|\.\w)",
+    )
+]
+_NODE_LIST = re.compile(r"(?i)(?:node_?list|--exclude)[\"']?(?:=|: | )[\"']?([\w.,\[\]-]{1,20000})")
+_PUBLIC = re.compile(
+    r"(?:.*\.)?(?:(?:pytorch|python|pypi|kernel|apache|readthedocs|arxiv|gnu|open-mpi|tensorflow|numpy)\.(?:org|io)"
+    r"|(?:nvidia|github|gitlab|microsoft|intel|amd|schedmd|docker|ubuntu|slack|discord|stackoverflow|memtest86)\.com"
+    r"|huggingface\.co|hf\.co|(?:wandb|lightning|deepspeed|vllm)\.ai|ray\.io|aka\.ms|memtest\.org)"
+)
+_NOBODY = re.compile(
+    r"localhost.*|none|null|true|false|unknown|[0-9._-]+|.|.*\.(?:py|cc|cpp|cu|[ch]|hpp|so|sh)"
+    r"|(?:ana|mini|micro)?(?:conda|forge|mamba)[0-9]?|linuxbrew|public|shared"
+)
 _ATOM = re.compile(r"[^\W_]+")
 _HOST_LIST = re.compile(r"(?<![\w.-])[A-Za-z][\w.-]{0,62}\[[0-9][0-9,-]{0,4000}\]")
 _MAIL = re.compile(r"(?<![\w.+-])(?!git@)[\w.+-]{1,64}@(?:[A-Za-z0-9-]{1,63}\.){1,6}[A-Za-z]{2,24}\b(?<!\.service)")
@@ -34,11 +95,103 @@ _ON = re.compile(r"\b(?:on|On|ON|of) $")
 _END_OF_PHRASE = re.compile(r"[.,:;)]|$")
 
 
+class Addresses:
+    def __init__(self, versions: set[str]) -> None:
+        """`versions` are those that look like an address, such as 5.10.60.1."""
+        self._versions = versions
+        self._subnets: dict[str, dict[str, int]] = {}
+        self._aliases: dict[str, str] = {}
+
+    def replace(self, text: str) -> str:
+        return _ADDRESS.sub(self._replacement, text)
+
+    def _replacement(self, match: re.Match[str]) -> str:
+        if match["mac"]:
+            return self._numbered(match[0].lower(), "02:00:00:00:{:02x}:{:02x}")
+        if match["v6"]:
+            return self._ipv6(match[0])
+        if f"{match[0]}.".startswith(_TELLING) or not _parse(match[0]) or self._is_version(match):
+            return match[0]
+        if match[0] not in self._aliases:
+            subnet, _, host = match[0].rpartition(".")
+            hosts = self._subnets.setdefault(subnet, {"": len(self._subnets)})
+            hosts[host] = len(hosts) % 256
+            self._aliases[match[0]] = f"198.{18 + hosts[''] // 256 % 238}.{hosts[''] % 256}.{hosts[host]}"
+        return self._aliases[match[0]]
+
+    def _ipv6(self, text: str) -> str:
+        for candidate in (text, text.rpartition(":")[0]):  # a port may follow
+            # Without a digit it is more likely C++, as in abc::def.
+            if (address := _parse(candidate)) and re.search(r"[0-9]", candidate) and not candidate.startswith("c10"):
+                alias = "fe80::{:x}:{:x}" if address.is_link_local else "2001:db8::{:x}:{:x}"
+                return text if address.is_loopback else self._numbered(str(address), alias) + text[len(candidate) :]
+        return text
+
+    def _numbered(self, address: str, form: str) -> str:
+        return self._aliases.setdefault(address, form.format(*divmod(len(self._aliases) + 1, 256)))
+
+    def _is_version(self, match: re.Match[str]) -> bool:
+        text, start, end = match.string, match.start(), match.end()
+        if _PORT.match(text, end) or match[0] in self._aliases or match[0].startswith("192.168."):
+            return False
+        before = _BEFORE_A_VERSION.search(text[max(0, start - 70) : start])
+        return match[0] in self._versions or bool(before or _AFTER_A_VERSION.match(text, end))
+
+
+def versions_in(text: str) -> list[str]:
+    return re.findall(_IPV4, text)
+
+
+def is_address(text: str) -> bool:
+    return _parse(text) is not None
+
+
+def _parse(text: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    try:
+        return ipaddress.ip_address(text)
+    except ValueError:
+        return None
+
+
+@dataclass
+class NameFinder:
+    users: set[str] = field(default_factory=set)
+    hosts: set[str] = field(default_factory=set)
+    versions: set[str] = field(default_factory=set)
+
+    def look_at(self, labelled: Iterable[tuple[str, str]]) -> None:
+        distinct = set(labelled)
+        for label, text in distinct:
+            if USER_FIELD.fullmatch(label):
+                self._add(self.users, [text])
+            elif HOST_FIELD.fullmatch(label):
+                self._add_host_list(text)
+            elif len(text) < 80 and _VERSION_FIELD.fullmatch(label):
+                self.versions.update(versions_in(text))
+        everything = "\n".join({text for _, text in distinct})
+        for names, patterns in ((self.users, _USERS), (self.hosts, _HOSTS)):
+            for pattern in patterns:
+                self._add(names, set(pattern.findall(everything)))
+        for text in set(_NODE_LIST.findall(everything)):
+            self._add_host_list(text)
+
+    def _add_host_list(self, text: str) -> None:
+        if " " not in text:  # such as "node rank 2"
+            self._add(self.hosts, [host.partition(":")[0] for host in expand_hosts(text)])
+
+    @staticmethod
+    def _add(names: set[str], found: Iterable[str]) -> None:
+        for name in (each.rstrip("._-").lower() for each in found):
+            is_name = re.fullmatch(r"[^\W_][\w.-]*", name) and not _NOBODY.fullmatch(name)
+            if is_name and not _PUBLIC.fullmatch(name) and not is_address(name):
+                names.add(name)
+
+
 class Anonymiser:
     """A name that is also a word, such as `root` or `gpu`, is replaced only where it stands as a name."""
 
     def __init__(self, labelled: Iterable[tuple[str, str]]) -> None:
-        seen = Sightings()
+        seen = NameFinder()
         seen.look_at(labelled)
         self._addresses = Addresses(seen.versions | set(versions_in(_own_prose())))
         self._taken = seen.users | seen.hosts

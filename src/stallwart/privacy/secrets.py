@@ -11,9 +11,16 @@ from urllib.parse import quote, unquote
 
 from stallwart.privacy.forms import secrets_by_form
 from stallwart.privacy.labelled import labelled_secrets
-from stallwart.privacy.labels import is_secret, is_secret_variable, kind_of
+from stallwart.privacy.labels import (
+    common_start,
+    is_path,
+    is_secret,
+    is_secret_variable,
+    is_unlike_a_word,
+    kind_of,
+    looks_random,
+)
 from stallwart.privacy.layout import Span
-from stallwart.privacy.values import common_start, is_path, is_unlike_a_word, looks_random
 
 REMOVED = "***"
 _SHORTEST_KNOWN = 6

@@ -1,6 +1,6 @@
 """In a trial of `stallwart bisect`: applies a PyTorch switch, and notes whether a switch could take effect.
 
-A note is a line in a file of the trial's folder. A switch's own name says that the job reached what it changes,
+A note is a line in a file of the trial's directory. A switch's own name says that the job reached what it changes,
 whether or not it is on in this trial.
 """
 

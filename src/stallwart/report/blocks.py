@@ -1,7 +1,12 @@
-"""The parts of a report, in no format yet. Every string in them is plain text."""
+"""The parts of a report and their shared phrases, in no format yet. Every string in them is plain text."""
 
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+
+from stallwart.diagnosis import Citation
+from stallwart.terminal.naming import source_of
+from stallwart.util.text import duration, shorten
 
 
 class Code(str):
@@ -32,3 +37,15 @@ class Section:
     """Our own words, never the job's."""
     blocks: list[Block]
     folded: bool = False
+
+
+def quote(citation: Citation) -> str:
+    return f"{source_of(citation)}: {shorten(citation.text.strip(), 400)}"
+
+
+def moment(unix_seconds: float, form: str = "%Y-%m-%d %H:%M:%S UTC") -> str:
+    return time.strftime(form, time.gmtime(unix_seconds))
+
+
+def span(seconds: float) -> str:
+    return duration(seconds) if seconds < 48 * 3600 else f"{seconds / 86400:.1f} days"

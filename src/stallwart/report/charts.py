@@ -1,18 +1,27 @@
-"""Turns a grid into the shapes of the page's timeline. Their number does not grow with ranks or time."""
+"""Brings the timelines of all supervisors onto one row of columns, and turns those into the shapes of the chart."""
 
 import itertools
 import math
 import warnings
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
+from numpy.typing import NDArray
 
-from stallwart.report.dossier import Entry
-from stallwart.report.grid import WHOLE_JOB, Grid, Lane, Readings, Values
-from stallwart.report.wording import moment, span
-from stallwart.terminal.text import name_ranks
+from stallwart.report.blocks import moment, span
+from stallwart.report.data import IncidentEntry
+from stallwart.report.timeline import METRICS, Slot, Stretch, Timeline
+from stallwart.util.text import name_ranks
 
+Values = NDArray[np.float64]
+"""NaN stands for no reading."""
+MOST_COLUMNS = 320
+WHOLE_JOB = -1
+"""The lane of a job that makes no optimizer steps."""
+_SHORTEST_STALL = 3
+_READING_LASTS = 15.0
+_NO_BAND = (np.nan, np.nan, 0, 0)
 MOST_ROWS = 20
 _MOST_SINGLED_OUT = 6
 _MOST_MARKS = 300
@@ -21,7 +30,141 @@ _TICKS = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10800, 
 
 
 @dataclass
-class Row:
+class Lane:
+    rate: Values
+    """Steps a second."""
+    stall: Values
+    """The longest pause in seconds, where one was unusual; else 0."""
+
+
+@dataclass
+class Readings:
+    low: Values
+    mean: Values
+    high: Values
+
+
+@dataclass
+class Grid:
+    start: float
+    end: float
+    columns: int
+    lanes: dict[int, Lane] = field(default_factory=dict)
+    gpus: dict[tuple[str, int], list[Readings]] = field(default_factory=dict)
+    """By host and index, in the order of `METRICS`."""
+
+    @property
+    def column_seconds(self) -> float:
+        return (self.end - self.start) / self.columns
+
+
+def make_grid(parts: list[tuple[Timeline, Stretch]], *, ended_well: bool = False) -> Grid | None:
+    """Raises UserError if a timeline is damaged."""
+    parts = [(timeline, stretch) for timeline, stretch in parts if stretch.end - stretch.start >= 1]
+    if not parts:
+        return None
+    start = min(timeline.began_at + stretch.start for timeline, stretch in parts)
+    end = max(timeline.began_at + stretch.end for timeline, stretch in parts)
+    grid = Grid(start, end, min(MOST_COLUMNS, max(2, round(2 * (end - start)))))
+    edges = np.linspace(start, end, grid.columns + 1)
+    for timeline, stretch in parts:
+        if slots := stretch.unpack():
+            times = timeline.began_at + np.array([stretch.start, *(slot.end for slot in slots)])
+            _add(grid, timeline, slots, _Columns(np.maximum.accumulate(times), edges), ended_well)
+    whole_job = grid.lanes.pop(WHOLE_JOB, None)
+    if whole_job and not any(np.nansum(lane.rate) for lane in grid.lanes.values()):
+        grid.lanes = {WHOLE_JOB: Lane(np.sign(whole_job.rate), whole_job.stall)}  # it moves or not, but has no pace
+    return grid
+
+
+class _Columns:
+    """Maps one timeline's slots to the columns that they overlap."""
+
+    def __init__(self, times: Values, edges: Values) -> None:
+        self.times, self.edges = times, edges
+        last_slot = len(times) - 2
+        self._first = np.clip(np.searchsorted(times[1:], edges[:-1], "right"), 0, last_slot)
+        self._last = np.clip(np.searchsorted(times[1:], edges[1:], "left"), 0, last_slot)
+        self.covered = np.clip(edges[1:], times[0], times[-1]) - np.clip(edges[:-1], times[0], times[-1])
+
+    def reduce(self, operation: np.ufunc, values: Values) -> Values:
+        reduced = operation(operation.reduceat(values, self._first), values[self._last])
+        return np.where(self.covered > 0, reduced, np.nan)
+
+
+def _add(grid: Grid, timeline: Timeline, slots: list[Slot], columns: _Columns, ended_well: bool) -> None:
+    counts = {rank: _table([slot.ranks.get(rank, (0, 0)) for slot in slots], 2).T for rank in timeline.ranks}
+    pauses = np.array([slot.pause for slot in slots], float)
+    if not any(steps.any() for steps, _ in counts.values()):
+        lengths = np.diff(columns.times)
+        moved = np.where(pauses < np.maximum(lengths, 1), lengths, 0)
+        grid.lanes[WHOLE_JOB] = _lane(moved, _stalls(moved, pauses), np.zeros(len(slots), bool), columns)
+    stalls = {rank: _stalls(*count) for rank, count in counts.items()}
+    # Where no rank steps although batches or collectives go on, the job evaluates.
+    evaluating = np.all([stall > 0 for stall in stalls.values()], axis=0) & ~_without_progress(
+        pauses, columns.times[1:]
+    )
+    for rank, (steps, _) in counts.items():
+        finishing = ended_well & (np.cumsum(steps) == steps.sum())
+        lane = _lane(steps, stalls[rank], evaluating | finishing, columns)
+        known = grid.lanes.get(rank, lane)  # in an elastic job, a rank can move to another supervisor
+        grid.lanes[rank] = Lane(np.fmax(known.rate, lane.rate), np.fmax(known.stall, lane.stall))
+    used = [card for card in timeline.gpus if card.ranks is not None]
+    for card in used or timeline.gpus:
+        rows = [slot.gpus.get(card.index, ()) for slot in slots]
+        grid.gpus[timeline.host, card.index] = [
+            _readings(_table([(len(row) > at and row[at]) or _NO_BAND for row in rows], 4).T, columns)
+            for at in range(len(METRICS))
+        ]
+
+
+def _table(rows: Sequence[Sequence[float]], width: int) -> Values:
+    """Several times quicker than `np.array`."""
+    return np.fromiter(itertools.chain.from_iterable(rows), float, len(rows) * width).reshape(-1, width)
+
+
+def _without_progress(pauses: Values, ends: Values) -> NDArray[np.bool_]:
+    """Mark the slots of each pause of the whole job, also those before it had grown long."""
+    began = np.where(pauses >= _SHORTEST_STALL, ends - pauses, np.inf)
+    return np.less_equal(np.minimum.accumulate(began[::-1])[::-1], ends)
+
+
+def _stalls(steps: Values, pauses: Values) -> Values:
+    """Return the length of the pause that each slot is part of, where that is unusual; else 0."""
+    stepped = steps > 0
+    gaps = pauses[:-1][stepped[1:]]
+    unusual = max(_SHORTEST_STALL, 3 * float(np.median(gaps)) + 2 if gaps.size else 0)
+    # The slots without a step that follow each other are one pause, and are judged together.
+    spell = np.cumsum(stepped)
+    longest = np.zeros(spell[-1] + 1)
+    np.maximum.at(longest, spell[~stepped], pauses[~stepped])
+    length = np.where(stepped, pauses, longest[spell])
+    return np.where(length >= unusual, length, 0)
+
+
+def _lane(steps: Values, stall: Values, excused: NDArray[np.bool_], columns: _Columns) -> Lane:
+    stepped = steps > 0
+    spell = np.cumsum(stepped)
+    # A step that takes several slots is spread over them.
+    is_knot = np.concatenate([[True], stepped | (stall > 0) | (spell == 0) | (spell == spell[-1])])
+    total = np.concatenate([[0], np.cumsum(steps)])
+    done = np.diff(np.interp(columns.edges, columns.times[is_knot], total[is_knot]))
+    rate = np.where(columns.covered > 0, done / np.maximum(columns.covered, 1e-9), np.nan)
+    return Lane(rate, np.nan_to_num(columns.reduce(np.fmax, np.where(excused, 0, stall))))
+
+
+def _readings(bands: Values, columns: _Columns) -> Readings:
+    """GPUs are read less often than steps, so a reading stands for some seconds."""
+    ends = columns.times[1:]
+    latest = np.maximum.accumulate(np.where(bands[3] > 0, np.arange(len(ends)), 0))
+    low, high, total, count = np.where(ends - ends[latest] <= _READING_LASTS, bands[:, latest], bands)
+    counted = columns.reduce(np.add, count)
+    mean = columns.reduce(np.add, total) / np.where(counted > 0, counted, np.nan)
+    return Readings(columns.reduce(np.fmin, low), mean, columns.reduce(np.fmax, high))
+
+
+@dataclass
+class ChartRow:
     label: str
     at_fault: bool
     paths: dict[str, str]
@@ -44,11 +187,11 @@ class Curve:
 @dataclass
 class Chart:
     grid: Grid
-    rows: list[Row]
+    rows: list[ChartRow]
     curves: list[Curve]
     ticks: list[tuple[float, str]]
     """Like the marks, by their position in percent."""
-    marks: list[tuple[float, str, Entry]]
+    marks: list[tuple[float, str, IncidentEntry]]
     stalls: list[int]
     suspect: str | None
 
@@ -57,7 +200,7 @@ class Chart:
         return f"{span(self.grid.end - self.grid.start)} from {moment(self.grid.start)}"
 
 
-def make_chart(grid: Grid, entries: list[Entry], suspect: tuple[str, int] | None) -> Chart:
+def make_chart(grid: Grid, entries: list[IncidentEntry], suspect: tuple[str, int] | None) -> Chart:
     culprits = [each.incident.culprit for each in reversed(entries)]
     blamed = [each.rank for each in culprits if each and each.rank in grid.lanes and each.rank is not None]
     suspect = suspect if suspect in grid.gpus and len(grid.gpus) > 1 else None
@@ -69,7 +212,7 @@ def make_chart(grid: Grid, entries: list[Entry], suspect: tuple[str, int] | None
     return Chart(grid, rows, curves, _ticks(grid), list(_marks(grid, entries)), stalls.astype(int).tolist(), named)
 
 
-def _rows(grid: Grid, blamed: list[int]) -> Iterator[Row]:
+def _rows(grid: Grid, blamed: list[int]) -> Iterator[ChartRow]:
     if not grid.lanes:
         return
     rates = np.array([lane.rate for lane in grid.lanes.values()])
@@ -86,7 +229,7 @@ def _rows(grid: Grid, blamed: list[int]) -> Iterator[Row]:
         worst = Lane(np.fmin.reduce([each.rate for each in lanes]), np.max([each.stall for each in lanes], axis=0))
         label = name_ranks(ranks) if len(ranks) < 3 else f"ranks {ranks[0]}-{ranks[-1]}"
         paths = _cells(worst, usual, grid.column_seconds)
-        yield Row("progress" if ranks == [WHOLE_JOB] else label, ranks[0] in blamed[:1], paths)
+        yield ChartRow("progress" if ranks == [WHOLE_JOB] else label, ranks[0] in blamed[:1], paths)
 
 
 def _odd_ones(grid: Grid) -> list[int]:
@@ -171,7 +314,7 @@ def _ticks(grid: Grid) -> list[tuple[float, str]]:
     return [(position, label) for position, label in placed if 3 < position < 96]
 
 
-def _marks(grid: Grid, entries: list[Entry]) -> Iterator[tuple[float, str, Entry]]:
+def _marks(grid: Grid, entries: list[IncidentEntry]) -> Iterator[tuple[float, str, IncidentEntry]]:
     """A mark that is too close to a later one goes without its number."""
     labelled_at = math.inf
     for entry in reversed(entries[-_MOST_MARKS:]):

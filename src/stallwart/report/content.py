@@ -5,12 +5,12 @@ from collections.abc import Iterator
 
 from stallwart.diagnosis import Workaround
 from stallwart.history.records import RunRecord
-from stallwart.report import failure, surroundings
-from stallwart.report.blocks import Block, Code, Section, Table
-from stallwart.report.dossier import Dossier
-from stallwart.report.wording import moment, span
+from stallwart.report import sections as failure
+from stallwart.report import sections as surroundings
+from stallwart.report.blocks import Block, Code, Section, Table, moment, span
+from stallwart.report.data import ReportData
 from stallwart.terminal.naming import describe_culprit
-from stallwart.terminal.text import count, shorten
+from stallwart.util.text import count, shorten
 
 _OUTCOMES = {
     "worked": "finished",
@@ -24,7 +24,7 @@ _HELPED = {True: "helped", False: "did not help", None: "not shown to help or no
 _MOST_LISTED = 50
 
 
-def headline(dossier: Dossier) -> str:
+def headline(dossier: ReportData) -> str:
     if dossier.main:
         return dossier.main.incident.headline
     if dossier.run is None:
@@ -35,7 +35,7 @@ def headline(dossier: Dossier) -> str:
     return f"The job {_OUTCOMES[dossier.run.outcome]}{calm}"
 
 
-def mood(dossier: Dossier) -> str:
+def mood(dossier: ReportData) -> str:
     """Return `good`, `mixed` or `bad`."""
     outcome = dossier.run.outcome if dossier.run else "unknown"
     if dossier.main and dossier.main.incident.symptom != "none":
@@ -43,11 +43,11 @@ def mood(dossier: Dossier) -> str:
     return {"worked": "good", "running": "good", "failed": "bad"}.get(outcome, "mixed")
 
 
-def overview(dossier: Dossier) -> Table:
+def overview(dossier: ReportData) -> Table:
     return Table((), list(_overview(dossier)))
 
 
-def _overview(dossier: Dossier) -> Iterator[tuple[str, str]]:
+def _overview(dossier: ReportData) -> Iterator[tuple[str, str]]:
     if run := dossier.run:
         if run.command:
             yield "Command", Code(shorten(shlex.join(run.command), 2000))
@@ -71,7 +71,7 @@ def _overview(dossier: Dossier) -> Iterator[tuple[str, str]]:
         yield "Ran on", where + (f", with {count(len(ranks), 'rank')}" if len(ranks) > 1 else "")
 
 
-def sections(dossier: Dossier) -> list[Section]:
+def sections(dossier: ReportData) -> list[Section]:
     """Return all that follows the diagnosis."""
     main = dossier.main
     found = [
@@ -92,17 +92,17 @@ def sections(dossier: Dossier) -> list[Section]:
     return [section for section in found if section and section.blocks]
 
 
-def footnote(dossier: Dossier) -> str:
+def footnote(dossier: ReportData) -> str:
     names = "Names and addresses are real." if dossier.names_kept else "Users, hosts and addresses are aliases."
     return f"Made by Stallwart. Tokens and passwords that it recognised are shown as `***`. {names}"
 
 
-def _findings(dossier: Dossier) -> Section | None:
+def _findings(dossier: ReportData) -> Section | None:
     rows = [(each.check, each.status, each.summary) for each in (dossier.run.findings if dossier.run else [])]
     return Section("Tests", [Table(("Test", "Status", "Result"), rows)]) if rows else None
 
 
-def _incidents(dossier: Dossier) -> Section | None:
+def _incidents(dossier: ReportData) -> Section | None:
     if len(dossier.entries) < 2:
         return None
     rows = []
@@ -115,7 +115,7 @@ def _incidents(dossier: Dossier) -> Section | None:
     return Section(title, [Table(("No.", "When", "What", "Cause", "Who"), rows)])
 
 
-def _tried(dossier: Dossier) -> Section:
+def _tried(dossier: ReportData) -> Section:
     run, job = dossier.run, dossier.evidence.job
     workarounds = (run and run.report and run.report.workarounds) or (job and job.workarounds) or []
     rows = [("In this run", *_workaround(each)) for each in workarounds]
@@ -143,7 +143,7 @@ def _remedy(record: RunRecord) -> Iterator[tuple[str, str]]:
                 yield Code(switch["change"]), "{passed} of {trials} trials passed: {reason}".format_map(switch)
 
 
-def _changes(dossier: Dossier) -> Section | None:
+def _changes(dossier: ReportData) -> Section | None:
     history = dossier.evidence.history
     if history is None or history.last_worked is None:
         return None

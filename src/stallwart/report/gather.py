@@ -1,34 +1,39 @@
-"""Collects what is stored of a run: from the history, from its incidents' folders and from its timelines."""
+"""Collects what is stored of a run: from the history, from its incidents' directories and from its timelines."""
 
 import contextlib
+import math
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+import msgspec
 from msgspec import structs
 
+from stallwart.diagnose.engine import diagnose
 from stallwart.diagnosis import Incident
 from stallwart.errors import UserError
+from stallwart.evidence.bundle import Evidence
 from stallwart.history.records import RunRecord
 from stallwart.history.store import TROUBLE, find_run, list_runs
-from stallwart.report.dossier import Dossier, Entry
-from stallwart.report.folders import find_in_folder, incidents_under, is_incident, read_evidence, read_incident
+from stallwart.logs import documents
+from stallwart.report.data import IncidentEntry, ReportData
 from stallwart.report.timeline import SHARED_FOLDER, file_of, read_timeline
 
 _REMEDY_SECONDS = 30 * 86400
 _MOST_REMEDIES = 12
+_DEPTHS = ("", "*/", "*/*/")
 
 
-def gather(name: str | None, *, in_depth: int) -> Dossier:
+def gather(name: str | None, *, in_depth: int) -> ReportData:
     """Only the last `in_depth` incidents come with their evidence and output."""
-    dossier = Dossier()
+    dossier = ReportData()
     records = _records(dossier)
-    # A folder that happens to be called 12 does not hide run 12; ./12 names the folder.
+    # A directory that happens to be called 12 does not hide run 12; ./12 names the directory.
     if name and os.path.exists(name) and not any(name == record.name for record in records):
         path = Path(name).resolve()
         places, timelines = _find_in(path, records, dossier)
     elif name and os.sep in name:
-        raise UserError(f"{name}: no such file or folder")
+        raise UserError(f"{name}: no such file or directory")
     else:
         dossier.run = find_run(name)
         places, timelines = _find_for(dossier.run, records, dossier)
@@ -43,7 +48,7 @@ def gather(name: str | None, *, in_depth: int) -> Dossier:
 
 
 @contextlib.contextmanager
-def _noting_gaps(dossier: Dossier) -> Iterator[None]:
+def _noting_gaps(dossier: ReportData) -> Iterator[None]:
     try:
         yield
     except UserError as error:
@@ -52,7 +57,7 @@ def _noting_gaps(dossier: Dossier) -> Iterator[None]:
         dossier.gaps.append(f"cannot read {error.filename}: {error.strerror}")
 
 
-def _records(dossier: Dossier) -> list[RunRecord]:
+def _records(dossier: ReportData) -> list[RunRecord]:
     try:
         return list_runs(in_full=False)
     except (*TROUBLE, UserError) as error:
@@ -60,7 +65,7 @@ def _records(dossier: Dossier) -> list[RunRecord]:
         return []
 
 
-def _find_for(run: RunRecord, records: list[RunRecord], dossier: Dossier) -> tuple[list[Path], list[Path]]:
+def _find_for(run: RunRecord, records: list[RunRecord], dossier: ReportData) -> tuple[list[Path], list[Path]]:
     """Return the places of the run's incidents, and its timelines."""
     peers = [each for each in records if run.shared_folder and each.shared_folder == run.shared_folder]
     places = [Path(folder) for each in (run, *peers) for folder in each.incident_folders]
@@ -68,13 +73,13 @@ def _find_for(run: RunRecord, records: list[RunRecord], dossier: Dossier) -> tup
     if run.shared_folder:
         shared = Path(run.shared_folder)
         if not os.path.isdir(shared):
-            dossier.gaps.append(f"the job's folder {shared} is gone or out of reach, so other nodes may be missing")
+            dossier.gaps.append(f"the job's directory {shared} is gone or out of reach, so other nodes may be missing")
         places += incidents_under(shared)
         timelines = [*sorted(shared.glob(f"{SHARED_FOLDER}/*.json")), *timelines]  # one's own copy is the newer
     return [place for place in places if os.path.exists(place)], timelines
 
 
-def _find_in(path: Path, records: list[RunRecord], dossier: Dossier) -> tuple[list[Path], list[Path]]:
+def _find_in(path: Path, records: list[RunRecord], dossier: ReportData) -> tuple[list[Path], list[Path]]:
     if path.name in ("diagnosis.json", "evidence.json", "output.log") and is_incident(path.parent):
         path = path.parent
     owners = (each for each in records if _is_within(path, [*each.incident_folders, each.shared_folder]))
@@ -92,7 +97,7 @@ def _is_within(folder: Path, paths: Iterable[str | None]) -> bool:
     return any(Path(os.path.realpath(path)).is_relative_to(folder) for path in paths if path)
 
 
-def _add_incidents(dossier: Dossier, places: list[Path], in_depth: int) -> None:
+def _add_incidents(dossier: ReportData, places: list[Path], in_depth: int) -> None:
     recorded = dossier.run.report.incidents if dossier.run and dossier.run.report else []
     found: dict[float, tuple[Incident, Path | None]] = {each.detected_at: (each, None) for each in recorded}
     for place in dict.fromkeys(places):
@@ -100,7 +105,7 @@ def _add_incidents(dossier: Dossier, places: list[Path], in_depth: int) -> None:
             incident = read_incident(place)
             found[incident.detected_at] = (incident, place)
     for number, (_, (incident, folder)) in enumerate(sorted(found.items()), 1):
-        dossier.entries.append(entry := Entry(number=number, incident=incident))
+        dossier.entries.append(entry := IncidentEntry(number=number, incident=incident))
         if len(found) - number >= in_depth:
             continue
         if folder:
@@ -115,7 +120,7 @@ def _add_incidents(dossier: Dossier, places: list[Path], in_depth: int) -> None:
         dossier.run.report.incidents = []
 
 
-def _remedies(dossier: Dossier, records: list[RunRecord]) -> list[RunRecord]:
+def _remedies(dossier: ReportData, records: list[RunRecord]) -> list[RunRecord]:
     run = dossier.run
     if run is None:
         return []
@@ -131,3 +136,71 @@ def _remedies(dossier: Dossier, records: list[RunRecord]) -> list[RunRecord]:
     nearest = sorted(filter(bears_on_it, records), key=lambda record: abs(record.began_at - run.began_at))
     chosen = sorted(nearest[:_MOST_REMEDIES], key=lambda record: record.began_at)
     return [structs.replace(find_run(record.id), machine=None, report=None) for record in chosen]
+
+
+def is_incident(folder: Path) -> bool:
+    return os.path.exists(folder / "diagnosis.json")
+
+
+def find_in_folder(path: Path) -> tuple[list[Path], list[Path]]:
+    """Return the incidents and the timelines of one run."""
+    if path.is_file():
+        return [path], []
+    is_one = is_incident(path)
+    # A job's directory has its incidents, and below it a directory with timelines for each time that the job ran.
+    job = path.parent if is_one or ((path / SHARED_FOLDER).is_dir() and not incidents_under(path)) else path
+    runs = {_began_at(folder): folder for depth in _DEPTHS[:2] for folder in job.glob(depth + SHARED_FOLDER)}
+    times = {place: _detected_at(place) for place in ([path] if is_one else incidents_under(job))}
+    fitting = [at for at, folder in runs.items() if (at <= times[path] if is_one else folder.is_relative_to(path))]
+    if not fitting:
+        return list(times), []
+    began = max(fitting)
+    ended = min((at for at in runs if at > began), default=math.inf)
+    places = [place for place, at in times.items() if began <= at < ended or at == math.inf]
+    return places, sorted(runs[began].glob("*.json"))
+
+
+def _began_at(timelines: Path) -> float:
+    times = []
+    for file in timelines.glob("*.json"):
+        with contextlib.suppress(UserError):
+            times.append(read_timeline(file).began_at)
+    return min(times, default=0)
+
+
+def _detected_at(folder: Path) -> float:
+    try:
+        return read_incident(folder).detected_at
+    except (UserError, OSError):  # it is read again, and then complained of
+        return math.inf
+
+
+def incidents_under(folder: Path) -> list[Path]:
+    return [file.parent for depth in _DEPTHS for file in folder.glob(f"{depth}incident-*/diagnosis.json")]
+
+
+def read_incident(place: Path) -> Incident:
+    if place.is_file():
+        evidence = read_evidence(place)
+        detected_at = evidence.job.look.time if evidence.job else place.stat().st_mtime
+        if evidence.stress:
+            detected_at = evidence.stress.started_at + evidence.stress.seconds
+        return Incident(**structs.asdict(diagnose(evidence)), detected_at=detected_at)
+    file = place / "diagnosis.json"
+    try:
+        incident = msgspec.json.decode(file.read_bytes(), type=Incident)
+    except (msgspec.MsgspecError, UnicodeDecodeError) as error:
+        raise UserError(f"{file} is damaged, or of a newer version: {error}") from None
+    if incident.schema != 1:
+        raise UserError(f"{file} is a diagnosis of format {incident.schema}; this version reads 1")
+    return incident
+
+
+def read_evidence(file: Path) -> Evidence:
+    with file.open("rb") as stream:
+        head = stream.read(200)
+        data = head + stream.read() if documents.begins_as_saved_evidence(head) else b""
+    evidence = documents.read_saved_evidence(str(file), data, documents.parse_json(data) or {})
+    if evidence is None:
+        raise UserError(f"{file} is damaged, or is no saved evidence; `stallwart explain` reads logs")
+    return evidence

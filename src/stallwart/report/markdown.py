@@ -5,11 +5,10 @@ from collections.abc import Iterator
 
 from stallwart.diagnosis import Incident
 from stallwart.report import content
-from stallwart.report.blocks import Block, Code, Listing, Section, Table
-from stallwart.report.dossier import Dossier
-from stallwart.report.wording import quote
+from stallwart.report.blocks import Block, Code, Listing, Section, Table, quote
+from stallwart.report.data import ReportData
 from stallwart.terminal.naming import describe_culprit, name_party
-from stallwart.terminal.text import count, printable, shorten
+from stallwart.util.text import count, printable, shorten
 
 LIMIT = 60_000
 """GitHub takes 65,536 characters, and the user will add some."""
@@ -22,7 +21,7 @@ _MARKUP = re.compile(
 _PIECE = re.compile(r"`([^`]+)`|(\S+)|\s+")
 
 
-def render_markdown(dossier: Dossier) -> str:
+def render_markdown(dossier: ReportData) -> str:
     sections = content.sections(dossier)
     for most_lines, most_characters in _ALLOWANCES:
         text = "\n\n".join(_Writer(most_lines, most_characters).report(dossier, sections)) + "\n"
@@ -35,7 +34,7 @@ class _Writer:
     def __init__(self, most_lines: int, most_characters: int) -> None:
         self._most_lines, self._most_characters = most_lines, most_characters
 
-    def report(self, dossier: Dossier, sections: list[Section]) -> Iterator[str]:
+    def report(self, dossier: ReportData, sections: list[Section]) -> Iterator[str]:
         yield f"## {self._prose(content.headline(dossier))}"
         if dossier.main:
             yield from self._diagnosis(dossier.main.incident)

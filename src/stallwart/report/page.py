@@ -10,13 +10,12 @@ from markupsafe import Markup
 
 from stallwart.diagnosis import Incident
 from stallwart.errors import UserError
-from stallwart.report import content, wording
+from stallwart.report import blocks, content
 from stallwart.report.blocks import Code, Listing, Table
-from stallwart.report.charts import Chart, make_chart
-from stallwart.report.dossier import Dossier, Entry
-from stallwart.report.grid import make_grid
+from stallwart.report.charts import Chart, make_chart, make_grid
+from stallwart.report.data import IncidentEntry, ReportData
 from stallwart.terminal.naming import name_party
-from stallwart.terminal.text import count, name_ranks, printable, shorten
+from stallwart.util.text import count, name_ranks, printable, shorten
 
 _MOST_EARLIER = 10
 _MOST_SQUARES = 4096
@@ -24,7 +23,7 @@ _CLOSE_UP_SECONDS = 180
 """The end of a close-up follows its incident by the time that stopping the job took."""
 
 
-def render_page(dossier: Dossier) -> str:
+def render_page(dossier: ReportData) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("stallwart.report"),
         autoescape=True,
@@ -35,7 +34,7 @@ def render_page(dossier: Dossier) -> str:
     )
     environment.filters |= {"prose": _prose, "shorten": shorten}
     environment.tests["a"] = isinstance
-    environment.globals |= {"words": wording, "count": count, "name_party": name_party}
+    environment.globals |= {"words": blocks, "count": count, "name_party": name_party}
     environment.globals |= {"Code": Code, "Listing": Listing, "Table": Table, "squares": _squares}
     files = resources.files("stallwart.report") / "templates"
     style, script = ((files / name).read_text("utf-8") for name in ("page.css", "pointer.js"))
@@ -68,13 +67,13 @@ def _prose(text: str) -> Markup:
     return Markup().join(Markup("<code>{}</code>").format(part) if at % 2 else part for at, part in enumerate(parts))
 
 
-def _whole_run(dossier: Dossier) -> Chart | None:
+def _whole_run(dossier: ReportData) -> Chart | None:
     ended_well = dossier.run is not None and dossier.run.exit_status == 0
     grid = make_grid([(timeline, timeline.whole) for timeline in dossier.timelines], ended_well=ended_well)
     return make_chart(grid, dossier.entries, _suspect(dossier, dossier.main)) if grid else None
 
 
-def _close_up(dossier: Dossier, entry: Entry, whole: Chart) -> Chart | None:
+def _close_up(dossier: ReportData, entry: IncidentEntry, whole: Chart) -> Chart | None:
     parts = []
     for timeline in dossier.timelines:
         at = entry.incident.detected_at - timeline.began_at
@@ -86,7 +85,7 @@ def _close_up(dossier: Dossier, entry: Entry, whole: Chart) -> Chart | None:
     return make_chart(grid, [entry], _suspect(dossier, entry))
 
 
-def _suspect(dossier: Dossier, entry: Entry | None) -> tuple[str, int] | None:
+def _suspect(dossier: ReportData, entry: IncidentEntry | None) -> tuple[str, int] | None:
     culprit = entry.incident.culprit if entry else None
     for timeline in dossier.timelines:
         for card in timeline.gpus:

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from stallwart.watch.job import Job
+    from stallwart.supervisor.job import Job
 
 _CALLS_BETWEEN_GLANCES = 30
 
@@ -26,7 +26,7 @@ class StepCounter:
         self._calls += 1
         # Working out the ranks costs more than all else here, and they seldom change.
         if totals.keys() - self._counted.keys() or self._calls % _CALLS_BETWEEN_GLANCES == 3:
-            self._glance(job)
+            self._quick_snapshot(job)
         steps = {rank: 0 for rank in self._ranks.values() if rank is not None}
         for (pid, started_at), total in totals.items():
             rank = self._ranks.get(pid) or 0
@@ -34,8 +34,8 @@ class StepCounter:
         self._counted = totals
         return steps
 
-    def _glance(self, job: "Job") -> None:
-        for process in job.observer.glance().processes:
+    def _quick_snapshot(self, job: "Job") -> None:
+        for process in job.observer.quick_snapshot().processes:
             self._ranks[process.pid] = process.rank
             for index in process.gpus:
                 self.gpus.setdefault(index, set()).update([] if process.rank is None else [process.rank])

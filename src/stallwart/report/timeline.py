@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Struct
 
 from stallwart.errors import UserError
-from stallwart.storage import state_home
+from stallwart.util.files import state_home
 
 SCHEMA = 1
 KIND = "stallwart.timeline"
@@ -22,6 +22,7 @@ _LIVE_SECONDS = 600
 
 Band = tuple[int, int, int, int]
 """The lowest and the highest reading, their sum and their number."""
+MOST_SLOTS = 640
 
 
 class Slot(Struct, array_like=True):
@@ -65,7 +66,7 @@ class Stretch(Struct, kw_only=True):
             raise UserError(f"a timeline is damaged: {error}") from None
 
 
-class Card(Struct, kw_only=True):
+class TimelineGpu(Struct, kw_only=True):
     index: int
     name: str | None = None
     ranks: list[int] | None = None
@@ -79,7 +80,7 @@ class Timeline(Struct, kw_only=True):
     host: str
     began_at: float
     ranks: list[int] = []
-    gpus: list[Card] = []
+    gpus: list[TimelineGpu] = []
     whole: Stretch
     close_ups: list[Stretch] = []
     """The minutes before the latest incidents."""
@@ -113,3 +114,33 @@ def prune(files: Iterable[Path]) -> None:
             for changed_at, file in sorted((os.path.getmtime(file), file) for file in files)[:-KEPT_TIMELINES]:
                 if time.time() - changed_at > _LIVE_SECONDS:
                     file.unlink()
+
+
+class Track:
+    """Finished slots are kept as JSON, which takes a tenth of the memory and makes saving them almost free."""
+
+    def __init__(self, start: float = 0, most: int = MOST_SLOTS) -> None:
+        self._start = self._open_since = start
+        self._most = most
+        self._width = 0.9
+        self._closed: list[bytes] = []
+        self._open: Slot | None = None
+
+    def add(self, slot: Slot) -> None:
+        self._open = (self._open or Slot(slot.end)).absorb(slot)
+        if slot.end - self._open_since >= self._width:
+            self._closed.append(msgspec.json.encode(self._open))
+            self._open, self._open_since = None, slot.end
+        if len(self._closed) >= self._most:
+            pairs = zip(self._closed[::2], self._closed[1::2], strict=True)
+            self._closed = [msgspec.json.encode(unpack(first).absorb(unpack(second))) for first, second in pairs]
+            self._width = max(2 * self._width, 0.95 * (self._open_since - self._start) / len(self._closed))
+
+    def stretch(self) -> Stretch:
+        slots = [*self._closed, msgspec.json.encode(self._open)] if self._open else self._closed
+        end = self._open.end if self._open else self._open_since
+        return Stretch(start=self._start, end=end, slots=msgspec.Raw(b"[" + b",".join(slots) + b"]"))
+
+
+def unpack(slot: bytes) -> Slot:
+    return msgspec.json.decode(slot, type=Slot)

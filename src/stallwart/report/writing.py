@@ -1,30 +1,106 @@
-"""Makes the report that a file's name asks for."""
+"""Makes the report that a file's name asks for, fit to be shared: a page, Markdown, or an archive with both."""
 
-from collections.abc import Callable
+import contextlib
+import functools
+import io
+import os
+import socket
+import sys
+import tarfile
+import time
+import zipfile
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
+
+import msgspec
 
 from stallwart.diagnose.engine import diagnose
 from stallwart.errors import UserError
 from stallwart.evidence.bundle import Evidence
-from stallwart.report import archive
-from stallwart.report.conceal import conceal
-from stallwart.report.dossier import Dossier
+from stallwart.logs.archives import FOLDER, MANIFEST, Manifest
+from stallwart.privacy import gate
+from stallwart.privacy.names import Anonymiser
+from stallwart.privacy.structures import labelled_text, map_labelled
+from stallwart.report.data import ReportData
 from stallwart.report.gather import gather
 from stallwart.report.markdown import render_markdown
 from stallwart.report.page import render_page
+from stallwart.report.sections import installed
+from stallwart.terminal.console import to_json
+
+MOST_INCIDENTS = 10
+
+
+def conceal(dossier: ReportData, *, keep_names: bool) -> ReportData:
+    """Return a copy without secrets and, unless they are kept, with aliases for users, hosts and addresses."""
+    dossier = gate.clean(dossier)
+    if not keep_names:
+        commands = [("", " ".join(record.command)) for record in (dossier.run, *dossier.remedies) if record]
+        versions = [("version", text) for text in installed(dossier).values()]  # 4.12.0.88 is no address
+        anonymiser = Anonymiser([*labelled_text(dossier), *commands, *versions, *_this_account()])
+        dossier = map_labelled(dossier, functools.cache(anonymiser.labelled))
+    dossier.names_kept = keep_names
+    return dossier
+
+
+def _this_account() -> Iterator[tuple[str, str]]:
+    yield "host", socket.gethostname()
+    yield from ((name, os.environ.get(name, "")) for name in ("USER", "LOGNAME", "USERNAME", "SUDO_USER"))
+    if sys.platform != "win32":
+        import pwd
+
+        with contextlib.suppress(KeyError):  # a container's user may have no name
+            yield "user", pwd.getpwuid(os.getuid()).pw_name
+
+
+def as_tar(dossier: ReportData) -> bytes:
+    packed = io.BytesIO()
+    with tarfile.open(fileobj=packed, mode="w:gz", compresslevel=6, format=tarfile.USTAR_FORMAT) as archive:
+        for name, data in _members(dossier):
+            member = tarfile.TarInfo(f"{FOLDER}/{name}")  # it names no owner
+            member.size, member.mtime = len(data), int(time.time())
+            archive.addfile(member, io.BytesIO(data))
+    return packed.getvalue()
+
+
+def as_zip(dossier: ReportData) -> bytes:
+    packed = io.BytesIO()
+    with zipfile.ZipFile(packed, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, data in _members(dossier):
+            archive.writestr(f"{FOLDER}/{name}", data)
+    return packed.getvalue()
+
+
+def _members(dossier: ReportData) -> Iterator[tuple[str, bytes]]:
+    """The manifest and the evidence that it names come first, so that a reader can stop there."""
+    latest = [entry for entry in reversed(dossier.entries[-MOST_INCIDENTS:]) if entry.evidence]
+    yield (
+        MANIFEST,
+        to_json(Manifest(evidence=f"incident-{latest[0].number}/evidence.json" if latest else "evidence.json")),
+    )
+    if not latest:
+        yield "evidence.json", msgspec.json.encode(Evidence(machine=dossier.machine))
+    for entry in latest:
+        yield f"incident-{entry.number}/evidence.json", msgspec.json.encode(entry.evidence)
+        yield f"incident-{entry.number}/diagnosis.json", to_json(entry.incident)
+        yield f"incident-{entry.number}/output.log", entry.output.encode()
+    if dossier.machine:
+        yield "machine.json", to_json(dossier.machine)
+    yield "report.html", render_page(dossier).encode()
+    yield "report.md", render_markdown(dossier).encode()
 
 
 class _Format(NamedTuple):
     endings: tuple[str, ...]
-    render: Callable[[Dossier], bytes]
+    render: Callable[[ReportData], bytes]
     is_archive: bool = False
 
 
 _FORMATS = (
     _Format((".md", ".markdown"), lambda dossier: render_markdown(dossier).encode()),
     _Format((".html", ".htm"), lambda dossier: render_page(dossier).encode()),
-    _Format((".tar.gz", ".tgz"), archive.as_tar, is_archive=True),
-    _Format((".zip",), archive.as_zip, is_archive=True),
+    _Format((".tar.gz", ".tgz"), as_tar, is_archive=True),
+    _Format((".zip",), as_zip, is_archive=True),
 )
 
 
@@ -33,7 +109,7 @@ def make_report(run: str | None, file_name: str, *, keep_names: bool) -> tuple[b
     chosen = next((each for each in _FORMATS if file_name.lower().endswith(each.endings)), None)
     if chosen is None:
         raise UserError(f"the name {file_name} shows no format; end it with .md, .html, .tar.gz or .zip")
-    real = gather(run, in_depth=archive.MOST_INCIDENTS if chosen.is_archive else 1)
+    real = gather(run, in_depth=MOST_INCIDENTS if chosen.is_archive else 1)
     shared = conceal(real, keep_names=keep_names)
     warnings = list(real.gaps)
     if chosen.is_archive and _verdict(real.evidence) != _verdict(shared.evidence):

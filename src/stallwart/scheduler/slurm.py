@@ -1,7 +1,6 @@
 """The one gateway to Slurm. A missing, failing or silent Slurm gives no answer here, and never an exception."""
 
 import contextlib
-import itertools
 import math
 import os
 import re
@@ -12,52 +11,23 @@ import time
 from collections.abc import Mapping
 from typing import Literal
 
+from stallwart.util.hostlist import expand_hosts
+
 Ending = Literal["time_limit", "preemption", "node_failure", "requeue", "cancelled"]
 Job = dict[str, str]
 
-MOST_HOSTS = 1 << 16
 DEADLINE = 4.0
 """For one command. Slurm kills a job 30 s after its SIGTERM, by default."""
 _USUAL_WARNING = 120
 """`--signal` warns 60 s before the limit by default, and may come 60 s early."""
 _EARLIEST_WARNING = 960
 _TRIES = 3
-_HOSTS = re.compile(r"(?:[^\s,\[\]]|\[[^\[\]]*\])+")
-_SPAN = re.compile(r"([0-9]{1,18})(?:-([0-9]{1,18}))?")
 _ENDINGS: dict[str, Ending] = {
     **dict.fromkeys(("TimeLimit", "TIMEOUT", "DeadLine", "DEADLINE"), "time_limit"),
     **dict.fromkeys(("NodeDown", "NODE_FAIL"), "node_failure"),
     "PREEMPTED": "preemption",
     "CANCELLED": "cancelled",
 }
-
-
-def expand_hosts(text: str) -> list[str]:
-    """Return the names in a list such as "node[01-03,7],gpu[1-2]x[3-4]"; none if it is malformed or far too long."""
-    if len(text) > 16 * MOST_HOSTS or re.search(r"[\[\]]", _HOSTS.sub("", text)):
-        return []
-    hosts: list[str] = []
-    for pattern in _HOSTS.findall(text):
-        choices: list[list[str]] = []
-        room = MOST_HOSTS - len(hosts)
-        for position, part in enumerate(re.split(r"[\[\]]", pattern)):
-            choices.append(_numbers(part, room) if position % 2 else [part])
-            if not 0 < len(choices[-1]) <= room:
-                return []
-            room //= len(choices[-1])
-        if sum(len(choice[-1]) for choice in choices) > 255:
-            return []
-        hosts += map("".join, itertools.product(*choices))
-    return hosts
-
-
-def _numbers(spans: str, most: int) -> list[str]:
-    numbers: list[str] = []
-    for span in map(_SPAN.fullmatch, spans.split(",")):
-        if not span or not 0 <= int(span[2] or span[1]) - int(span[1]) < most - len(numbers):
-            return []
-        numbers += (str(number).zfill(len(span[1])) for number in range(int(span[1]), int(span[2] or span[1]) + 1))
-    return numbers
 
 
 def why_ending(environment: Mapping[str, str], *, warned: bool = False) -> Ending | None:

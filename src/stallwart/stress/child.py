@@ -14,7 +14,7 @@ from typing import IO, Any, Literal
 import msgspec
 
 from stallwart.evidence.gpu import GpuIdentity
-from stallwart.evidence.stress import Ending, StressRun, StressTest, Tally
+from stallwart.evidence.stress import Ending, StressRun, StressTest, TestResult
 
 START_UP_SECONDS = 120.0
 """What a worker gets at least to load PyTorch, and again to prepare."""
@@ -30,20 +30,20 @@ _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM
 _SPOILING_VARIABLES = ("NVIDIA_TF32_OVERRIDE", "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", "CUDA_LAUNCH_BLOCKING")
 
 
-class Report(msgspec.Struct):
+class WorkerReport(msgspec.Struct):
     state: Literal["loading", "preparing", "ready", "running", "finished", "crashed", "unable"]
     progress: int
-    tests: dict[StressTest, Tally]
+    tests: dict[StressTest, TestResult]
     core: int | None = None
     reason: str | None = None
     cards: list[GpuIdentity] = []
     """From a worker without tests. `index` is CUDA's."""
 
 
-class Child:
+class WorkerProcess:
     def __init__(self, python: str, orders: dict[str, Any], hang_timeout: float, gpu: int | None = None) -> None:
         self.orders, self.gpu = orders, gpu
-        self.report = Report("loading", 0, {test: Tally() for test in orders["tests"]}, orders.get("core"))
+        self.report = WorkerReport("loading", 0, {test: TestResult() for test in orders["tests"]}, orders.get("core"))
         self.ending: Ending | None = None
         self.reason: str | None = None
         self.was_released = False
@@ -140,7 +140,7 @@ class Child:
             *lines, self._pending = (self._pending + chunk).split(b"\n")
             for line in lines:
                 with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError):  # a wrapper script's greeting
-                    self.report = msgspec.json.decode(line, type=Report)
+                    self.report = msgspec.json.decode(line, type=WorkerReport)
 
     def _explain_exit(self, status: int) -> tuple[Ending, str]:
         self._errors.seek(max(0, self._errors.seek(0, os.SEEK_END) - 2000))

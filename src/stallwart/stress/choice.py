@@ -10,7 +10,7 @@ from stallwart.errors import UserError
 from stallwart.evidence.gpu import GpuIdentity
 from stallwart.evidence.machine import Gpu
 from stallwart.evidence.stress import GpuRecord, Skipped
-from stallwart.stress.settings import Settings
+from stallwart.stress.settings import StressSettings
 
 G = TypeVar("G", bound=GpuIdentity)
 WAIT_OR_FORCE = "Wait until it is free, or pass --force, which takes nearly all of its free memory."
@@ -18,7 +18,7 @@ WAIT_OR_FORCE = "Wait until it is free, or pass --force, which takes nearly all 
 
 @dataclass
 class Choice:
-    settings: Settings
+    settings: StressSettings
     ordinals: dict[int, int] = field(default_factory=dict)
     """CUDA's number for each GPU that is to be tested, by nvidia-smi's."""
     records: list[GpuRecord] = field(default_factory=list)

@@ -1,40 +1,45 @@
 """A stress run from start to end: phase after phase of workers, under the monitor's eye."""
 
+import contextlib
 import random
+import socket
 import sys
 import time
 from collections.abc import Callable, Collection
+from pathlib import Path
 from typing import Any
+
+import msgspec
 
 from stallwart.diagnose.machine import busy_reason
 from stallwart.evidence.machine import Gpu
-from stallwart.evidence.stress import Skipped, StressEvidence, StressTest
-from stallwart.stress import host
-from stallwart.stress.child import EXIT_GRACE, Child
+from stallwart.evidence.stress import Skipped, StressEvidence, StressTest, UnfinishedRun
+from stallwart.stress import monitor
+from stallwart.stress.child import EXIT_GRACE, WorkerProcess
 from stallwart.stress.choice import WAIT_OR_FORCE, Choice, wanted
-from stallwart.stress.journal import Journal
-from stallwart.stress.monitor import Monitor
-from stallwart.stress.plan import CORES, Phase, plan_round
-from stallwart.stress.settings import Settings
+from stallwart.stress.monitor import SensorMonitor
+from stallwart.stress.settings import CORES, Phase, StressSettings, plan_round
+from stallwart.util.files import state_home, sync, write_whole
 
 TICK = 0.1
 SETTLING_SECONDS = 2.0
-GPU_WORKER_BYTES = 3072 * host.MIB
+GPU_WORKER_BYTES = 3072 * monitor.MIB
 """What PyTorch, CUDA and the transfer buffers take of the host, for each GPU."""
 _OTHER_PYTHON = "Name a Python that has a CUDA build of PyTorch with --python; `stallwart doctor` checks the set-up."
+_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
 
-class Session:
+class StressSession:
     """`show` is called many times a second, and may read the public attributes."""
 
-    def __init__(self, settings: Settings, show: Callable[["Session"], None] = lambda _: None) -> None:
+    def __init__(self, settings: StressSettings, show: Callable[["StressSession"], None] = lambda _: None) -> None:
         self.settings, self._show = settings, show
-        self.monitor = Monitor(settings)
+        self.monitor = SensorMonitor(settings)
         self.evidence = StressEvidence(started_at=time.time(), self_test=settings.self_test)
         self.phase: Phase | None = None
-        self.children: list[Child] = []
+        self.children: list[WorkerProcess] = []
         self._choice = Choice(settings)
-        self._journal = Journal()
+        self._journal = StressJournal()
         self._seconds_done = 0.0
         self._released_at: float | None = None
 
@@ -50,7 +55,7 @@ class Session:
 
     def run(self) -> StressEvidence:
         evidence, started = self.evidence, time.monotonic()
-        host.allow_many_files()
+        monitor.allow_many_files()
         evidence.unfinished = self._journal.unfinished_run()
         try:
             first_counts = self._choose_gpus() if self.settings.gpu_tests else []
@@ -95,7 +100,7 @@ class Session:
             return []
         if gpus:
             wanted(self.settings.gpus, gpus)  # a mistyped name is told before the wait for PyTorch
-        lister = Child(self.settings.python, self._orders((), 0, 0), self.settings.hang_timeout)
+        lister = WorkerProcess(self.settings.python, self._orders((), 0, 0), self.settings.hang_timeout)
         self._supervise([lister])
         if lister.ending == "finished":
             gpus = self._settled_gpus(busy_reason) or gpus
@@ -126,7 +131,7 @@ class Session:
             return
         self.phase = phase
         self._journal.begin(phase.name)
-        seed, room, replays = random.getrandbits(32), host.memory_room(), self._replays(ordinals)
+        seed, room, replays = random.getrandbits(32), monitor.memory_room(), self._replays(ordinals)
         children = [self._gpu_child(gpu_tests, phase, seed, gpu, room // len(ordinals)) for gpu in ordinals]
         if "host-memory" in phase.tests:
             children += self._host_children(phase, seed, room - GPU_WORKER_BYTES * len(ordinals))
@@ -162,30 +167,30 @@ class Session:
         plant = self.settings.self_test
         return {"tests": tests, "seconds": seconds, "seed": seed, "together": together, "plant": plant, **more}
 
-    def _gpu_child(self, tests: tuple[StressTest, ...], phase: Phase, seed: int, gpu: int, room: int) -> Child:
+    def _gpu_child(self, tests: tuple[StressTest, ...], phase: Phase, seed: int, gpu: int, room: int) -> WorkerProcess:
         # A GPU without memory of its own takes the host's, which the host's workers need when they run too.
-        shared_bytes = room // 10 if len(phase.tests) > 1 else int(room * host.SHARE_OF_ROOM)
+        shared_bytes = room // 10 if len(phase.tests) > 1 else int(room * monitor.SHARE_OF_ROOM)
         host_bytes = min(room // 3, self.settings.host_bytes or room)
         ordinal = self._choice.ordinals[gpu]
         orders = self._orders(
             tests, phase.seconds, seed, ordinal=ordinal, host_bytes=host_bytes, shared_bytes=shared_bytes
         )
-        return Child(self.settings.python, orders, self.settings.hang_timeout, gpu)
+        return WorkerProcess(self.settings.python, orders, self.settings.hang_timeout, gpu)
 
-    def _host_children(self, phase: Phase, seed: int, room: int) -> list[Child]:
-        cores = host.usable_cores()
-        shares = host.share_out(room, cores, self.settings.host_bytes)
+    def _host_children(self, phase: Phase, seed: int, room: int) -> list[WorkerProcess]:
+        cores = monitor.usable_cores()
+        shares = monitor.share_out(room, cores, self.settings.host_bytes)
         if not shares:
-            reason = f"only {max(0, room) // host.MIB} MiB of memory is available"
+            reason = f"only {max(0, room) // monitor.MIB} MiB of memory is available"
             self.evidence.skipped += [Skipped(test="host-memory", reason=reason)] * (phase.name == "host-memory")
             return []
-        cache = host.cache_bytes(list(shares))
+        cache = monitor.cache_bytes(list(shares))
         parts: list[dict[str, Any]] = [
             {"core": core, "host_bytes": share, "cache_bytes": cache and cache // len(shares)}
             for core, share in shares.items()
         ]
         return [
-            Child(
+            WorkerProcess(
                 sys.executable,
                 self._orders(("host-memory",), phase.seconds, seed + number, **part),
                 self.settings.hang_timeout,
@@ -193,7 +198,7 @@ class Session:
             for number, part in enumerate([{"cores": cores}] if phase.name == CORES else parts)
         ]
 
-    def _supervise(self, children: list[Child], least_room: int = 0) -> None:
+    def _supervise(self, children: list[WorkerProcess], least_room: int = 0) -> None:
         self.children = children
         try:
             last_tick = time.monotonic()
@@ -213,10 +218,10 @@ class Session:
                 child.close(deadline)
             self.children = []
 
-    def _steer(self, children: list[Child], least_room: int) -> None:
+    def _steer(self, children: list[WorkerProcess], least_room: int) -> None:
         if alarm := self.monitor.alarm:
             self.stop(alarm)
-        is_short_of_memory = host.memory_room() < least_room
+        is_short_of_memory = monitor.memory_room() < least_room
         for child in children:
             if self.evidence.stopped:
                 child.stop()
@@ -226,3 +231,35 @@ class Session:
             self._released_at = time.monotonic()
             for child in children:
                 child.release()
+
+
+class _Entry(msgspec.Struct):
+    schema: int
+    boot: str
+    run: UnfinishedRun
+
+
+class StressJournal:
+    """A journal that cannot be read or written is no reason not to test."""
+
+    def __init__(self) -> None:
+        self._path = state_home() / "stress" / f"running-on-{socket.gethostname()}.json"
+
+    def unfinished_run(self) -> UnfinishedRun | None:
+        """Return the run that the machine's last restart cut off. One that was merely killed does not count."""
+        with contextlib.suppress(OSError, ValueError, msgspec.DecodeError):
+            entry = msgspec.json.decode(self._path.read_bytes(), type=_Entry)
+            if entry.schema == 1 and entry.boot != _BOOT_ID.read_text():
+                return entry.run
+        return None
+
+    def begin(self, phase: str) -> None:
+        with contextlib.suppress(OSError):
+            entry = _Entry(1, _BOOT_ID.read_text(), UnfinishedRun(phase=phase, phase_began_at=time.time()))
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            write_whole(self._path, msgspec.json.encode(entry), durably=True)
+
+    def end(self) -> None:
+        with contextlib.suppress(OSError):
+            self._path.unlink()
+            sync(self._path.parent)

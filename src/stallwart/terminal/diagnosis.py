@@ -11,7 +11,7 @@ from stallwart.diagnosis import Cause, Citation, Diagnosis, Party
 from stallwart.privacy import gate
 from stallwart.terminal.console import labelled, show
 from stallwart.terminal.naming import describe_culprit, name_party, source_of
-from stallwart.terminal.text import printable, shorten
+from stallwart.util.text import printable, shorten
 
 MOST_CAUSES = 3
 MOST_CITATIONS = 4

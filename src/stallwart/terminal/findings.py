@@ -9,7 +9,7 @@ from stallwart.findings import Finding
 from stallwart.privacy import gate
 from stallwart.terminal.console import labelled, show
 from stallwart.terminal.diagnosis import MOST_CITATIONS, cite
-from stallwart.terminal.text import printable
+from stallwart.util.text import printable
 
 _STYLES = {"ok": "green", "info": "cyan", "warn": "bold yellow", "fail": "bold red", "unknown": "dim"}
 _INDENT = 8

@@ -1,4 +1,4 @@
-"""Shows the list of runs with the trends of their failures, and one run in full."""
+"""Shows the list of runs with the trends of their failures, one run in full, and how two differ."""
 
 import os
 import shlex
@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator, Mapping
 
 from rich.console import Console, RenderableType
+from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
@@ -20,18 +21,21 @@ from stallwart.diagnose.history.wording import (
     program_name,
     verdict,
 )
-from stallwart.history.overview import Overview
+from stallwart.history.comparison import Comparison, ComparisonRow, Level, Side
+from stallwart.history.recall import Overview
 from stallwart.history.records import RunRecord
 from stallwart.privacy import gate
 from stallwart.terminal.console import labelled, show
 from stallwart.terminal.diagnosis import show_diagnosis
 from stallwart.terminal.findings import show_findings
-from stallwart.terminal.text import duration, printable, shorten
+from stallwart.util.text import duration, printable, shorten
 
 _MOST_TRENDS = 4
 _NARROW = 70
 _STYLES = {"worked": "green", "failed": "red", "running": "bold", "lost": "yellow"}
 _OUTCOMES = {"lost": "lost (its supervisor was killed, or its machine went down)"}
+_HEADINGS: dict[Level, str] = {"high": "Most likely to matter", "medium": "May matter", "low": "Rarely matters"}
+_MOST_NAMED = 8
 
 
 def timestamp(moment: float) -> str:
@@ -159,7 +163,7 @@ def _facts(record: RunRecord) -> dict[str, object]:
         "steps": record.steps,
         "GPUs used": "\n".join(record.gpus),
         "summary": not (report and report.incidents) and record.summary,
-        "job's folder": record.shared_folder,
+        "job's directory": record.shared_folder,
         "saved in": "\n".join(saved),
         "id": record.id,
     }
@@ -178,3 +182,49 @@ def _grid(facts: Mapping[str, object]) -> RenderableType:
 def _abridge(command: str) -> str:
     """A launcher's options come first, and are alike from run to run."""
     return command if len(command) <= 100 else f"{command[:30]}...{command[-67:]}"
+
+
+def show_comparison(console: Console, comparison: Comparison) -> None:
+    comparison = gate.clean(comparison)
+    sides = {"A": comparison.first, "B": comparison.second}
+    commands_differ = comparison.first.command != comparison.second.command
+    for letter, side in sides.items():
+        show(console, labelled(Text(f"{letter}:", style="bold"), "\n".join(_introduce(side, commands_differ))))
+    show(console, *_differences(comparison))
+    for letter, side in sides.items():
+        if side.findings:
+            show(console, "", Text(f"Known traps of {letter} only", style="bold"))
+            show_findings(console, side.findings)
+    remarks = {"The same:": comparison.same} | {f"Not known of {k}:": side.unknown for k, side in sides.items()}
+    show(console, "")
+    for label, names in remarks.items():
+        if names:
+            show(console, labelled(Text(label, style="dim"), printable(listed(map(title_of, names), _MOST_NAMED))))
+
+
+def _introduce(side: Side, with_command: bool) -> Iterator[str]:
+    moment = timestamp(side.time) if side.time else None
+    yield printable(", ".join(filter(None, (side.name, side.host, moment, side.outcome))))
+    if side.command and with_command:
+        yield printable(shorten(shlex.join(side.command), 300))
+    if side.summary:
+        yield printable(shorten(side.summary, 200))
+
+
+def _differences(comparison: Comparison) -> Iterator[RenderableType]:
+    if not comparison.differences:
+        yield from ("", "No difference in what is known of both.")
+    for level, heading in _HEADINGS.items():
+        if rows := [row for row in comparison.differences if row.importance == level]:
+            yield from ("", Text(heading, style="bold"), _comparison_table(rows))
+
+
+def _comparison_table(rows: list[ComparisonRow]) -> RenderableType:
+    table = Table(box=None, padding=(0, 3, 0, 0), header_style="dim")
+    reasons = any(row.why and row.importance == "high" for row in rows)
+    for heading in ("", "A", "B", *[""] * reasons):
+        table.add_column(heading, overflow="fold")
+    for row in rows:
+        cells = (title_of(row.name), row.first or "none", row.second or "none")
+        table.add_row(*(printable(shorten(cell, 200)) for cell in cells), *[Text(row.why or "", style="dim")] * reasons)
+    return Padding(table, (0, 0, 0, 2), expand=False)

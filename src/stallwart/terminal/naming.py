@@ -1,7 +1,7 @@
 """Names the parts of a diagnosis, for the terminal, reports and alerts alike."""
 
 from stallwart.diagnosis import Citation, Culprit, Party
-from stallwart.terminal.text import name_ranks
+from stallwart.util.text import name_ranks
 
 
 def describe_culprit(culprit: Culprit, separator: str = ", ") -> str:

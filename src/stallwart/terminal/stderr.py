@@ -4,7 +4,7 @@ import contextlib
 import sys
 
 from stallwart.privacy import gate
-from stallwart.terminal.text import printable
+from stallwart.util.text import printable
 
 
 def say(text: str, *, keep_lines: bool = False) -> None:

@@ -6,7 +6,7 @@ import zlib
 from pathlib import Path
 from typing import Any
 
-from stallwart.checkpoint.notices import CheckpointError
+from stallwart.checkpoint.errors import CheckpointError
 from stallwart.checkpoint.store import SCHEMA
 
 PIECE_BYTES = 1 << 20

@@ -1,4 +1,4 @@
-"""Locks in a checkpoint folder. The kernel drops them with their holders, so none is ever stale."""
+"""Locks in a checkpoint directory. The kernel drops them with their holders, so none is ever stale."""
 
 import contextlib
 import errno
@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 JOB = ".job.lock"
-"""Held by the first rank of the job that uses the folder."""
+"""Held by the first rank of the job that uses the directory."""
 WRITERS = ".writers.lock"
 """Shared by all who may still write a snapshot of that job, even after its death."""
 COMMIT = ".commit.lock"

@@ -5,11 +5,12 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from stallwart.checkpoint.store import files, folder, locks, part, snapshot
+from stallwart.checkpoint.store import directory as folder
+from stallwart.checkpoint.store import files, locks, part, snapshot
 from stallwart.checkpoint.store.snapshot import Mark, Snapshot
 
 
-class Seat(NamedTuple):
+class RankIdentity(NamedTuple):
     """A rank's place in a run of a job."""
 
     folder: str
@@ -19,15 +20,15 @@ class Seat(NamedTuple):
     keep: int
 
 
-class Outcome(NamedTuple):
+class WriteResult(NamedTuple):
     step: int | None = None
     """Of the newest snapshot whose part is on disk."""
     time: float | None = None
     error: str | None = None
 
 
-class Writer:
-    def __init__(self, seat: Seat, warn: Callable[[str], None]) -> None:
+class SnapshotWriter:
+    def __init__(self, seat: RankIdentity, warn: Callable[[str], None]) -> None:
         self._seat, self._folder = seat, Path(seat.folder)
         self._warn = warn
 
@@ -41,9 +42,9 @@ class Writer:
         folder.clear_drafts(self._folder, before=taken.step)
         self._write(taken)
 
-    def write_last(self, descriptors: Iterable[int]) -> Outcome:
+    def write_last(self, descriptors: Iterable[int]) -> WriteResult:
         """Write the newest snapshot, and the one before if the other ranks may lack the newest."""
-        outcome, shared = Outcome(), False
+        outcome, shared = WriteResult(), False
         for taken in sorted(filter(None, map(snapshot.read, descriptors)), key=lambda each: -each.step):
             if shared and taken.mark != Mark.ORDERED:
                 continue

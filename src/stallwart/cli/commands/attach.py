@@ -25,9 +25,9 @@ def command(
     """
     require_linux("attach")
 
+    from stallwart.attach import attach
     from stallwart.terminal.console import make_console, print_json
     from stallwart.terminal.diagnosis import show_diagnosis
-    from stallwart.watch.attach import attach
 
     diagnosis = attach(pid, duration, native=native)
     if as_json:

@@ -76,11 +76,10 @@ def command(
         stallwart bisect --plan -- python train.py
     """
     require_linux("bisect")
-    from stallwart.bisect.custom import users_switches
     from stallwart.bisect.display import show_plan
-    from stallwart.bisect.plan import make_plan
+    from stallwart.bisect.plan import make_plan, users_switches
     from stallwart.bisect.program import bisect
-    from stallwart.bisect.settings import Settings
+    from stallwart.bisect.search import BisectSettings
     from stallwart.bisect.switches import built_in_switches
     from stallwart.cli.configuration import configure
     from stallwart.diagnose.knowledge import load_knowledge
@@ -92,12 +91,12 @@ def command(
     if min_rate is not None and not 0.001 <= min_rate < 1:
         raise UserError(f"--min-rate is a share from 0.001 to below 1, such as 0.1, not {min_rate:g}")
     standing = configure({})
-    settings = Settings(
+    settings = BisectSettings(
         command=job,
         hang_timeout=hang_timeout or standing.hang_timeout,
         hard_timeout=hard_timeout or standing.hard_timeout,
-        budget=budget or Settings.budget,
-        min_rate=min_rate or Settings.min_rate,
+        budget=budget or BisectSettings.budget,
+        min_rate=min_rate or BisectSettings.min_rate,
         reset=reset,
     )
     knowledge = load_knowledge()

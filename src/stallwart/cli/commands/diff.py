@@ -10,7 +10,7 @@ def command(
         list[str] | None,
         typer.Argument(
             metavar="[A] [B]",
-            help="Each a run's number or id, `last`, `now`, a file of `doctor --save`, or an incident's folder.",
+            help="Each a run's number or id, `last`, `now`, a file of `doctor --save`, or an incident's directory.",
         ),
     ] = None,
     python: Annotated[str | None, typer.Option(metavar="PROGRAM", help="The Python to look at for `now`.")] = None,
@@ -24,10 +24,9 @@ def command(
     Examples: stallwart diff; stallwart diff 12 15; stallwart diff other-pc.json
     """
     from stallwart.diagnose.knowledge import load_knowledge
-    from stallwart.history.comparison import compare_subjects
-    from stallwart.history.subjects import choose
-    from stallwart.terminal.comparison import show_comparison
+    from stallwart.history.comparison import choose, compare_subjects
     from stallwart.terminal.console import make_console, print_json
+    from stallwart.terminal.history import show_comparison
 
     comparison = compare_subjects(*choose(names or [], python), load_knowledge())
     if as_json:

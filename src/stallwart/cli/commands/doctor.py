@@ -60,7 +60,7 @@ def command(
         Path | None,
         typer.Option(
             metavar="DIR",
-            help="A folder that all nodes share. Under srun or mpirun, by default one in Stallwart's state folder.",
+            help="A directory that all nodes share. Under srun or mpirun, by default one in the state directory.",
             rich_help_panel=_NODES,
         ),
     ] = None,
@@ -75,7 +75,7 @@ def command(
     wait: Annotated[
         float,
         typer.Option(
-            metavar="SECONDS", help="Give up on a silent node or folder after this long.", rich_help_panel=_NODES
+            metavar="SECONDS", help="Give up on a silent node or directory after this long.", rich_help_panel=_NODES
         ),
     ] = 60,
     rounds: Annotated[
@@ -134,12 +134,12 @@ def command(
 
         raise typer.Exit(report(read_saved(files)))
     if nodes:
-        from stallwart.doctor.nodes.seat import Agenda, take_seat
+        from stallwart.doctor.nodes.placement import CheckOptions, place_task
         from stallwart.doctor.nodes.session import check_nodes
 
-        agenda = Agenda(wait=wait, active=active, rounds=rounds, timeout=timeout, chosen=chosen, force=force)
+        agenda = CheckOptions(wait=wait, active=active, rounds=rounds, timeout=timeout, chosen=chosen, force=force)
         _unwind_on_signals()
-        raise typer.Exit(check_nodes(take_seat(os.environ, job_dir, expect), agenda, python, knowledge, report))
+        raise typer.Exit(check_nodes(place_task(os.environ, job_dir, expect), agenda, python, knowledge, report))
     python = None if root else find_python(python)
     machine = take_snapshot(python=python, root=root, knowledge=knowledge)
     if active and python:
@@ -148,7 +148,7 @@ def command(
     if json:
         print_json({"schema": 1, "findings": findings})
     else:
-        from stallwart.terminal.checkup import show_checkup
+        from stallwart.terminal.doctor import show_checkup
 
         show_checkup(make_console(), machine, findings)
     if save:
@@ -173,7 +173,7 @@ def _report_fleet(fleet: "Fleet", knowledge: "Knowledge", json: bool, save: Path
     if json:
         print_json({"schema": 1, "findings": findings})
     else:
-        from stallwart.terminal.fleet import show_fleet
+        from stallwart.terminal.doctor import show_fleet
 
         show_fleet(make_console(), fleet, findings)
     if save:
@@ -210,14 +210,14 @@ def _check_target(path: Path) -> None:
     if str(path) == "-":
         raise UserError("--save takes a file's name; use --json for the findings on standard output")
     if os.path.isdir(path):
-        raise UserError(f"cannot write the snapshot to {path}: it is a folder")
+        raise UserError(f"cannot write the snapshot to {path}: it is a directory")
     if not os.path.isdir(path.parent):
-        raise UserError(f"cannot write the snapshot to {path}: there is no folder {path.parent}")
+        raise UserError(f"cannot write the snapshot to {path}: there is no directory {path.parent}")
 
 
 def _save(snapshot: "Machine | Fleet", path: Path) -> None:
-    from stallwart.storage import write_whole
     from stallwart.terminal.console import to_json
+    from stallwart.util.files import write_whole
 
     try:
         write_whole(path, to_json(snapshot))

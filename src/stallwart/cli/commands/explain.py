@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from stallwart.cli.explaining import explain
+from stallwart.cli.shortcuts import explain
 
 
 def command(
@@ -13,7 +13,7 @@ def command(
         list[str] | None,
         typer.Argument(
             metavar="FILE|DIR|-|TEXT",
-            help="Logs, folders of logs, - for standard input, or an error message in quotes.",
+            help="Logs, directories of logs, - for standard input, or an error message in quotes.",
             show_default=False,
         ),
     ] = None,

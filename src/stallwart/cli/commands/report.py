@@ -7,9 +7,9 @@ import typer
 
 from stallwart.cli.options import require_place_for
 from stallwart.errors import UserError
-from stallwart.storage import write_whole
 from stallwart.terminal.stderr import say
-from stallwart.terminal.text import size
+from stallwart.util.files import write_whole
+from stallwart.util.text import size
 
 
 def command(
@@ -17,7 +17,7 @@ def command(
         str | None,
         typer.Argument(
             metavar="[RUN]",
-            help="A number from `stallwart history`, or the folder of an incident or a job.",
+            help="A number from `stallwart history`, or the directory of an incident or a job.",
             show_default="the latest run",
         ),
     ] = None,

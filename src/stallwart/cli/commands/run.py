@@ -5,9 +5,8 @@ from typing import Annotated, Any
 import typer
 
 from stallwart.cli.configuration import configure
-from stallwart.cli.options import require_linux
-from stallwart.cli.run_options import CONFIG, OPTIONS, Option
-from stallwart.cli.running import run_job
+from stallwart.cli.options import CONFIG, OPTIONS, Option, require_linux
+from stallwart.cli.shortcuts import run_job
 
 CONTEXT_SETTINGS = {"allow_interspersed_args": False}
 _BY_POSITION = ("hang_timeout", "hard_timeout", "warn_only", "max_restarts", "workarounds", "job_dir", "report")

@@ -11,7 +11,7 @@ import typer
 from stallwart.cli.options import require_linux
 from stallwart.errors import UserError
 from stallwart.evidence.stress import StressTest
-from stallwart.stress.settings import ALL_TESTS, Settings
+from stallwart.stress.settings import ALL_TESTS, StressSettings
 
 DEFAULT_SECONDS, SELF_TEST_SECONDS = 100.0, 5.0
 MOST_SECONDS = 366 * 86400
@@ -46,7 +46,7 @@ def command(
     ] = None,
     hang_timeout: Annotated[
         float, typer.Option(metavar="S", help="A test that makes no progress for this long has hung.")
-    ] = Settings.hang_timeout,
+    ] = StressSettings.hang_timeout,
     self_test: Annotated[
         bool, typer.Option("--self-test", help="Flip one bit in each test's buffer, to show that the test finds it.")
     ] = False,
@@ -64,13 +64,12 @@ def command(
     require_linux("stress")
     from stallwart.diagnose.knowledge import load_knowledge
     from stallwart.machine.interpreter import find_python
-    from stallwart.stress.display import progress_display
-    from stallwart.stress.outcome import conclude, show_outcome
-    from stallwart.stress.session import Session
+    from stallwart.stress.display import conclude, progress_display, show_outcome
+    from stallwart.stress.session import StressSession
     from stallwart.terminal.console import make_console, print_json
 
     tests = _tests(only or [])
-    settings = Settings(
+    settings = StressSettings(
         seconds=_duration(seconds, hours) or (SELF_TEST_SECONDS if self_test else DEFAULT_SECONDS),
         tests=tests,
         gpus=() if gpus is None else tuple(name.strip() for name in gpus.split(",")),
@@ -83,7 +82,7 @@ def command(
     )
     knowledge = load_knowledge()  # a mistake in the user's rules must show now, not after hours
     with progress_display(make_console(sys.stderr)) as update:
-        session = Session(settings, update)
+        session = StressSession(settings, update)
         names: dict[int, str] = {signal.SIGINT: "Ctrl-C", signal.SIGTERM: "SIGTERM", signal.SIGHUP: "SIGHUP"}
         for number in names:
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup means what it says

@@ -5,15 +5,14 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from stallwart.diagnose.fleet.links import FAULTS, Fault, Links, pair_of
-from stallwart.diagnose.fleet.wording import how_to_exclude, rate
+from stallwart.diagnose.fleet.links import FAULTS, Fault, Links, how_to_exclude, pair_of, rate
+from stallwart.diagnose.machine.active_checks import VERBS
 from stallwart.diagnose.machine.facts import listed, unknown
-from stallwart.diagnose.machine.trials import VERBS
 from stallwart.diagnosis import Citation
 from stallwart.evidence.fleet import Fleet, Pair, can_test
 from stallwart.findings import Finding
-from stallwart.terminal.hosts import brief_hosts, host_order
-from stallwart.terminal.text import shorten
+from stallwart.util.hostlist import brief_hosts, host_order
+from stallwart.util.text import shorten
 
 _MOST_LINKS = 6
 _PATH = "Check the routes, firewall rules and switch ports between them."

@@ -2,18 +2,23 @@
 
 from collections.abc import Iterator
 
+from msgspec.structs import replace
+
 from stallwart.diagnose.fleet.all_reduces import check_all_reduces
 from stallwart.diagnose.fleet.differences import check_differences
-from stallwart.diagnose.fleet.own import check_each_node
-from stallwart.diagnose.fleet.wording import how_to_exclude
+from stallwart.diagnose.fleet.links import how_to_exclude
 from stallwart.diagnose.knowledge import Knowledge
+from stallwart.diagnose.machine import judge_machine
 from stallwart.diagnose.machine.facts import listed, unknown
-from stallwart.evidence.fleet import Attendance, Fleet
+from stallwart.diagnosis import Citation
+from stallwart.evidence.fleet import Attendance, Fleet, FleetNode
 from stallwart.findings import Finding, exit_status
-from stallwart.terminal.hosts import brief_hosts
-from stallwart.terminal.text import duration
+from stallwart.util.hostlist import brief_hosts
+from stallwart.util.text import duration
 
-_SHARE = "Give every node `--job-dir DIR`, with a folder that all of them can write."
+_SHARE = "Give every node `--job-dir DIR`, with a directory that all of them can write."
+_MOST_VARIANTS = 4
+Variant = tuple[Finding, list[str]]
 
 
 def judge_fleet(fleet: Fleet, knowledge: Knowledge) -> list[Finding]:
@@ -49,7 +54,7 @@ def _check_attendance(fleet: Fleet) -> Iterator[Finding]:
             check="nodes.present",
             status="fail",
             summary=f"{brief_hosts(lost)} stopped answering during the tests.",
-            why="The task was ended, or the node froze or lost the shared folder.",
+            why="The task was ended, or the node froze or lost the shared directory.",
             remedy=f"Read the kernel log there. {how_to_exclude(lost)}",
             details={"hosts": lost},
         )
@@ -66,7 +71,7 @@ def _absent(attendance: Attendance, present: list[str]) -> Finding:
         why, remedy = f"Nobody else came, so {attendance.folder} may not be shared.", _SHARE
     else:
         why = f"A node is silent when it is down, its task did not start, or it does not see {attendance.folder}."
-        remedy = "Run `stallwart doctor` there, and look for that folder."
+        remedy = "Run `stallwart doctor` there, and look for that directory."
         remedy += f" {how_to_exclude(attendance.absent_hosts)}" if attendance.absent_hosts else ""
     return Finding(
         check="nodes.present",
@@ -76,3 +81,38 @@ def _absent(attendance: Attendance, present: list[str]) -> Finding:
         remedy=f"{remedy} If the nodes are only slow to start, raise `--wait`.",
         details={"hosts": attendance.absent_hosts, "tasks": attendance.absent_tasks, "unnamed": attendance.unnamed},
     )
+
+
+def check_each_node(nodes: list[FleetNode], knowledge: Knowledge) -> Iterator[Finding]:
+    groups: dict[tuple[str, str, str | None], dict[tuple[str, str | None], Variant]] = {}
+    for node in nodes:
+        for finding in judge_machine(node.machine, knowledge):
+            if len(nodes) > 1 and finding.status == "info" and finding.cause == "config.network_interface":
+                finding.status = "warn"  # harmless on one machine only
+            variants = groups.setdefault((finding.check, finding.status, finding.cause), {})
+            remedy = None if finding.status == "ok" else finding.remedy
+            variants.setdefault((finding.summary, remedy), (finding, []))[1].append(node.host)
+    for (_, status, _), variants in groups.items():
+        if len(variants) > (1 if status == "ok" else _MOST_VARIANTS):
+            yield _merged(list(variants.values()))
+        else:
+            yield from (_on(hosts, finding, brief_hosts(hosts)) for finding, hosts in variants.values())
+
+
+def _on(hosts: list[str], finding: Finding, label: str) -> Finding:
+    """The evidence and the details are those of the first host."""
+    return replace(
+        finding,
+        summary=f"{label}: {finding.summary}",
+        evidence=[
+            Citation(source=f"{hosts[0]}:{each.source}", line=each.line, text=each.text) for each in finding.evidence
+        ],
+        details={**finding.details, "hosts": list(dict.fromkeys(hosts))},
+    )
+
+
+def _merged(variants: list[Variant]) -> Finding:
+    hosts = [host for _, some in variants for host in some]
+    merged = _on(hosts, variants[0][0], f"{brief_hosts(hosts)}, for example {hosts[0]}")
+    merged.details["variants"] = [{"hosts": some, "summary": finding.summary} for finding, some in variants]
+    return merged

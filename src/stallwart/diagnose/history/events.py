@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
 from stallwart.diagnosis import Symptom
-from stallwart.evidence.history import Failure, PastRun
+from stallwart.evidence.history import PastFailure, PastRun
 
 Family = Literal["crash", "hang"]
 FAMILIES: tuple[Family, ...] = ("crash", "hang")
@@ -17,9 +17,9 @@ _SAME_INCIDENT_SECONDS = 60.0
 _START_SECONDS = 120.0
 
 
-class Event(NamedTuple):
+class FailureEvent(NamedTuple):
     run: PastRun
-    failure: Failure
+    failure: PastFailure
 
     @property
     def family(self) -> Family | None:
@@ -50,21 +50,21 @@ class Event(NamedTuple):
         return self.run.program, self.failure.symptom, self.failure.location
 
 
-def events_of(runs: Iterable[PastRun]) -> list[Event]:
+def events_of(runs: Iterable[PastRun]) -> list[FailureEvent]:
     """Return the failures, the oldest first. Of one that several supervisors recorded, the culprit's copy stands."""
-    by_job: dict[str, list[Event]] = collections.defaultdict(list)
+    by_job: dict[str, list[FailureEvent]] = collections.defaultdict(list)
     for run in runs:
-        by_job[run.job] += [Event(run, failure) for failure in run.failures]
+        by_job[run.job] += [FailureEvent(run, failure) for failure in run.failures]
     found = []
     for copies in by_job.values():
-        kept: list[Event] = []
+        kept: list[FailureEvent] = []
         for event in sorted(copies, key=lambda each: (each.failure.host != each.run.host, not each.failure.host)):
             kept += [] if any(_is_copy(event, other) for other in kept) else [event]
         found += kept
     return sorted(found, key=lambda event: event.failure.time)
 
 
-def _is_copy(event: Event, other: Event) -> bool:
+def _is_copy(event: FailureEvent, other: FailureEvent) -> bool:
     return (
         event.run is not other.run
         and abs(event.failure.time - other.failure.time) < _SAME_INCIDENT_SECONDS
@@ -72,7 +72,7 @@ def _is_copy(event: Event, other: Event) -> bool:
     )
 
 
-def at_same_step(first: Failure, second: Failure) -> bool:
+def at_same_step(first: PastFailure, second: PastFailure) -> bool:
     """A job that resumes counts its steps anew but prints on; one that prints rarely shows less than it counts."""
     printed = first.printed == second.printed and first.printed is not None and first.printed[1] > 0
     if not (first.steps and second.steps):
@@ -88,7 +88,7 @@ def at_same_step(first: Failure, second: Failure) -> bool:
     return slack <= max(2, most_counted // 10)
 
 
-def at_different_steps(first: Failure, second: Failure) -> bool:
+def at_different_steps(first: PastFailure, second: PastFailure) -> bool:
     """Where the steps are not known well enough, two failures are at neither the same nor different ones."""
     slack = max(first.uncounted_steps, second.uncounted_steps)
     counted = first.steps and second.steps and abs(first.steps - second.steps) > slack
@@ -96,7 +96,7 @@ def at_different_steps(first: Failure, second: Failure) -> bool:
     return bool(counted or printed) and not at_same_step(first, second)
 
 
-def without_repeats(events: list[Event]) -> list[Event]:
+def without_repeats(events: list[FailureEvent]) -> list[FailureEvent]:
     """Leave out the failures that came more than once at one step and line: those are not random."""
     by_place = collections.defaultdict(list)
     for event in events:

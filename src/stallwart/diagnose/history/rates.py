@@ -1,18 +1,19 @@
-"""Compares how often a host's jobs failed before a change and since."""
+"""Compares how often a host's jobs failed before a change and since, by exact tests."""
 
 import bisect
+import math
 from collections.abc import Callable
 from typing import Literal
 
 from msgspec import Struct
 
-from stallwart.diagnose.history import chance
-from stallwart.diagnose.history.events import Event, Family, events_of, without_repeats
-from stallwart.evidence.history import Change, PastRun
+from stallwart.diagnose.history.events import FailureEvent, Family, events_of, without_repeats
+from stallwart.evidence.history import HostChange, PastRun
 
 Unit = Literal["hours", "starts"]
 _SEPARATE_TROUBLE = 0.002
 """A quiet stretch that is less likely than this at the later rate ends one spell of trouble, or precedes the first."""
+WANTED_CONFIDENCE = 0.95
 
 
 class Period(Struct):
@@ -34,7 +35,7 @@ class Trend(Struct, kw_only=True):
     """The change with which this spell of trouble did, or 0."""
     last_failed_at: float
     before: Period
-    changes: list[Change] = []
+    changes: list[HostChange] = []
     since: Period | None = None
     """None if nothing has changed since the trouble began."""
     confidence: float = 0
@@ -43,7 +44,7 @@ class Trend(Struct, kw_only=True):
     """How much more must pass without a failure for 95%. None if it has failed again."""
 
 
-def trend_of(host: str | None, family: Family, runs: list[PastRun], changes: list[Change]) -> Trend | None:
+def trend_of(host: str | None, family: Family, runs: list[PastRun], changes: list[HostChange]) -> Trend | None:
     """Only supervised runs count, since of the others nobody knows how long they had worked."""
     local = [run for run in runs if run.host == host and run.kind == "run" and run.program]
     counted = [each for each in events_of(local) if each.family == family and each.has_a_rate]
@@ -74,7 +75,7 @@ def trend_of(host: str | None, family: Family, runs: list[PastRun], changes: lis
     return trend
 
 
-def _comparable(events: list[Event], unit: Unit) -> Callable[[PastRun], bool]:
+def _comparable(events: list[FailureEvent], unit: Unit) -> Callable[[PastRun], bool]:
     """Clean time counts only in a job that could have shown the fault."""
     commands, programs = {each.run.command for each in events}, {each.run.program for each in events}
     needs_gpu = all(event.run.uses_gpu for event in events)
@@ -89,7 +90,7 @@ def _comparable(events: list[Event], unit: Unit) -> Callable[[PastRun], bool]:
     return could_fail
 
 
-def _periods(runs: list[PastRun], events: list[Event], changes: list[Change], unit: Unit) -> list[Period]:
+def _periods(runs: list[PastRun], events: list[FailureEvent], changes: list[HostChange], unit: Unit) -> list[Period]:
     """Return one from before the first change, and one from each change on."""
     times, periods = [change.time for change in changes], [Period() for _ in range(len(changes) + 1)]
     for event in events:
@@ -117,13 +118,63 @@ def _present_spell(periods: list[Period], unit: Unit) -> int:
 
 def _chance(before: Period, since: Period, unit: Unit) -> float:
     if unit == "starts":
-        return chance.so_few_in_starts(before.failures, int(before.exposure), since.failures, int(since.exposure))
-    return chance.so_few_in_time(before.failures, before.exposure, since.failures, since.exposure)
+        return so_few_in_starts(before.failures, int(before.exposure), since.failures, int(since.exposure))
+    return so_few_in_time(before.failures, before.exposure, since.failures, since.exposure)
 
 
 def _needed(before: Period, since: Period, unit: Unit) -> float | None:
     if since.failures:
         return None
     if unit == "starts":
-        return max(0, chance.clean_starts_needed(before.failures, int(before.exposure)) - since.exposure)
-    return max(0.0, chance.clean_hours_needed(before.failures, before.exposure) - since.exposure)
+        return max(0, clean_starts_needed(before.failures, int(before.exposure)) - since.exposure)
+    return max(0.0, clean_hours_needed(before.failures, before.exposure) - since.exposure)
+
+
+def at_most(successes: int, trials: int, probability: float) -> float:
+    """Return the binomial distribution's lower tail."""
+    if successes >= trials or probability <= 0:
+        return 1.0 if successes >= 0 else 0.0
+    if probability >= 1:
+        return 0.0
+    logarithms = (
+        _log_choose(trials, count) + count * math.log(probability) + (trials - count) * math.log1p(-probability)
+        for count in range(successes + 1)
+    )
+    return min(1.0, sum(map(math.exp, logarithms)))
+
+
+def so_few_in_time(failures: int, hours: float, later_failures: int, later_hours: float) -> float:
+    """Return the chance of no more later failures than these, if they come at random and at an unchanged rate.
+
+    Each of them then falls into the later period in proportion to its length, whatever the rate is.
+    """
+    share = later_hours / (hours + later_hours) if later_hours > 0 else 0.0
+    return at_most(later_failures, failures + later_failures, share)
+
+
+def so_few_in_starts(failures: int, starts: int, later_failures: int, later_starts: int) -> float:
+    """The same for a fault that strikes as a job starts or not at all: Fisher's exact test."""
+    all_failures = failures + later_failures
+    logarithms = (
+        _log_choose(later_starts, count)
+        + _log_choose(starts, all_failures - count)
+        - _log_choose(starts + later_starts, all_failures)
+        for count in range(max(0, all_failures - starts), later_failures + 1)
+    )
+    return min(1.0, sum(map(math.exp, logarithms)))
+
+
+def clean_hours_needed(failures: int, hours: float) -> float:
+    return hours * (math.pow(1 - WANTED_CONFIDENCE, -1 / failures) - 1)
+
+
+def clean_starts_needed(failures: int, starts: int) -> int:
+    chance, clean = 1.0, 0
+    while chance > 1 - WANTED_CONFIDENCE:
+        clean += 1
+        chance *= 1 - failures / (starts + clean)
+    return clean
+
+
+def _log_choose(total: int, chosen: int) -> float:
+    return math.lgamma(total + 1) - math.lgamma(chosen + 1) - math.lgamma(total - chosen + 1)

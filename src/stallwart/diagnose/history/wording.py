@@ -5,10 +5,9 @@ import time
 from collections.abc import Iterable
 
 from stallwart.diagnose.history.aspects import describe, importance
-from stallwart.diagnose.history.chance import WANTED_CONFIDENCE
-from stallwart.diagnose.history.rates import Period, Trend
-from stallwart.evidence.history import Change
-from stallwart.terminal.text import duration
+from stallwart.diagnose.history.rates import WANTED_CONFIDENCE, Period, Trend
+from stallwart.evidence.history import HostChange
+from stallwart.util.text import duration
 
 _MONTHS = "January February March April May June July August September October November December"
 _MOST_LISTED = 3
@@ -50,7 +49,7 @@ def percent(share: float) -> str:
     return "over 99%" if share > 0.995 else f"{math.floor(100 * share + 1e-6)}%"
 
 
-def describe_changes(changes: list[Change]) -> str:
+def describe_changes(changes: list[HostChange]) -> str:
     differences = sorted((each for change in changes for each in change.differences), key=importance, reverse=True)
     return listed([f'"{change.note}"' for change in changes if change.note] + list(map(describe, differences)))
 

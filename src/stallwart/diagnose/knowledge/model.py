@@ -7,7 +7,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from stallwart.diagnose.knowledge import cuda_codes
+from stallwart.diagnose.knowledge import patterns as cuda_codes
 from stallwart.diagnose.knowledge.patterns import Phrase, spell_out
 from stallwart.diagnosis import Symptom
 
@@ -21,7 +21,7 @@ _EARLIER_XID = re.compile(r"caused by previous (xid) (\d{1,5})\b")  # a clean-up
 _QUALIFIER = re.compile(r"(?<=\d) in (?:[\w<>]{1,80}\.){1,8}")  # py-spy names a method with its class
 
 
-class Switch(Struct, kw_only=True, forbid_unknown_fields=True):
+class WorkaroundEntry(Struct, kw_only=True, forbid_unknown_fields=True):
     """A workaround that `run --workarounds` can apply to the job's environment."""
 
     variables: dict[str, str]
@@ -35,7 +35,7 @@ class CauseEntry(Struct, kw_only=True, forbid_unknown_fields=True):
     explanation: str = ""
     remedy: str
     workaround: str | None = None
-    switch: Switch | None = None
+    switch: WorkaroundEntry | None = None
     next_test: str | None = None
     restart_helps: bool | None = None
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from stallwart.diagnose.knowledge import CauseEntry, Knowledge, Rule, built_in_knowledge
-from stallwart.terminal.text import shorten
+from stallwart.util.text import shorten
 
 _MOST_SIGNS = 8
 _RESTART = {True: "may help", False: "does not help", None: "depends"}

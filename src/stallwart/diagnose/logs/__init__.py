@@ -2,26 +2,17 @@
 
 from msgspec import Struct
 
-from stallwart.diagnose.assessment import Clue
+from stallwart.assessment import ErrorReading
 from stallwart.diagnose.knowledge import Knowledge
 from stallwart.diagnose.logs.assess import assess_logs
-from stallwart.diagnose.logs.clues import Tally
-from stallwart.diagnose.logs.failures import Failure, judge
+from stallwart.diagnose.logs.failures import ClueCounter, LoggedFailure, judge
 from stallwart.diagnosis import Symptom
-from stallwart.evidence.log import Event, LogEvidence, Writer
+from stallwart.evidence.log import LineSource, LogEvent, LogEvidence
 
 __all__ = ["ErrorReading", "assess_logs", "read_error"]
 
 _MOST_LINES = 12
 _LONGEST_LINE = 2000
-
-
-class ErrorReading(Struct, kw_only=True):
-    symptom: Symptom
-    clues: list[Clue]
-    tags: set[str]
-    secondary: bool
-    """A time-out, a closed connection or SIGTERM: a consequence if anything came before."""
 
 
 def read_error(text: str, source: str, knowledge: Knowledge) -> ErrorReading:
@@ -32,15 +23,16 @@ def read_error(text: str, source: str, knowledge: Knowledge) -> ErrorReading:
     lines = lines[:_MOST_LINES] + lines[_MOST_LINES:][-3:]
     log = LogEvidence(source=source)
     events = [
-        Event(line=0, text=line, exception="error", rules=[rule.id for rule in knowledge.match(line)]) for line in lines
+        LogEvent(line=0, text=line, exception="error", rules=[rule.id for rule in knowledge.match(line)])
+        for line in lines
     ]
-    judged = [failure for event in events if (failure := judge(log, event, Writer(), knowledge))]
-    unknown = Failure(log, events[0], "error", [], None, Writer(), [events[0]])
+    judged = [failure for event in events if (failure := judge(log, event, LineSource(), knowledge))]
+    unknown = LoggedFailure(log, events[0], "error", [], None, LineSource(), [events[0]])
     failure = min(judged, key=_vagueness, default=unknown)
     if failure.tagged("wraps_an_error"):
         failure = judged[-1] if not judged[-1].rules else unknown
     symptom = failure.symptom or next((each.symptom for each in judged if each.symptom), None) or "exception"
-    tally = Tally(knowledge)
+    tally = ClueCounter(knowledge)
     tally.establish(symptom)
     tally.count_failure(failure)
     is_echo = failure.vague and symptom == "comm_error"
@@ -52,7 +44,7 @@ def read_error(text: str, source: str, knowledge: Knowledge) -> ErrorReading:
     )
 
 
-def _vagueness(failure: Failure) -> int:
+def _vagueness(failure: LoggedFailure) -> int:
     if not failure.rules:
         return 4
     if failure.kind == "error":

@@ -2,13 +2,12 @@
 
 from msgspec.structs import replace
 
-from stallwart.diagnose.assessment import STRONG, Assessment
+from stallwart.assessment import STRONG, Assessment
 from stallwart.diagnose.knowledge import Knowledge
-from stallwart.diagnose.logs import blame, circumstances, kernel, story
-from stallwart.diagnose.logs.case import Case
-from stallwart.diagnose.logs.clues import Tally
+from stallwart.diagnose.logs import blame, context, kernel, wording
 from stallwart.diagnose.logs.collectives import read_standoff
-from stallwart.diagnose.logs.failures import FAR, Failure, same_process
+from stallwart.diagnose.logs.context import LogAnalysis
+from stallwart.diagnose.logs.failures import FAR, ClueCounter, LoggedFailure, same_process
 from stallwart.diagnose.logs.order import first_failure
 from stallwart.diagnose.logs.survival import STEPS_THAT_SHOW_A_RESTART, steps_after
 from stallwart.diagnosis import Culprit, Symptom
@@ -32,7 +31,7 @@ def assess_logs(
     `failed` says that the job is known to have ended badly. The result is `tentative` if the logs show no error of the
     job's own, but only how its processes ended.
     """
-    case = Case(logs, knowledge, hung=hung)
+    case = LogAnalysis(logs, knowledge, hung=hung)
     case.tally.facts |= known.tags if known else set()
     is_support = bool(known and known.symptom)
     if known and known.symptom:
@@ -45,7 +44,7 @@ def assess_logs(
     return case.result
 
 
-def _support(case: Case, symptom: Symptom) -> None:
+def _support(case: LogAnalysis, symptom: Symptom) -> None:
     for failure in case.standing:
         is_detail = failure.kind == "error" and not (failure.head.exception or failure.vague or failure.sticky)
         fits = failure.symptom == symptom or failure.tagged("told_late")
@@ -54,7 +53,7 @@ def _support(case: Case, symptom: Symptom) -> None:
     _count_circumstances(case, symptom, None)
 
 
-def _explain(case: Case, *, hung: bool, failed: bool) -> None:
+def _explain(case: LogAnalysis, *, hung: bool, failed: bool) -> None:
     root = first_failure(case.by_log, failed=failed)
     fault = kernel.leading_fault(case.faults)
     if root and fault and not hung and fault.rule.role == "error" and _says_nothing(root) and fault.is_near(root):
@@ -64,30 +63,30 @@ def _explain(case: Case, *, hung: bool, failed: bool) -> None:
     elif hung or _is_recorded_standstill(case):
         _explain_hang(case, root)
     elif fault and (failed or not _ran_despite(case, fault)):
-        case.result.symptom, case.result.headline = fault.symptom, story.headline(fault.symptom, fault.event.text)
+        case.result.symptom, case.result.headline = fault.symptom, wording.headline(fault.symptom, fault.event.text)
         case.result.tentative = fault.rule.vague
     else:
-        case.result.notes += story.notes_without_failure(case.survived, case.standing, case.logs, case.knowledge)
+        case.result.notes += wording.notes_without_failure(case.survived, case.standing, case.logs, case.knowledge)
         return
     assert case.result.symptom
     _count_circumstances(case, case.result.symptom, root)
-    circumstances.describe_stage(case.logs, case.tally)
-    case.result.notes += story.notes_on(case.survived, "Not the failure, as the job went on after it:")
+    context.describe_stage(case.logs, case.tally)
+    case.result.notes += wording.notes_on(case.survived, "Not the failure, as the job went on after it:")
 
 
-def _ran_despite(case: Case, fault: kernel.Fault) -> bool:
+def _ran_despite(case: LogAnalysis, fault: kernel.Fault) -> bool:
     """A kernel log also holds the faults of other jobs."""
     marks = [mark for log in case.logs for mark in log.progress]
     is_mild = fault.rule.vague or fault.rule.role == "warning" or "non-fatal" in fault.event.text.lower()
     return any(mark.finished for mark in marks) or (bool(marks) and is_mild)
 
 
-def _says_nothing(failure: Failure) -> bool:
+def _says_nothing(failure: LoggedFailure) -> bool:
     """A launcher's report, or a caller that waited in vain, leaves room for what the kernel saw."""
     return failure.symptom in (None, "exception") and failure.kind in ("ending", "remark", "consequence")
 
 
-def _leaves_the_job_running(case: Case, root: Failure) -> bool:
+def _leaves_the_job_running(case: LogAnalysis, root: LoggedFailure) -> bool:
     if root.symptom == "killed" and not root.tagged("worker_lost"):
         return not case.reporters("comm_timeout")  # whoever has a hung job stops it in the end
     if root.kind in ("warning", "remark", "ending"):
@@ -96,13 +95,13 @@ def _leaves_the_job_running(case: Case, root: Failure) -> bool:
     return was_handled and not root.fatal and root.symptom != "comm_timeout"
 
 
-def _is_recorded_standstill(case: Case) -> bool:
+def _is_recorded_standstill(case: LogAnalysis) -> bool:
     """Flight records in which a collective is pending exist because the job hung."""
     recorded = [log for log in case.logs if log.flight_record]
-    return bool(recorded) and read_standoff(recorded, case.roster, Tally(case.knowledge), {}) is not None
+    return bool(recorded) and read_standoff(recorded, case.roster, ClueCounter(case.knowledge), {}) is not None
 
 
-def _explain_failure(case: Case, root: Failure) -> None:
+def _explain_failure(case: LogAnalysis, root: LoggedFailure) -> None:
     result = case.result
     result.symptom = _symptom_of(case, root)
     is_own_error = root.kind == "error" and not root.tagged("exit") and not root.tagged("how_it_ended")
@@ -111,19 +110,19 @@ def _explain_failure(case: Case, root: Failure) -> None:
     result.symptom = _by_its_place(result.symptom, case.tally.facts)
     blame.blame_for_failure(case, root)
     rank = result.culprit.rank if result.culprit and (root.kind != "consequence" or root.tagged("exit")) else None
-    result.headline = story.headline(result.symptom, root.head.text, rank)
+    result.headline = wording.headline(result.symptom, root.head.text, rank)
     if root.kind == "error" and not any(party.role == "consequence" for party in result.parties):
         waits = [each for each in case.standing if each.symptom in ("comm_timeout", "comm_error")]
-        result.notes += story.notes_on(waits, "A consequence, not the cause:", kind="consequence")[:1]
+        result.notes += wording.notes_on(waits, "A consequence, not the cause:", kind="consequence")[:1]
     if steps_after(root.log, root.events[-1].line) >= STEPS_THAT_SHOW_A_RESTART and not root.tagged("grace_period"):
         result.notes.append("Steps follow this failure in the log: the job was restarted, or other tasks ran on.")
     if result.symptom == "killed" and root.tagged("may_end_a_hang"):
         result.notes.append("If the job had already stopped making progress, run this again with --hung.")
 
 
-def _explain_hang(case: Case, error: Failure | None) -> None:
+def _explain_hang(case: LogAnalysis, error: LoggedFailure | None) -> None:
     """`error` is the first one that the job did not get past, although it did not end it."""
-    case.result.symptom, case.result.headline = "hang", story.hang_headline(case.logs, error)
+    case.result.symptom, case.result.headline = "hang", wording.hang_headline(case.logs, error)
     if error and error.kind == "error" and not error.tagged("exit") and not error.tagged("whole_job"):
         case.tally.count_failure(error)
         case.tally.establish("explained")
@@ -137,7 +136,7 @@ def _explain_hang(case: Case, error: Failure | None) -> None:
         case.result.notes.append(_HOW_TO_SEE_A_HANG)
 
 
-def _symptom_of(case: Case, root: Failure) -> Symptom:
+def _symptom_of(case: LogAnalysis, root: LoggedFailure) -> Symptom:
     was_oom_killed = any(fault.symptom == "out_of_memory" and fault.is_near(root) for fault in case.faults)
     if root.symptom == "killed" and root.vague and was_oom_killed:
         return "out_of_memory"
@@ -159,7 +158,7 @@ def _by_its_place(symptom: Symptom, facts: set[str]) -> Symptom:
     return "out_of_memory" if symptom == "exception" and {"storage.full", "in_shared_memory"} <= facts else symptom
 
 
-def _count_failures(case: Case, root: Failure) -> None:
+def _count_failures(case: LogAnalysis, root: LoggedFailure) -> None:
     tally = case.tally
     tally.count_failure(root)
     if dump := root.crash_dump():
@@ -185,16 +184,16 @@ def _count_failures(case: Case, root: Failure) -> None:
             tally.count_failure(failure, _AFTER_VAGUE)  # another process has a context of its own
 
 
-def _is_detail_of(root: Failure, later: Failure) -> bool:
+def _is_detail_of(root: LoggedFailure, later: LoggedFailure) -> bool:
     """An unknown exception may give its reason many lines into its message."""
     is_near = later.log is root.log and 0 < later.line - root.line < FAR and not later.head.exception
     return not root.rules and is_near and later.symptom in (None, "exception", "startup_failure")
 
 
-def _count_circumstances(case: Case, symptom: Symptom, root: Failure | None) -> None:
+def _count_circumstances(case: LogAnalysis, symptom: Symptom, root: LoggedFailure | None) -> None:
     case.tally.establish(symptom)
-    circumstances.count_context(case.logs, symptom, case.tally, case.knowledge)
-    circumstances.describe_job(case.logs, case.roster, case.tally)
+    context.count_context(case.logs, symptom, case.tally, case.knowledge)
+    context.describe_job(case.logs, case.roster, case.tally)
     related: list[kernel.Fault] = []
     unrelated: list[kernel.Fault] = []
     for fault in case.faults:
@@ -203,11 +202,11 @@ def _count_circumstances(case: Case, symptom: Symptom, root: Failure | None) -> 
     # A fault of the machine proves itself, but not that it is why this job hung or lost a connection.
     is_direct = any(fault.symptom == symptom for fault in related)
     kernel.count_faults(case.tally, related, 0.5 if has_proof else 1 if is_direct else _AFTER_VAGUE)
-    circumstances.note_stray_crashes(root, case.standing, related, case.tally)
+    context.note_stray_crashes(root, case.standing, related, case.tally)
     if gpu := kernel.faulty_gpu(related):
         culprit = case.result.culprit or Culprit()
         host = next((fault.event.writer.host for fault in related if fault.event.writer.host), None)
         case.result.culprit = replace(culprit, gpu=gpu, host=culprit.host or host)
     if fault_apart := kernel.leading_fault(unrelated):
         opening = "The kernel also logged this, which does not fit the failure in kind or in time:"
-        case.result.notes.append(f"{opening} {story.quote(fault_apart.citation())}")
+        case.result.notes.append(f"{opening} {wording.quote(fault_apart.citation())}")

@@ -1,19 +1,17 @@
 """Names the culprit: the process that failed first or, where all only waited, the one that they waited for."""
 
 import re
+from collections.abc import Iterator
 
-from stallwart.diagnose.assessment import STRONG, Clue
-from stallwart.diagnose.logs.case import Case
-from stallwart.diagnose.logs.circumstances import count_chores
+from stallwart.assessment import STRONG, Clue
 from stallwart.diagnose.logs.collectives import read_standoff
-from stallwart.diagnose.logs.failures import Failure, same_process
-from stallwart.diagnose.logs.latecomers import behind_in_ras, missed_by_horovod, texts_matching
-from stallwart.diagnose.logs.minority import MISMATCH, odd_in_fingerprints, places_of_timeouts
+from stallwart.diagnose.logs.context import LogAnalysis, count_chores
+from stallwart.diagnose.logs.failures import LoggedFailure, same_process
 from stallwart.diagnose.logs.ranks import location_in
 from stallwart.diagnose.logs.stacks import find_stands, weigh_stands
-from stallwart.diagnose.logs.story import parties_of
+from stallwart.diagnose.logs.wording import parties_of
 from stallwart.diagnosis import Culprit, Party
-from stallwart.evidence.log import Frame, Writer
+from stallwart.evidence.log import LineSource, LogEvidence, LogFrame
 
 _NAMES_A_PEER = re.compile(
     r"Ranks? (\d{1,7}) failed to pass monitoredBarrier|retr[ie]{2}ving ncclUniqueId from \[(\d{1,7})\] via c10d"
@@ -24,9 +22,17 @@ _REPORTED_LATE = re.compile(
 )
 _LINES_OF_ONE_REPORT = 50
 _LINES_OF_ONE_MESSAGE = 8
+_MISSING = re.compile(r"\[missing ranks: ([\d, ]{1,400})\]")
+_LAUNCHED = re.compile(r"launched up to operation (\d{1,18})")
+_LISTED = re.compile(r"Rank (\d{1,7}) (?:has launched up to operation \d{1,18} )?-- GPU")
+MISMATCH = "collective.mismatch"
+_FINGERPRINT = re.compile(
+    r"Rank (\d{1,7}) is running (?:inconsistent )?collective: CollectiveFingerPrint\((?:SequenceNumber=\d{1,18},? ?)?"
+    r"(OpType=\w{1,40}(?:, TensorShape=\[[\d, ]{0,200}\])?)"
+)
 
 
-def blame_for_failure(case: Case, root: Failure) -> None:
+def blame_for_failure(case: LogAnalysis, root: LoggedFailure) -> None:
     frames = _frames_of(case, root)
     is_victim = root.kind == "consequence" and root.symptom != "killed"
     is_nobodys = is_victim or root.symptom == "comm_timeout" or root.tagged("whole_job")
@@ -47,7 +53,7 @@ def blame_for_failure(case: Case, root: Failure) -> None:
         _blame(case, root.writer, location_in(frames))
 
 
-def blame_for_standstill(case: Case) -> bool:
+def blame_for_standstill(case: LogAnalysis) -> bool:
     """Compare the ranks' collectives, then their stacks. Say whether the collectives showed anything."""
     since = {failures[0].log.source: failures[0].line - _LINES_OF_ONE_REPORT for failures in case.by_log if failures}
     standoff = read_standoff(case.logs, case.roster, case.tally, since)
@@ -63,7 +69,7 @@ def blame_for_standstill(case: Case) -> bool:
     return standoff is not None
 
 
-def _blame_for_timeout(case: Case, root: Failure) -> None:
+def _blame_for_timeout(case: LogAnalysis, root: LoggedFailure) -> None:
     worker = count_chores(root, case.logs, case.tally)
     has_numbers = blame_for_standstill(case)
     if any(party.role == "culprit" for party in case.result.parties):
@@ -78,7 +84,7 @@ def _blame_for_timeout(case: Case, root: Failure) -> None:
         _blame_a_peer(case, root)
 
 
-def _compare_places(case: Case) -> bool:
+def _compare_places(case: LogAnalysis) -> bool:
     """Say whether the ranks timed out at different places."""
     groups = places_of_timeouts(case.standing)
     if len(groups) < 2:
@@ -94,21 +100,21 @@ def _compare_places(case: Case) -> bool:
     return True
 
 
-def _read_stacks(case: Case) -> None:
+def _read_stacks(case: LogAnalysis) -> None:
     stands = find_stands(case.logs, case.roster, case.knowledge)
     if case.result.symptom != "hang" and len(stands) < 2:
-        return  # the stack of the rank that reports a time-out says nothing of the one that caused it
+        return  # the stack of the rank that reports a timeout says nothing of the one that caused it
     culprit, parties = weigh_stands(stands, case.tally)
     if culprit or not case.result.parties:
         case.result.parties = parties
     if culprit:
         _blame(case, culprit.writer, culprit.location)
     elif len(parties) == 1:
-        _blame(case, Writer(), parties[0].location)
+        _blame(case, LineSource(), parties[0].location)
 
 
-def _blame_a_peer(case: Case, root: Failure) -> None:
-    """The ranks that report a time-out or a closed connection were waiting for one that reports neither."""
+def _blame_a_peer(case: LogAnalysis, root: LoggedFailure) -> None:
+    """The ranks that report a timeout or a closed connection were waiting for one that reports neither."""
     named = next(filter(None, (_NAMES_A_PEER.search(event.text) for event in root.events)), None)
     reporters = {rank for rank in case.reporters(root.symptom) if rank is not None}
     absent = [int(named[1] or named[2])] if named else case.roster.absent_from(reporters) if reporters else []
@@ -119,25 +125,25 @@ def _blame_a_peer(case: Case, root: Failure) -> None:
             case.tally.establish("rank_left", root.citation())
 
 
-def _ended_well(case: Case, rank: int, root: Failure) -> bool:
+def _ended_well(case: LogAnalysis, rank: int, root: LoggedFailure) -> bool:
     """torchrun's summary lists each of its ranks that failed. One that ran beside them and is missing did not."""
     listed = {process.rank for process in root.log.processes if process.local_rank is not None}
     return bool(listed) and rank not in listed and any(mark.rank == rank for mark in root.log.progress)
 
 
-def _blame_silent_rank(case: Case, rank: int, state: str) -> None:
+def _blame_silent_rank(case: LogAnalysis, rank: int, state: str) -> None:
     writer = case.roster.of_rank(rank)
     _blame(case, writer, None)
     others = [party for party in case.result.parties if party.ranks != [rank]]
     case.result.parties = [Party(role="culprit", ranks=[rank], place=writer.host, state=state), *others]
 
 
-def _blame(case: Case, writer: Writer, location: str | None) -> None:
+def _blame(case: LogAnalysis, writer: LineSource, location: str | None) -> None:
     culprit = Culprit(rank=writer.rank, host=writer.host, pid=writer.pid, gpu=writer.gpu, location=location)
     case.result.culprit = culprit if culprit != Culprit() else None
 
 
-def _first_to_exit(case: Case) -> int | None:
+def _first_to_exit(case: LogAnalysis) -> int | None:
     """An unlabelled error belongs to the rank that exited first, unless that may have been a victim."""
     victims = {
         failure.writer.rank
@@ -150,7 +156,7 @@ def _first_to_exit(case: Case) -> int | None:
     return None if None in victims else next((rank for rank in exits if rank not in {None, *victims}), None)
 
 
-def _frames_of(case: Case, root: Failure) -> list[Frame]:
+def _frames_of(case: LogAnalysis, root: LoggedFailure) -> list[LogFrame]:
     """A line from C++ or a launcher has no frames, but the same process may have printed some."""
     if root.frames:
         return root.frames
@@ -161,3 +167,51 @@ def _frames_of(case: Case, root: Failure) -> list[Frame]:
             return failure.frames
     crashed = root.crash_dump()
     return crashed.frames if crashed else []
+
+
+def missed_by_horovod(logs: list[LogEvidence]) -> int | None:
+    """Ranks that miss each other's tensors disagree, and none of them is the late one."""
+    named = {ranks for text in texts_matching(logs, "collective.stalled") for ranks in _MISSING.findall(text)}
+    return int(only) if len(named) == 1 and (only := named.pop()).isdecimal() else None
+
+
+def behind_in_ras(logs: list[LogEvidence]) -> int | None:
+    """Each count of the last report is followed by its ranks, if they are few."""
+    groups: list[tuple[int, list[int]]] = []
+    for text in texts_matching(logs, "collective.counts_differ", "collective.count"):
+        if "operation counts" in text:
+            groups = []
+        if launched := _LAUNCHED.search(text):
+            groups.append((int(launched[1]), []))
+        if groups and (listed := _LISTED.search(text)):
+            groups[-1][1].append(int(listed[1]))
+    late = min(groups)[1] if len(groups) > 1 else []
+    return late[0] if len(late) == 1 else None
+
+
+def texts_matching(logs: list[LogEvidence], *rules: str) -> Iterator[str]:
+    return (event.text for log in logs for event in log.events if any(rule in event.rules for rule in rules))
+
+
+def odd_in_fingerprints(failures: list[LoggedFailure]) -> int | None:
+    """With TORCH_DISTRIBUTED_DEBUG=DETAIL every rank raises, and names its own call and one that differs."""
+    calls: dict[str, set[int]] = {}
+    for failure in failures:
+        for rank, call in _FINGERPRINT.findall(failure.head.text) if failure.signature == MISMATCH else ():
+            calls.setdefault(call, set()).add(int(rank))
+    groups = sorted(calls.values(), key=len)
+    return min(groups[0]) if groups and len(groups[0]) < len(groups[-1]) else None
+
+
+def places_of_timeouts(failures: list[LoggedFailure]) -> list[list[LoggedFailure]]:
+    """Group the ranks' first timeouts by their place in the job's code, the smallest group first."""
+    firsts: dict[int, LoggedFailure] = {}
+    for failure in failures:
+        if failure.symptom == "comm_timeout" and failure.writer.rank is not None and location_in(failure.frames):
+            firsts.setdefault(failure.writer.rank, failure)
+    places: dict[str | None, list[LoggedFailure]] = {}
+    # A rank that waits for the store has not reached a collective, so its place shows no disagreement.
+    for failure in firsts.values():
+        if failure.signature in ("gloo.timeout", "nccl.timeout"):
+            places.setdefault(location_in(failure.frames), []).append(failure)
+    return sorted(places.values(), key=len)

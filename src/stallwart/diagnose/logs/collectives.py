@@ -5,13 +5,12 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Literal
 
-from stallwart.diagnose.assessment import ALL_IN_COLLECTIVE, DECISIVE, FIRST_COLLECTIVE, STRONG, Clue
-from stallwart.diagnose.logs.clues import Tally
-from stallwart.diagnose.logs.failures import cite
-from stallwart.diagnose.logs.ranks import Roster, location_in
+from stallwart.assessment import ALL_IN_COLLECTIVE, DECISIVE, FIRST_COLLECTIVE, STRONG, Clue
+from stallwart.diagnose.logs.failures import ClueCounter, cite
+from stallwart.diagnose.logs.ranks import RankTable, location_in
 from stallwart.diagnosis import Citation, Party
-from stallwart.evidence.log import Collective, LogEvidence
-from stallwart.terminal.text import name_ranks
+from stallwart.evidence.log import LogEvidence, LoggedCollective
+from stallwart.util.text import name_ranks
 
 _WORK = re.compile(r"WorkNCCL\((?:SeqNum=(\d{1,18}), )?OpType=(\w{1,40})(?:, NumelIn=(\d{1,20}))?")
 _STATUS = re.compile(
@@ -46,14 +45,16 @@ class Position:
 
 
 @dataclass
-class Standoff:
+class GroupPositions:
     culprits: list[int] = field(default_factory=list)
     parties: list[Party] = field(default_factory=list)
     location: str | None = None
 
 
-def read_standoff(logs: list[LogEvidence], roster: Roster, tally: Tally, since: dict[str, int]) -> Standoff | None:
-    """`since` gives the line of each log before which time-outs belong to an earlier attempt."""
+def read_standoff(
+    logs: list[LogEvidence], roster: RankTable, tally: ClueCounter, since: dict[str, int]
+) -> GroupPositions | None:
+    """`since` gives the line of each log before which timeouts belong to an earlier attempt."""
     recorded, members = _from_flight_records(logs)
     positions = recorded or _from_watchdogs(logs, roster, since) or _from_calls(logs, roster, tally)
     waiters = [position for position in positions if position.waiting]
@@ -82,7 +83,7 @@ def read_standoff(logs: list[LogEvidence], roster: Roster, tally: Tally, since: 
     return _standoff(positions, [], [], roster)
 
 
-def _from_watchdogs(logs: list[LogEvidence], roster: Roster, since: dict[str, int]) -> list[Position]:
+def _from_watchdogs(logs: list[LogEvidence], roster: RankTable, since: dict[str, int]) -> list[Position]:
     """Return each rank's first report. Later ones describe the aftermath."""
     positions: dict[int, Position] = {}
     idle: dict[tuple[str | None, int], Position] = {}
@@ -107,7 +108,7 @@ def _from_watchdogs(logs: list[LogEvidence], roster: Roster, since: dict[str, in
     return _in_first_group(list(positions.values()), idle)
 
 
-def _from_calls(logs: list[LogEvidence], roster: Roster, tally: Tally) -> list[Position]:
+def _from_calls(logs: list[LogEvidence], roster: RankTable, tally: ClueCounter) -> list[Position]:
     """NCCL can log each call. Ranks queue calls ahead, so only different calls with one number tell anything."""
     calls: dict[tuple[str, int], dict[int, Position]] = {}
     for log in logs:
@@ -140,7 +141,7 @@ def _in_first_group(waiters: list[Position], idle: dict[tuple[str | None, int], 
 
 
 def _from_flight_records(logs: list[LogEvidence]) -> tuple[list[Position], set[int]]:
-    groups: dict[str, dict[int, tuple[LogEvidence, list[Collective]]]] = {}
+    groups: dict[str, dict[int, tuple[LogEvidence, list[LoggedCollective]]]] = {}
     members: dict[str, list[int]] = {}
     for log in logs:
         if log.flight_record and log.rank is not None:
@@ -161,7 +162,7 @@ def _from_flight_records(logs: list[LogEvidence]) -> tuple[list[Position], set[i
     return (stuck[origin], set(members.get(origin, ()))) if origin is not None else ([], set())
 
 
-def _positions_in(group: str, records: dict[int, tuple[LogEvidence, list[Collective]]]) -> list[Position]:
+def _positions_in(group: str, records: dict[int, tuple[LogEvidence, list[LoggedCollective]]]) -> list[Position]:
     disputed = _first_disputed([entries for _, entries in records.values()])
     positions = []
     for rank, (log, entries) in records.items():
@@ -180,7 +181,7 @@ def _positions_in(group: str, records: dict[int, tuple[LogEvidence, list[Collect
     return positions
 
 
-def _first_disputed(records: list[list[Collective]]) -> int | None:
+def _first_disputed(records: list[list[LoggedCollective]]) -> int | None:
     names: dict[int, set[str]] = {}
     for entry in (entry for entries in records for entry in entries):
         if not any(word in entry.name for word in _POINT_TO_POINT):
@@ -188,7 +189,7 @@ def _first_disputed(records: list[list[Collective]]) -> int | None:
     return min((number for number, seen in names.items() if len(seen) > 1), default=None)
 
 
-def _out_of_step(waiters: list[Position], tally: Tally) -> list[Position] | None:
+def _out_of_step(waiters: list[Position], tally: ClueCounter) -> list[Position] | None:
     """Return the minority that waits in another collective than the rest (empty in a tie), or None if all agree."""
     if any(word in (waiter.name or "") for waiter in waiters for word in _POINT_TO_POINT):
         return None
@@ -213,7 +214,7 @@ def _out_of_step(waiters: list[Position], tally: Tally) -> list[Position] | None
     return odd if counts[0][1] > counts[1][1] else []
 
 
-def _count_late(late: list[Position], absent: list[int], waiters: list[Position], tally: Tally) -> None:
+def _count_late(late: list[Position], absent: list[int], waiters: list[Position], tally: ClueCounter) -> None:
     ranks = name_ranks([position.rank for position in late] or absent)
     evidence = [*(position.citation for position in late[:2]), waiters[0].citation]
     what = "had not entered" if late else "did not report waiting in"
@@ -222,7 +223,9 @@ def _count_late(late: list[Position], absent: list[int], waiters: list[Position]
     tally.clues.append(Clue(cause="code.slow_rank", weight=1.5 if late else 0.7, evidence=evidence, summary=summary))
 
 
-def _standoff(positions: list[Position], culprits: list[Position], absent: list[int], roster: Roster) -> Standoff:
+def _standoff(
+    positions: list[Position], culprits: list[Position], absent: list[int], roster: RankTable
+) -> GroupPositions:
     blamed = {position.rank for position in culprits}
     states: dict[tuple[bool, str, str | None], list[int]] = {}
     for position in positions:
@@ -234,4 +237,4 @@ def _standoff(positions: list[Position], culprits: list[Position], absent: list[
         place = roster.of_rank(ranks[0]).host if len(ranks) == 1 else None
         role: Literal["waiting", "culprit"] = "waiting" if innocent else "culprit"
         parties.append(Party(role=role, ranks=sorted(ranks), state=state, location=location, place=place))
-    return Standoff(sorted(blamed) or absent, parties, culprits[0].location if culprits else None)
+    return GroupPositions(sorted(blamed) or absent, parties, culprits[0].location if culprits else None)

@@ -1,4 +1,4 @@
-"""Gathers a log's events into failures: an error with the lines that continue it and the exceptions chained to it."""
+"""Gathers a log's events into failures, and turns the rules that they match into clues."""
 
 import bisect
 import re
@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
 
+from stallwart.assessment import STRONG, Clue
 from stallwart.diagnose.knowledge import Knowledge, Rule
 from stallwart.diagnosis import Citation, Symptom
-from stallwart.evidence.log import Event, Frame, LogEvidence, Stack, Writer
+from stallwart.evidence.log import LineSource, LogEvent, LogEvidence, LogFrame, Stack
 
 Kind = Literal["error", "consequence", "ending", "warning", "remark"]
 """The rules' roles, and `remark` for an unknown line that a logger marked as an error."""
@@ -17,19 +18,22 @@ FAR = 60  # lines
 _NUMBERS = re.compile(r"0x[\da-f]+|\d+")
 _REACH = 6  # lines within which a vague error is continued by the line that explains it
 _REACH_OF_A_CHAIN = 2000
+UNKNOWN_ERROR = "code.exception"
+_QUOTE_THE_CODE = {"AttributeError", "TypeError", "KeyError", "SyntaxError", "UnboundLocalError", "FileNotFoundError"}
+_MOST_CITATIONS = 3
 
 
 @dataclass(eq=False)
-class Failure:
+class LoggedFailure:
     log: LogEvidence
-    head: Event
+    head: LogEvent
     """The event that says most."""
     kind: Kind
     rules: list[Rule]
     """Those that decide what the head is; empty for an unknown error."""
     symptom: Symptom | None
-    writer: Writer
-    events: list[Event] = field(default_factory=list)
+    writer: LineSource
+    events: list[LogEvent] = field(default_factory=list)
     tags: frozenset[str] = frozenset()
     """From the context rules that match the same line."""
 
@@ -66,7 +70,7 @@ class Failure:
         return self.events[-1].fate == "uncaught" or any(rule.fatal or rule.sticky for rule in self.rules)
 
     @property
-    def frames(self) -> list[Frame]:
+    def frames(self) -> list[LogFrame]:
         if self.tagged("exit"):
             return []  # they would be the launcher's
         return next((event.frames for event in (self.head, *self.events) if event.frames), [])
@@ -83,12 +87,12 @@ class Failure:
         return cite(self.log, self.head)
 
 
-def cite(log: LogEvidence, event: Event) -> Citation:
+def cite(log: LogEvidence, event: LogEvent) -> Citation:
     repeats = f" (and {event.count - 1:,} more like it)" if event.count > 1 else ""
     return Citation(source=log.source, line=event.line or None, text=event.text + repeats)
 
 
-def same_process(one: Writer, other: Writer) -> bool | None:
+def same_process(one: LineSource, other: LineSource) -> bool | None:
     """None when the labels do not tell."""
     if one.rank is not None and other.rank is not None:
         return one.rank == other.rank
@@ -101,7 +105,7 @@ def same_process(one: Writer, other: Writer) -> bool | None:
     return None
 
 
-def judge(log: LogEvidence, event: Event, writer: Writer, knowledge: Knowledge) -> Failure | None:
+def judge(log: LogEvidence, event: LogEvent, writer: LineSource, knowledge: Knowledge) -> LoggedFailure | None:
     """Say what kind of failure one event is, if any."""
     rules = knowledge.named(event.rules)
     if any(rule.role == "noise" for rule in rules):
@@ -128,21 +132,23 @@ def judge(log: LogEvidence, event: Event, writer: Writer, knowledge: Knowledge) 
             is_at_start = any("while_starting" in rule.tags for rule in own) and symptoms[:1] == ["cuda_fault"]
             symptom = "startup_failure" if is_at_start else next(iter(symptoms), None)
             precise = [rule for rule in deciding if not rule.vague] or deciding
-            return Failure(log, event, kind, precise, symptom, writer, [event], tags)
+            return LoggedFailure(log, event, kind, precise, symptom, writer, [event], tags)
     if event.exception:
-        return Failure(log, event, "error", [], None, writer, [event])
-    return Failure(log, event, "remark", [], None, writer, [event]) if event.level == "error" and not rules else None
+        return LoggedFailure(log, event, "error", [], None, writer, [event])
+    return (
+        LoggedFailure(log, event, "remark", [], None, writer, [event]) if event.level == "error" and not rules else None
+    )
 
 
-def _began_in_a_helper(event: Event, knowledge: Knowledge) -> bool:
+def _began_in_a_helper(event: LogEvent, knowledge: Knowledge) -> bool:
     """The failure of a finaliser or of a logger's thread ends no job."""
     start = next((frame for frame in reversed(event.frames) if not frame.file.endswith("threading.py")), None)
     return start is not None and any(rule.role == "noise" for rule in knowledge.match_frame(str(start)))
 
 
-def join(failures: list[Failure]) -> list[Failure]:
+def join(failures: list[LoggedFailure]) -> list[LoggedFailure]:
     """Merge each failure into an earlier one of the same log that it merely continues."""
-    joined: list[Failure] = []
+    joined: list[LoggedFailure] = []
     for failure in failures:
         earlier = next((each for each in reversed(joined[-64:]) if _continues(each, failure)), None)
         if earlier is None:
@@ -162,7 +168,7 @@ def join(failures: list[Failure]) -> list[Failure]:
     return joined
 
 
-def _continues(earlier: Failure, later: Failure) -> bool:
+def _continues(earlier: LoggedFailure, later: LoggedFailure) -> bool:
     last = earlier.events[-1]
     distance = later.line - last.line
     if same_process(earlier.writer, later.writer) is False:
@@ -176,7 +182,7 @@ def _continues(earlier: Failure, later: Failure) -> bool:
     return distance <= _REACH and (earlier.vague or is_its_message)
 
 
-def _says_more(later: Failure, earlier: Failure) -> bool:
+def _says_more(later: LoggedFailure, earlier: LoggedFailure) -> bool:
     if earlier.kind == "ending":
         return later.kind != "ending"
     if not earlier.rules:
@@ -185,3 +191,79 @@ def _says_more(later: Failure, earlier: Failure) -> bool:
     if earlier.tagged("ordinary") and later.head.chained == "context":
         return later.kind != "ending"
     return earlier.vague and bool(later.rules) and not later.vague and later.kind != "ending"
+
+
+class ClueCounter:
+    """The rules that count in one diagnosis, and the facts that they establish."""
+
+    def __init__(self, knowledge: Knowledge) -> None:
+        self.facts: set[str] = set()
+        self.clues: list[Clue] = []
+        """Those that come from reasoning rather than from a rule."""
+        self._knowledge = knowledge
+        self._counted: dict[str, tuple[Rule, float, list[Citation]]] = {}
+        self._shown_by: dict[str, Citation] = {}
+
+    def establish(self, fact: str, citation: Citation | None = None) -> None:
+        self.facts.add(fact)
+        if citation:
+            self._shown_by.setdefault(fact, citation)
+
+    def count(self, rule: Rule, citation: Citation, share: float = 1) -> None:
+        """Count a rule. With a `share` below 1 it weighs less and proves nothing."""
+        _, known_share, citations = self._counted.get(rule.id, (rule, 0, []))
+        if len(citations) < _MOST_CITATIONS and all(known.text != citation.text for known in citations):
+            citations.append(citation)
+        self._counted[rule.id] = (rule, max(share, known_share), citations)
+        for fact in (rule.id, *rule.tags):
+            self.establish(fact, citation)
+
+    def count_failure(self, failure: LoggedFailure, share: float = 1) -> None:
+        for position, rule in enumerate(failure.rules):
+            # Two rules that describe one line are not two pieces of evidence.
+            self.count(rule, failure.citation(), 0 if position else share)
+        if not failure.rules and share == 1:
+            weight = STRONG + 1 if failure.head.exception else STRONG - 1
+            self.clues.append(Clue(cause=UNKNOWN_ERROR, weight=weight, evidence=[failure.citation()]))
+            if guess := self.guess(failure):
+                self.count(guess, failure.citation(), weight / (STRONG + 1))
+        if share == 1:
+            self.count_place(failure.frames, failure.log.source, failure.head.line)
+
+    def guess(self, failure: LoggedFailure) -> Rule | None:
+        """Go by the words of an unknown error, unless its type says that it quotes a name from the code."""
+        is_open = not failure.rules and failure.head.exception not in _QUOTE_THE_CODE
+        return self._knowledge.guess(failure.head.text) if is_open else None
+
+    def count_place(self, frames: list[LogFrame], source: str, line: int) -> None:
+        """Note where a failure happened. Only rules that name the failure in `when` weigh; the rest are for hangs."""
+        for frame in frames:
+            for rule in self._knowledge.match_frame(str(frame)):
+                citation = Citation(source=source, line=line or None, text=f"in {frame}")
+                self.count(rule, citation, 1 if rule.when else 0)
+
+    def all_clues(self, *, with_priors: bool = True) -> list[Clue]:
+        """Without priors, a combination counts only if a line of these logs takes part in it."""
+        counted = [entry for entry in self._counted.values() if entry[0].applies(self.facts)]
+        for rule in self._knowledge.rules.values():
+            if rule.is_combination and rule.applies(self.facts):
+                facts = [fact for choice in rule.when for fact in choice.split("|")]
+                citations = list(dict.fromkeys(self._shown_by[fact] for fact in facts if fact in self._shown_by))
+                if citations or with_priors:
+                    counted.append((rule, 1, citations))
+        clues = [clue for entry in counted for clue in _clues_of(*entry)]
+        # A line that leaves another reading is no proof.
+        doubted = {clue.cause for clue in clues if clue.weight < 0}
+        for clue in clues:
+            clue.proof &= clue.cause not in doubted
+        return self.clues + clues
+
+
+def _clues_of(rule: Rule, share: float, citations: list[Citation]) -> list[Clue]:
+    clues = []
+    for cause, weight in rule.weights.items():
+        clue = Clue(cause=cause, weight=weight * share, evidence=citations, proof=cause == rule.proves and share == 1)
+        if cause == rule.favourite and weight > 0:
+            clue.summary, clue.remedy, clue.next_test = rule.says, rule.remedy, rule.next_test
+        clues.append(clue)
+    return clues

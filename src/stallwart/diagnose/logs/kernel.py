@@ -4,10 +4,9 @@ import re
 from dataclasses import dataclass
 
 from stallwart.diagnose.knowledge import Knowledge, Rule
-from stallwart.diagnose.logs.clues import Tally
-from stallwart.diagnose.logs.failures import Failure, cite
+from stallwart.diagnose.logs.failures import ClueCounter, LoggedFailure, cite
 from stallwart.diagnosis import Citation, Symptom
-from stallwart.evidence.log import Event, LogEvidence
+from stallwart.evidence.log import LogEvent, LogEvidence
 
 _GPU_SYMPTOMS = {"cuda_fault", "hang", "comm_timeout", "comm_error", "startup_failure", "native_crash"}
 _A_DAY = 24 * 3600  # a job and its kernel may log in different time zones
@@ -19,7 +18,7 @@ _REPEATS = 3
 @dataclass
 class Fault:
     log: LogEvidence
-    event: Event
+    event: LogEvent
     rule: Rule
 
     @property
@@ -32,7 +31,7 @@ class Fault:
     def bears_on(self, symptom: Symptom, facts: set[str]) -> bool:
         return symptom == self.symptom or (self.rule.applies(facts) if self.rule.when else symptom in _GPU_SYMPTOMS)
 
-    def is_near(self, failure: Failure | None) -> bool:
+    def is_near(self, failure: LoggedFailure | None) -> bool:
         """False only if both have a date, and these lie more than a day apart."""
         if failure is None or self.event.time is None:
             return True
@@ -60,7 +59,7 @@ def leading_fault(faults: list[Fault]) -> Fault | None:
     return max(failing, key=lambda fault: (fault.rule.role == "error", fault.rule.strength), default=None)
 
 
-def count_faults(tally: Tally, faults: list[Fault], share: float) -> None:
+def count_faults(tally: ClueCounter, faults: list[Fault], share: float) -> None:
     strongest = max((fault.rule.strength for fault in faults), default=0)
     leaders: dict[str | None, str] = {}
     for fault in sorted(faults, key=lambda fault: -fault.rule.strength):

@@ -3,7 +3,7 @@
 import enum
 from collections import Counter
 
-from stallwart.diagnose.logs.failures import FAR, Failure, same_process
+from stallwart.diagnose.logs.failures import FAR, LoggedFailure, same_process
 
 _LESS_THAN_A_TIME_ZONE = 1700  # seconds
 
@@ -24,7 +24,7 @@ class _Standing(enum.IntEnum):
     ENDING = enum.auto()
 
 
-def first_failure(by_log: list[list[Failure]], *, failed: bool) -> Failure | None:
+def first_failure(by_log: list[list[LoggedFailure]], *, failed: bool) -> LoggedFailure | None:
     """`failed` says that the job is known not to have ended well."""
     failed = failed or any(failure.kind == "ending" for failures in by_log for failure in failures)
     firsts = [first for failures in by_log if (first := _first_in_log(failures, failed))]
@@ -42,14 +42,14 @@ def first_failure(by_log: list[list[Failure]], *, failed: bool) -> Failure | Non
     return min(earlier, key=lambda first: first.time or 0, default=best)
 
 
-def _came_well_before(first: Failure, error: Failure) -> bool:
-    """A time-out or a stop from outside that the clocks put before an error has caused it."""
+def _came_well_before(first: LoggedFailure, error: LoggedFailure) -> bool:
+    """A timeout or a stop from outside that the clocks put before an error has caused it."""
     if first.symptom not in ("comm_timeout", "killed") or first.time is None or error.time is None:
         return False
     return 1 < error.time - first.time < _LESS_THAN_A_TIME_ZONE
 
 
-def _standing(failure: Failure) -> _Standing:
+def _standing(failure: LoggedFailure) -> _Standing:
     is_mild = failure.head.level == "warning"
     if failure.kind == "error" and is_mild and not failure.fatal:
         return _Standing.MILD_ERROR
@@ -64,7 +64,7 @@ def _standing(failure: Failure) -> _Standing:
     return _Standing[failure.kind.upper()]
 
 
-def _first_in_log(failures: list[Failure], failed: bool) -> Failure | None:
+def _first_in_log(failures: list[LoggedFailure], failed: bool) -> LoggedFailure | None:
     hard = [failure for failure in failures if _standing(failure) < _Standing.MILD_ERROR]
     if not hard:
         return _best_of_the_rest(failures, failed)
@@ -79,7 +79,7 @@ def _first_in_log(failures: list[Failure], failed: bool) -> Failure | None:
     return first
 
 
-def _best_of_the_rest(failures: list[Failure], failed: bool) -> Failure | None:
+def _best_of_the_rest(failures: list[LoggedFailure], failed: bool) -> LoggedFailure | None:
     endings = [failure for failure in failures if failure.kind == "ending"]
     crash = next((ending for ending in endings if ending.symptom), None)
     soft = [each for each in failures if each.kind in ("error", "warning") and (failed or not _is_an_aside(each))]
@@ -99,13 +99,13 @@ def _best_of_the_rest(failures: list[Failure], failed: bool) -> Failure | None:
     return next(iter(named or endings), None)
 
 
-def _is_an_aside(failure: Failure) -> bool:
+def _is_an_aside(failure: LoggedFailure) -> bool:
     """Libraries log what they have tried and given up, with its traceback, below the level of errors."""
     is_ordinary = not failure.rules or failure.tagged("ordinary")
     return failure.head.level == "warning" and (is_ordinary or failure.head.text.startswith("NCCL INFO"))
 
 
-def _displaces(later: Failure, first: Failure) -> bool:
+def _displaces(later: LoggedFailure, first: LoggedFailure) -> bool:
     """Say whether a failure that was printed later is nevertheless the better candidate for the root."""
     same = same_process(first.writer, later.writer)
     if later.tagged("told_late") and (first.kind == "consequence" or first.vague):
@@ -130,12 +130,12 @@ def _displaces(later: Failure, first: Failure) -> bool:
     return _was_handled(first, later)
 
 
-def _is_far(later: Failure, first: Failure) -> bool:
+def _is_far(later: LoggedFailure, first: LoggedFailure) -> bool:
     start = later.line - 3 * len(later.frames)
     return start - first.events[-1].line > FAR
 
 
-def _was_handled(first: Failure, later: Failure) -> bool:
+def _was_handled(first: LoggedFailure, later: LoggedFailure) -> bool:
     """An error that was only logged yields to a later one that ended the process."""
     is_logged = first.events[-1].fate in ("logged", "thread") or (not first.frames and first.head.level is not None)
     is_ordinary = not first.rules or first.tagged("ordinary")
@@ -151,7 +151,7 @@ def _was_handled(first: Failure, later: Failure) -> bool:
     return is_unrelated and not later.vague and (is_logged or not first.head.exception)
 
 
-def _silent_death(failures: list[Failure]) -> Failure | None:
+def _silent_death(failures: list[LoggedFailure]) -> LoggedFailure | None:
     """Return a launcher's report on a rank that ended without a word while its peers lost their connections."""
     reports = [each for each in failures if each.tagged("exit") and each.writer.rank is not None]
     speakers = {

@@ -3,7 +3,7 @@
 import itertools
 import re
 
-from stallwart.evidence.log import Frame, LogEvidence, Writer
+from stallwart.evidence.log import LineSource, LogEvidence, LogFrame
 
 _LIBRARY = re.compile(
     r"(?:site|dist)-packages[/\\]|[/\\]lib(?:64)?[/\\]python[\d.]*[/\\]|python[\d.]*[/\\]lib[/\\]|[/\\]Lib[/\\]|^<(?!ipython)"
@@ -13,21 +13,21 @@ _LIBRARY = re.compile(
 )
 
 
-def is_users(frame: Frame) -> bool:
+def is_users(frame: LogFrame) -> bool:
     return not _LIBRARY.search(frame.file)
 
 
-def location_in(frames: list[Frame]) -> str | None:
+def location_in(frames: list[LogFrame]) -> str | None:
     """Return the innermost frame in the user's own code."""
     return next((str(frame) for frame in frames if is_users(frame)), None)
 
 
-def brief(frames: list[Frame]) -> list[str]:
-    """Return frames as text, without the way to the folder of installed packages."""
+def brief(frames: list[LogFrame]) -> list[str]:
+    """Return frames as text, without the way to the directory of installed packages."""
     return [str(frame).rpartition("-packages/")[2] for frame in frames]
 
 
-class Roster:
+class RankTable:
     def __init__(self, logs: list[LogEvidence]) -> None:
         processes = [process for log in logs for process in log.processes]
         writers = [event.writer for log in logs for event in log.events]
@@ -42,7 +42,7 @@ class Roster:
         placed = {(each.host, each.pid, each.gpu) for each in (*processes, *writers) if each.pid and each.gpu}
         self.gpus = {(host, gpu) for host, _, gpu in placed if gpu and gpu.startswith("cuda")}
         self.pids = {(host, pid) for host, pid, gpu in placed if gpu and gpu.startswith("cuda")}
-        self._by_rank: dict[int, Writer] = {}
+        self._by_rank: dict[int, LineSource] = {}
         self._by_pid: dict[tuple[int, str | None], dict[str | None, set[int]]] = {}
         self._by_local_rank: dict[tuple[str, int], set[int]] = {}
         for log in logs:
@@ -57,7 +57,7 @@ class Roster:
             for log in logs
         }
 
-    def _enrol(self, source: str, process: Writer) -> None:
+    def _enrol(self, source: str, process: LineSource) -> None:
         if process.rank is None:
             return
         known = self._by_rank.get(process.rank)
@@ -67,14 +67,14 @@ class Roster:
         if process.local_rank is not None:
             self._by_local_rank.setdefault((source, process.local_rank), set()).add(process.rank)
 
-    def of_rank(self, rank: int) -> Writer:
-        return self._by_rank.get(rank, Writer(rank=rank))
+    def of_rank(self, rank: int) -> LineSource:
+        return self._by_rank.get(rank, LineSource(rank=rank))
 
-    def complete(self, log: LogEvidence, writer: Writer) -> Writer:
+    def complete(self, log: LogEvidence, writer: LineSource) -> LineSource:
         rank = writer.rank if writer.rank is not None else self._find_rank(log, writer)
         return writer if rank is None else _merge(writer, self.of_rank(rank))
 
-    def _find_rank(self, log: LogEvidence, writer: Writer) -> int | None:
+    def _find_rank(self, log: LogEvidence, writer: LineSource) -> int | None:
         by_gpu = self._by_pid.get((writer.pid or 0, writer.host), {})
         ranks = by_gpu.get(writer.gpu) or {rank for ranks in by_gpu.values() for rank in itertools.islice(ranks, 2)}
         if not ranks and writer.local_rank is not None:
@@ -96,8 +96,8 @@ class Roster:
         return [rank for rank in range(size) if rank not in present] if is_telling else []
 
 
-def _merge(first: Writer, second: Writer) -> Writer:
-    return Writer(
+def _merge(first: LineSource, second: LineSource) -> LineSource:
+    return LineSource(
         rank=first.rank if first.rank is not None else second.rank,
         local_rank=first.local_rank if first.local_rank is not None else second.local_rank,
         host=first.host or second.host,

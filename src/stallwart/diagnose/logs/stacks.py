@@ -4,23 +4,23 @@ from dataclasses import dataclass
 
 from msgspec import structs
 
-from stallwart.diagnose.assessment import ALL_IN_COLLECTIVE, STRONG, Clue
+from stallwart.assessment import ALL_IN_COLLECTIVE, STRONG, Clue
 from stallwart.diagnose.knowledge import Knowledge, Rule
-from stallwart.diagnose.logs.clues import Tally
-from stallwart.diagnose.logs.ranks import Roster, brief, is_users, location_in
+from stallwart.diagnose.logs.failures import ClueCounter
+from stallwart.diagnose.logs.ranks import RankTable, brief, is_users, location_in
 from stallwart.diagnosis import Citation, Party
-from stallwart.evidence.log import Frame, LogEvidence, Stack, Writer
+from stallwart.evidence.log import LineSource, LogEvidence, LogFrame, Stack
 
 
 @dataclass
-class Stand:
+class StackPosition:
     """The thread of one process that does the job's work."""
 
     log: LogEvidence
     stack: Stack
-    writer: Writer
+    writer: LineSource
     rule: Rule | None
-    frame: Frame
+    frame: LogFrame
     is_idle: bool = False
     """A launcher, or a worker that has nothing to do."""
 
@@ -36,7 +36,7 @@ class Stand:
         return Citation(source=self.log.source, line=self.stack.line, text=f"{self.frame}{caller}")
 
 
-def find_stands(logs: list[LogEvidence], roster: Roster, knowledge: Knowledge) -> list[Stand]:
+def find_stands(logs: list[LogEvidence], roster: RankTable, knowledge: Knowledge) -> list[StackPosition]:
     stands = []
     for log in logs:
         processes: dict[object, list[Stack]] = {}
@@ -53,12 +53,12 @@ def find_stands(logs: list[LogEvidence], roster: Roster, knowledge: Knowledge) -
     return [stand for stand in latest.values() if not stand.is_idle]
 
 
-def _read(log: LogEvidence, stack: Stack, roster: Roster, knowledge: Knowledge) -> Stand:
+def _read(log: LogEvidence, stack: Stack, roster: RankTable, knowledge: Knowledge) -> StackPosition:
     """The innermost frame with a specific rule decides. A bare wait counts only if no caller says what it is for."""
     matches = [(rule, frame) for frame in stack.frames for rule in knowledge.match_frame(str(frame)) if not rule.when]
     specific = [(rule, frame) for rule, frame in matches if not rule.vague and rule.role != "noise"]
     rule, frame = next(iter(specific or matches), (None, stack.frames[0]))
-    stand = Stand(log, stack, roster.complete(log, stack.writer), rule, frame)
+    stand = StackPosition(log, stack, roster.complete(log, stack.writer), rule, frame)
     if stand.tagged("loader_worker"):
         # Further out, a forked worker still has its parent's frames.
         own = stack.frames[: stack.frames.index(frame)]
@@ -68,13 +68,13 @@ def _read(log: LogEvidence, stack: Stack, roster: Roster, knowledge: Knowledge) 
     return stand
 
 
-def _importance(stand: Stand) -> tuple[bool, bool, bool, int]:
+def _importance(stand: StackPosition) -> tuple[bool, bool, bool, int]:
     is_specific = stand.rule is not None and not stand.rule.vague
     is_main = "MainThread" in stand.stack.thread or stand.stack.thread.startswith("Current")
     return stand.location is not None or (is_main and stand.is_idle), is_main, is_specific, len(stand.stack.frames)
 
 
-def weigh_stands(stands: list[Stand], tally: Tally) -> tuple[Stand | None, list[Party]]:
+def weigh_stands(stands: list[StackPosition], tally: ClueCounter) -> tuple[StackPosition | None, list[Party]]:
     """Count what the stacks show, and return the process to blame, if one stands out."""
     waiting = [stand for stand in stands if stand.tagged("waits_for_peers")]
     others = [stand for stand in stands if not stand.tagged("waits_for_peers")]
@@ -94,8 +94,8 @@ def weigh_stands(stands: list[Stand], tally: Tally) -> tuple[Stand | None, list[
     return culprit, _parties(stands, culprit)
 
 
-def _odd_ones(waiting: list[Stand], tally: Tally) -> list[Stand]:
-    places: dict[str | None, list[Stand]] = {}
+def _odd_ones(waiting: list[StackPosition], tally: ClueCounter) -> list[StackPosition]:
+    places: dict[str | None, list[StackPosition]] = {}
     for stand in waiting:
         places.setdefault(stand.location, []).append(stand)
     groups = sorted(places.values(), key=len)
@@ -111,7 +111,7 @@ def _odd_ones(waiting: list[Stand], tally: Tally) -> list[Stand]:
     return waiting if len(waiting) == 1 else []
 
 
-def _parties(stands: list[Stand], culprit: Stand | None) -> list[Party]:
+def _parties(stands: list[StackPosition], culprit: StackPosition | None) -> list[Party]:
     parties: dict[object, Party] = {}
     for stand in sorted(stands, key=lambda stand: stand is not culprit):
         doing = "fetching a sample" if stand.tagged("loader_worker") else f"in {stand.frame.function or stand.frame}"

@@ -5,8 +5,8 @@ import math
 import re
 from collections import Counter
 
-from stallwart.diagnose.logs.failures import FAR, Failure, same_process
-from stallwart.evidence.log import LogEvidence, Progress
+from stallwart.diagnose.logs.failures import FAR, LoggedFailure, same_process
+from stallwart.evidence.log import LogEvidence, ProgressLine
 
 STEPS_THAT_SHOW_SURVIVAL = 3
 STEPS_THAT_SHOW_A_RESTART = 10
@@ -20,21 +20,21 @@ def steps_after(log: LogEvidence, line: int, rank: int | None = None) -> int:
     return max(Counter(_NOT_LETTERS.sub("", mark.text)[:16] for mark in marks if not mark.finished).values(), default=0)
 
 
-def latest_steps(logs: list[LogEvidence]) -> list[Progress]:
+def latest_steps(logs: list[LogEvidence]) -> list[ProgressLine]:
     """Return the last steps of the whole job, for the logs that hold only its errors."""
     marks = sorted((mark for log in logs for mark in log.progress), key=lambda mark: (mark.finished, mark.time or 0))
     return marks[-STEPS_THAT_SHOW_SURVIVAL:]
 
 
 def split_survived(
-    failures: list[Failure], latest: list[Progress], *, hung: bool
-) -> tuple[list[Failure], list[Failure]]:
+    failures: list[LoggedFailure], latest: list[ProgressLine], *, hung: bool
+) -> tuple[list[LoggedFailure], list[LoggedFailure]]:
     """Split one log's failures into those that stand and those that the job got past."""
     last_failure = max((each.line for each in failures if each.kind in ("error", "consequence")), default=0)
     last_fallout = max((each.line for each in failures if each.kind in ("consequence", "ending")), default=0)
     left_behind = _left_behind(failures)
-    standing: list[Failure] = []
-    survived: list[Failure] = []
+    standing: list[LoggedFailure] = []
+    survived: list[LoggedFailure] = []
     for position, failure in enumerate(failures):
         last = failure.events[-1]
         # Other ranks may print a few more steps after one has died. What follows shows that it did.
@@ -59,7 +59,7 @@ def split_survived(
     return standing, survived
 
 
-def _left_behind(failures: list[Failure]) -> set[str]:
+def _left_behind(failures: list[LoggedFailure]) -> set[str]:
     """Return the errors after whose last occurrence the log goes on for long, in a form that may not read as steps."""
     grave = [failure for failure in failures if failure.kind != "remark"]
     ends = [failure.line for failure in grave[1:]] + [failure.log.lines for failure in grave[-1:]]
@@ -67,7 +67,7 @@ def _left_behind(failures: list[Failure]) -> set[str]:
     return {name for name, gap in gaps.items() if gap > _VERY_FAR}
 
 
-def _may_go_on(failure: Failure) -> bool:
+def _may_go_on(failure: LoggedFailure) -> bool:
     """Libraries report a transport, a tool or an extension that they cannot use, and do without."""
     if failure.kind != "error" or failure.fatal or failure.events[-1].exception:
         return False
@@ -76,22 +76,22 @@ def _may_go_on(failure: Failure) -> bool:
     return is_mild or is_optional or failure.tagged("may_go_on")
 
 
-def _had_no_sequel(failure: Failure, failures: list[Failure], position: int) -> bool:
+def _had_no_sequel(failure: LoggedFailure, failures: list[LoggedFailure], position: int) -> bool:
     following = failures[position + 1 : position + FAR]
     last = max([failure.line, *(each.line for each in following if each.signature == failure.signature)])
     others = (each for each in following if each.signature != failure.signature and each.kind != "remark")
     return failure.log.lines - last >= _NEXT_LINES + 1 and all(each.line - last > FAR for each in others)
 
 
-def _later_marks(failure: Failure) -> list[Progress]:
+def _later_marks(failure: LoggedFailure) -> list[ProgressLine]:
     return [mark for mark in failure.log.progress if mark.line > failure.events[-1].line]
 
 
-def _runs_long_after(failure: Failure) -> bool:
+def _runs_long_after(failure: LoggedFailure) -> bool:
     return len(_later_marks(failure)) >= STEPS_THAT_SHOW_A_RESTART
 
 
-def _went_on(failure: Failure) -> bool:
+def _went_on(failure: LoggedFailure) -> bool:
     log, last = failure.log, failure.events[-1]
     marks = _later_marks(failure)
     was_caught = failure.kind in ("warning", "remark") or failure.head.level == "warning" or failure.tagged("retried")
@@ -111,7 +111,7 @@ def _went_on(failure: Failure) -> bool:
     return steps_after(log, last.line, failure.writer.rank) >= needed or _runs_long_after(failure)
 
 
-def _was_overcome(failure: Failure) -> bool:
+def _was_overcome(failure: LoggedFailure) -> bool:
     """The ranks have met after all, a smaller batch was chosen, or the next lines name another way."""
     events, line = failure.log.events, failure.events[-1].line
     start = bisect.bisect(events, line, key=lambda event: event.line)
@@ -133,7 +133,7 @@ def _was_overcome(failure: Failure) -> bool:
     )
 
 
-def _went_on_elsewhere(failure: Failure, latest: list[Progress]) -> bool:
+def _went_on_elsewhere(failure: LoggedFailure, latest: list[ProgressLine]) -> bool:
     """Schedulers often keep standard output, with the steps, apart from standard error."""
     last = failure.events[-1]
     if failure.log.progress or not latest or (last.exception and last.fate != "logged") or failure.kind != "error":
@@ -141,7 +141,7 @@ def _went_on_elsewhere(failure: Failure, latest: list[Progress]) -> bool:
     return latest[-1].finished or all((mark.time or 0) > (failure.not_before or math.inf) + 1 for mark in latest)
 
 
-def _steps_came_late(failure: Failure, failures: list[Failure], position: int) -> bool:
+def _steps_came_late(failure: LoggedFailure, failures: list[LoggedFailure], position: int) -> bool:
     """Launchers relay each stream apart, so any rank's last steps may come between an error and its exit."""
     following = failures[position + 1 : position + _VERY_FAR]
     report = next((later for later in following if later.tagged("exit")), None)
@@ -155,7 +155,7 @@ def _steps_came_late(failure: Failure, failures: list[Failure], position: int) -
     return all(mark.line < report.line and mark.rank not in own for mark in _later_marks(failure))
 
 
-def _was_restarted(failure: Failure, last_failure: int, hung: bool) -> bool:
+def _was_restarted(failure: LoggedFailure, last_failure: int, hung: bool) -> bool:
     if not _runs_long_after(failure):
         return False
     marks = _later_marks(failure)

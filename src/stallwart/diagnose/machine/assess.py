@@ -1,8 +1,8 @@
-"""Turns the findings about a machine into clues about one failure on it."""
+"""Turns the findings about a machine into clues, for one failure on it or where no log shows any."""
 
 from collections import defaultdict
 
-from stallwart.diagnose.assessment import (
+from stallwart.assessment import (
     ALL_IN_COLLECTIVE,
     CPU_ONLY,
     FIRST_COLLECTIVE,
@@ -16,11 +16,14 @@ from stallwart.diagnose.assessment import (
     Clue,
 )
 from stallwart.diagnose.knowledge import Knowledge
-from stallwart.diagnose.machine.bearing import BEARINGS, FAIR
+from stallwart.diagnose.logs.wording import headline
 from stallwart.diagnose.machine.facts import cite
 from stallwart.diagnose.machine.judge import judge_machine
 from stallwart.diagnose.machine.nccl_settings import resolve
 from stallwart.diagnose.machine.p2p import WORKAROUND
+from stallwart.diagnose.machine.relevance import FAIR, RELEVANCE
+from stallwart.diagnosis import Symptom
+from stallwart.evidence.bundle import Evidence
 from stallwart.evidence.gpu import GpuSample
 from stallwart.evidence.machine import Machine
 from stallwart.findings import Finding
@@ -32,6 +35,7 @@ _NEXT_TESTS = {
     "platform.p2p": "Run `stallwart doctor --active`: it tests each pair of GPUs, with P2P and without.",
     "config.nccl": "Run `stallwart doctor --active`: it repeats a failed all-reduce without these settings.",
 }
+_KEEPS_JOBS_FROM_STARTING = ("install.", "platform.")
 
 
 def assess_machine(machine: Machine, situation: Assessment, knowledge: Knowledge) -> Assessment:
@@ -58,7 +62,7 @@ def assess_machine(machine: Machine, situation: Assessment, knowledge: Knowledge
 
 
 def _weight(finding: Finding, symptom: str, tags: set[str]) -> float:
-    bearing = BEARINGS.get(finding.check)
+    bearing = RELEVANCE.get(finding.check)
     if bearing is None or (bearing.scope != "any" and CPU_ONLY in tags):
         return 0
     if finding.details.get("all_dead"):  # after a crash, those are the job's own processes
@@ -123,3 +127,42 @@ def _heat(machine: Machine, readings: list[list[GpuSample]]) -> list[Clue]:
         if degrees >= HOT
     ]
     return [Clue(cause="hardware.thermal_power", weight=FAIR, evidence=evidence)] if evidence else []
+
+
+def assess_machine_alone(evidence: Evidence, machine: Machine, knowledge: Knowledge) -> Assessment:
+    """A fault of the machine is then the news, unless training ran on it."""
+    is_snapshot = machine.origin != "reports" and not evidence.job and not evidence.logs
+    shown = ("fail", "warn") if is_snapshot else ("fail",)
+    findings = [finding for finding in judge_machine(machine, knowledge) if finding.status in shown]
+    has_run = bool(evidence.job) or any(log.progress for log in evidence.logs)
+    faults = [] if has_run else [finding for finding in findings if _symptom_of(finding, is_snapshot)]
+    faults.sort(key=lambda finding: finding.status != "fail")
+    notes = [_note_on(finding) for finding in findings if finding not in faults]
+    if not faults:
+        title = "No job has failed here, but the machine needs attention" if is_snapshot and notes else None
+        return Assessment(headline=title, notes=notes)
+    symptom = _symptom_of(faults[0], is_snapshot) or "cuda_fault"
+    clues = [
+        Clue(cause=str(each.cause), weight=STRONG, evidence=each.evidence, summary=each.summary, remedy=each.remedy)
+        for each in faults
+    ]
+    return Assessment(symptom=symptom, headline=headline(symptom, faults[0].summary), clues=clues, notes=notes)
+
+
+def _symptom_of(finding: Finding, is_snapshot: bool) -> Symptom | None:
+    cause = finding.cause or ""
+    if finding.check == "kernel_log.gpu":
+        return "cuda_fault" if cause else None
+    if finding.status != "fail":
+        return None
+    if cause.startswith("hardware."):
+        return "cuda_fault"
+    # Pasted reports are partial, and may be of different days: they do not show that an install is broken.
+    is_sure = is_snapshot or finding.check == "fabric_manager"
+    return "startup_failure" if is_sure and cause.startswith(_KEEPS_JOBS_FROM_STARTING) else None
+
+
+def _note_on(finding: Finding) -> str:
+    if finding.status == "fail":
+        return f"The machine has a fault of its own: {finding.summary}"
+    return " ".join(filter(None, ("Warning:", finding.summary, finding.remedy)))

@@ -107,4 +107,4 @@ def ok(check: str, summary: str) -> Finding:
 def how_to_include(machine: Machine, path: str) -> str:
     if machine.origin == "live":
         return f"Run `stallwart doctor` where {path} can be read: on the host, if this is a container."
-    return f"Add {path} to the folder, or run `stallwart doctor` on the machine itself."
+    return f"Add {path} to the directory, or run `stallwart doctor` on the machine itself."

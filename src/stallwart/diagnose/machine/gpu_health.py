@@ -6,7 +6,7 @@ from typing import NamedTuple
 from stallwart.diagnose.machine.facts import ON_THE_MACHINE, cite_gpu, label, listed, ok, unknown
 from stallwart.evidence.machine import Gpu, Machine
 from stallwart.findings import Finding, Status
-from stallwart.terminal.text import size
+from stallwart.util.text import size
 
 MANY_CORRECTED = 1000
 BUSY_PERCENT = 10

@@ -1,18 +1,17 @@
 """Runs every rule over a snapshot."""
 
 from stallwart.diagnose.knowledge import Knowledge
+from stallwart.diagnose.machine.active_checks import check_trials
 from stallwart.diagnose.machine.driver import check_driver
 from stallwart.diagnose.machine.facts import unknown
 from stallwart.diagnose.machine.gpu_health import check_gpus
-from stallwart.diagnose.machine.host import check_host, suspect_the_bios
+from stallwart.diagnose.machine.host import check_host, check_wsl, suspect_the_bios
 from stallwart.diagnose.machine.kernel import check_kernel_log
 from stallwart.diagnose.machine.links import check_links
 from stallwart.diagnose.machine.nccl import check_nccl
 from stallwart.diagnose.machine.p2p import check_p2p
 from stallwart.diagnose.machine.resources import check_resources
 from stallwart.diagnose.machine.software import check_software
-from stallwart.diagnose.machine.trials import check_trials
-from stallwart.diagnose.machine.wsl import check_wsl
 from stallwart.evidence.machine import Machine
 from stallwart.findings import Finding
 

@@ -4,9 +4,9 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 
-from stallwart.diagnose.assessment import DECISIVE, Clue
+from stallwart.assessment import DECISIVE, Clue
 from stallwart.diagnose.knowledge import Knowledge
-from stallwart.diagnose.logs.clues import Tally
+from stallwart.diagnose.logs.failures import ClueCounter
 from stallwart.diagnose.logs.kernel import Fault, count_faults, find_faults
 from stallwart.diagnose.machine.facts import has_one_gpu, how_to_include, ok, unknown
 from stallwart.diagnose.weigh import weigh
@@ -143,7 +143,7 @@ def _are_few_retries(faults: list[Fault]) -> bool:
 
 
 def _finding(machine: Machine, cause: str, faults: list[Fault], knowledge: Knowledge) -> Finding:
-    tally = Tally(knowledge)
+    tally = ClueCounter(knowledge)
     tally.facts |= {fact for fault in faults for choice in fault.rule.when for fact in choice.split("|")}
     count_faults(tally, faults, 1)
     current = [fault for fault in faults if _is_of_this_boot(machine, fault)]
@@ -174,7 +174,7 @@ def _from_clues(clues: list[Clue], status: Status, knowledge: Knowledge) -> Find
 
 def _patterns(faults: list[Fault], knowledge: Knowledge) -> Iterator[Finding]:
     """Find what only several lines show: one unit that keeps failing, or crashes all over the host."""
-    lines = Tally(knowledge)
+    lines = ClueCounter(knowledge)
     count_faults(lines, faults, 1)
     crashes = [fault for fault in faults if "cpu_crash" in fault.rule.tags]
     programs = {fault.event.text.partition("[")[0].rstrip("0123456789.") for fault in crashes}

@@ -5,8 +5,15 @@ import shlex
 from collections.abc import Iterator
 
 from stallwart.diagnose.machine.facts import dotted, has_one_gpu, how_to_include, listed, nccl_version, ok, unknown
-from stallwart.diagnose.machine.nccl_network import check_interface, check_rdma
-from stallwart.diagnose.machine.nccl_settings import Setting, Settings, honours_named_file, integer, resolve
+from stallwart.diagnose.machine.nccl_settings import (
+    NcclSetting,
+    NcclSettings,
+    check_interface,
+    check_rdma,
+    honours_named_file,
+    integer,
+    resolve,
+)
 from stallwart.diagnose.machine.p2p import lacks_p2p
 from stallwart.diagnosis import Citation
 from stallwart.evidence.machine import Machine
@@ -54,7 +61,7 @@ def check_nccl(machine: Machine) -> Iterator[Finding]:
     yield from _named_file(machine)
 
 
-def undo(settings: list[Setting]) -> str:
+def undo(settings: list[NcclSetting]) -> str:
     """Say how to remove settings, each where it is made."""
     by_file: dict[str, list[str]] = {}
     for setting in settings:
@@ -67,7 +74,7 @@ def undo(settings: list[Setting]) -> str:
     return f"{text[0].upper()}{text[1:]}."
 
 
-def _effective(machine: Machine, settings: Settings) -> Finding:
+def _effective(machine: Machine, settings: NcclSettings) -> Finding:
     shown = [setting for name, setting in settings.effective.items() if name not in _LABELS]
     if not shown:
         return ok("nccl.settings", "NCCL runs with its defaults.")
@@ -87,7 +94,7 @@ def _effective(machine: Machine, settings: Settings) -> Finding:
     )
 
 
-def _transports(machine: Machine, settings: Settings) -> Finding | None:
+def _transports(machine: Machine, settings: NcclSettings) -> Finding | None:
     p2p, shm = settings.p2p_off(), settings.switched_on("NCCL_SHM_DISABLE")
     culprits = [setting for setting in (shm, p2p) if setting]
     if not culprits:
@@ -123,7 +130,7 @@ def _spelling(name: str) -> str:
     return f"NCCL_{slip[1] or slip[2]}_DISABLE" if slip else name
 
 
-def _misread(setting: Setting) -> str | None:
+def _misread(setting: NcclSetting) -> str | None:
     """Say how NCCL reads a value, when that is not how a person does."""
     plain = setting.value.strip().strip("\"'")
     if _spelling(setting.name) != setting.name:
@@ -136,23 +143,25 @@ def _misread(setting: Setting) -> str | None:
     return None
 
 
-def _both_off(settings: Settings) -> bool:
+def _both_off(settings: NcclSettings) -> bool:
     return bool(settings.p2p_off() and settings.switched_on("NCCL_SHM_DISABLE"))
 
 
-def _ineffective(machine: Machine, settings: Settings) -> Iterator[Finding]:
+def _ineffective(machine: Machine, settings: NcclSettings) -> Iterator[Finding]:
     faults: list[tuple[Citation, str]] = [
         (line, f"{line.source}:{line.line} sets nothing") for line in settings.malformed if _MEANT.match(line.text)
     ]
     faults += [(setting.origin, how) for setting in settings.effective.values() if (how := _misread(setting))]
     if not faults:
         return
-    meant = Settings(effective={name: setting for name, setting in settings.effective.items() if not _misread(setting)})
+    meant = NcclSettings(
+        effective={name: setting for name, setting in settings.effective.items() if not _misread(setting)}
+    )
     repairs = []
     for origin, _ in faults:
         for name, value in _MEANT.findall(origin.text[max(0, origin.text.upper().find("NCCL_")) :])[:1]:
             value = "1" if value.lower() in _YES else value
-            repairs.append(Setting(name=_spelling(name.upper()), value=value, origin=origin, in_file=True))
+            repairs.append(NcclSetting(name=_spelling(name.upper()), value=value, origin=origin, in_file=True))
             meant.add(repairs[-1])
     better_ignored = _both_off(meant) and not _both_off(settings)
     matters = any(
@@ -178,7 +187,7 @@ def _ineffective(machine: Machine, settings: Settings) -> Iterator[Finding]:
     )
 
 
-def _overridden(settings: Settings) -> Finding | None:
+def _overridden(settings: NcclSettings) -> Finding | None:
     losers = [setting for setting in settings.hidden if setting.value != settings.value(setting.name)]
     if not losers:
         return None
@@ -192,7 +201,7 @@ def _overridden(settings: Settings) -> Finding | None:
     )
 
 
-def _forced(settings: Settings) -> Finding | None:
+def _forced(settings: NcclSettings) -> Finding | None:
     forced = [settings.effective[name] for name in _DEBUG_ONLY if settings.value(name)]
     if settings.value("NCCL_P2P_LEVEL") == "SYS" and not settings.p2p_off():
         forced.append(settings.effective["NCCL_P2P_LEVEL"])
@@ -209,7 +218,7 @@ def _forced(settings: Settings) -> Finding | None:
     )
 
 
-def _host_allocations(machine: Machine, settings: Settings) -> Finding | None:
+def _host_allocations(machine: Machine, settings: NcclSettings) -> Finding | None:
     release = nccl_version(machine)
     exposed = machine.container and (2, 24) <= release < (2, 26, 5) and not has_one_gpu(machine)
     if not exposed or settings.value("NCCL_CUMEM_HOST_ENABLE") == "0":

@@ -1,20 +1,23 @@
-"""Works out NCCL's effective settings by NCCL's own order and parsing."""
+"""Works out NCCL's effective settings and the network devices that it would choose, as NCCL does."""
 
 import re
 
 from msgspec import Struct
 
-from stallwart.diagnose.machine.facts import cite, nccl_version
+from stallwart.diagnose.machine.facts import cite, how_to_include, listed, nccl_version, ok, unknown
 from stallwart.diagnosis import Citation
 from stallwart.evidence.machine import Machine, NcclFile
+from stallwart.findings import Finding
 
 CONF_FILE_SINCE = (2, 23)
 HOME_VARIABLE_SINCE = (2, 30)
 _INTEGER = re.compile(r"\s*([+-]?)(?:0[xX]([0-9a-fA-F]+)|(0[0-7]*)|([0-9]+))", re.ASCII)
 _NAME = re.compile(r"\w+", re.ASCII)
+_DEFAULT_ORDER = ("ib", "^docker,lo,virbr", "docker", "lo", "virbr")
+HOST_ONLY = ("docker", "br-", "virbr", "veth", "vmnet", "vboxnet", "lxcbr", "lxdbr", "cni", "podman", "lo")
 
 
-class Setting(Struct, frozen=True, kw_only=True):
+class NcclSetting(Struct, frozen=True, kw_only=True):
     name: str
     value: str
     origin: Citation
@@ -26,27 +29,27 @@ class Setting(Struct, frozen=True, kw_only=True):
         return f"{self.origin.source}:{self.origin.line}" if on_disk else "the environment"
 
 
-class Settings(Struct, kw_only=True):
+class NcclSettings(Struct, kw_only=True):
     """What NCCL sees when it runs for one user."""
 
-    effective: dict[str, Setting] = {}
-    hidden: list[Setting] = []
+    effective: dict[str, NcclSetting] = {}
+    hidden: list[NcclSetting] = []
     """Sound lines that an earlier assignment wins over."""
     malformed: list[Citation] = []
 
     def value(self, name: str) -> str | None:
         return self.effective[name].value if name in self.effective else None
 
-    def switched_on(self, name: str) -> Setting | None:
+    def switched_on(self, name: str) -> NcclSetting | None:
         """NCCL compares its DISABLE switches with exactly 1."""
         return self.effective[name] if integer(self.value(name) or "") == 1 else None
 
-    def p2p_off(self) -> Setting | None:
+    def p2p_off(self) -> NcclSetting | None:
         level = self.value("NCCL_P2P_LEVEL") or ""
         local_only = level == "LOC" or (level[:1].isdigit() and integer(level) == 0)
         return self.switched_on("NCCL_P2P_DISABLE") or (self.effective["NCCL_P2P_LEVEL"] if local_only else None)
 
-    def add(self, setting: Setting) -> None:
+    def add(self, setting: NcclSetting) -> None:
         if self.effective.setdefault(setting.name, setting) is not setting:
             self.hidden.append(setting)
 
@@ -60,10 +63,10 @@ def integer(text: str) -> int:
     return int(sign + (hexadecimal or octal or decimal), 16 if hexadecimal else 8 if octal else 10)
 
 
-def resolve(machine: Machine) -> list[Settings]:
-    """Return the settings for each user whose home folder is known, without repeats. There is always one."""
+def resolve(machine: Machine) -> list[NcclSettings]:
+    """Return the settings for each user whose home directory is known, without repeats. There is always one."""
     system = [file for file in machine.nccl_files or [] if file.role == "system"]
-    distinct: list[Settings] = []
+    distinct: list[NcclSettings] = []
     for files in [[file, *system] for file in _user_files(machine)] or [system]:
         if (settings := _resolve(machine, files)) not in distinct:
             distinct.append(settings)
@@ -87,12 +90,12 @@ def _user_files(machine: Machine) -> list[NcclFile]:
     return [file for file in users if file.lines] or users
 
 
-def _resolve(machine: Machine, files: list[NcclFile]) -> Settings:
-    settings = Settings()
+def _resolve(machine: Machine, files: list[NcclFile]) -> NcclSettings:
+    settings = NcclSettings()
     for name, value in machine.environment.items():
         if name.startswith("NCCL_"):
             origin = cite(machine, name, "environment", f"{name}={value}")
-            settings.add(Setting(name=name, value=value, origin=origin, in_file=False))
+            settings.add(NcclSetting(name=name, value=value, origin=origin, in_file=False))
     for file in files:
         for number, line in file.lines or []:
             name, equals, value = line.partition("=")
@@ -100,5 +103,108 @@ def _resolve(machine: Machine, files: list[NcclFile]) -> Settings:
             if not equals or not _NAME.fullmatch(name) or name != name.upper() or name == "NCCL_CONF_FILE":
                 settings.malformed.append(origin)
             elif name.startswith("NCCL_"):
-                settings.add(Setting(name=name, value=value, origin=origin, in_file=True))
+                settings.add(NcclSetting(name=name, value=value, origin=origin, in_file=True))
     return settings
+
+
+def matching(names: list[str], choice: str) -> list[str]:
+    """Apply a list as NCCL does: of prefixes, or of whole names after `=`, and of those to avoid after `^`."""
+    avoid, choice = choice.startswith("^"), choice.removeprefix("^")
+    exact, choice = choice.startswith("="), choice.removeprefix("=")
+    wanted = [entry.partition(":")[0] for entry in choice.split(",") if entry]
+
+    def named(name: str) -> bool:
+        return not wanted or (name in wanted if exact else name.startswith(tuple(wanted)))
+
+    return [name for name in names if named(name) != avoid]
+
+
+def chosen_interface(machine: Machine, settings: NcclSettings) -> str | None:
+    """Return the one that NCCL would start on."""
+    setting = _interface_setting(settings)
+    choices = (setting.value,) if setting else _DEFAULT_ORDER
+    return next((names[0] for choice in choices if (names := matching(_usable(machine), choice))), None)
+
+
+def _interface_setting(settings: NcclSettings) -> NcclSetting | None:
+    setting = settings.effective.get("NCCL_SOCKET_IFNAME")
+    return setting if setting and len(setting.value) > 1 else None  # NCCL ignores a shorter value
+
+
+def _usable(machine: Machine) -> list[str]:
+    return [interface.name for interface in machine.interfaces or [] if interface.usable]
+
+
+def check_interface(machine: Machine, settings: NcclSettings) -> Finding:
+    setting = _interface_setting(settings)
+    if machine.interfaces is None:
+        if setting and all(name.startswith(HOST_ONLY) for name in setting.value.removeprefix("=").split(",")):
+            return _unreachable(setting.value, setting, [])
+        remedy = how_to_include(machine, "/sys/class/net")
+        return unknown("nccl.interface", "The network interfaces are not known.", remedy)
+    usable, chosen = _usable(machine), chosen_interface(machine, settings)
+    outward = [name for name in usable if not name.startswith(HOST_ONLY)]
+    if chosen is None:
+        return _no_interface(setting, outward or usable)
+    if outward and chosen not in outward:
+        return _unreachable(chosen, setting, outward)
+    return ok("nccl.interface", f"NCCL would use {chosen}" + (f", as {setting.place} asks." if setting else "."))
+
+
+def _choose(setting: NcclSetting | None, candidates: list[str]) -> str:
+    name = candidates[0] if candidates else "NAME"
+    return f"Set NCCL_SOCKET_IFNAME={name}{f' in {setting.place}' if setting else ''}. `ip -br address` lists them."
+
+
+def _unreachable(chosen: str, setting: NcclSetting | None, outward: list[str]) -> Finding:
+    return Finding(
+        check="nccl.interface",
+        status="info",
+        cause="config.network_interface",
+        summary=f"NCCL would use {chosen}, which other machines cannot reach.",
+        why="That works on one machine, and hangs or fails a job that spans several.",
+        evidence=[setting.origin if setting else Citation(source="interfaces", text=f"{chosen} comes first")],
+        remedy=_choose(setting, outward),
+    )
+
+
+def _no_interface(setting: NcclSetting | None, usable: list[str]) -> Finding:
+    asked = f"that matches NCCL_SOCKET_IFNAME={setting.value} " if setting else ""
+    present = Citation(source="interfaces", text=f"up: {listed(usable) or 'none'}")
+    return Finding(
+        check="nccl.interface",
+        status="warn",
+        cause="config.network_interface",
+        summary=f"No network interface {asked}is up.",
+        why="NCCL needs one to start, even on a single machine.",
+        evidence=[setting.origin, present] if setting else [present],
+        remedy=_choose(setting, usable) if usable else "Run `sudo ip link set lo up`, or give the container a network.",
+    )
+
+
+def check_rdma(machine: Machine, settings: NcclSettings) -> Finding | None:
+    disabled, adapters = settings.switched_on("NCCL_IB_DISABLE"), settings.effective.get("NCCL_IB_HCA")
+    if disabled and (settings.value("NCCL_NET") or "").upper() == "IB":
+        return Finding(
+            check="nccl.network",
+            status="warn",
+            cause="config.nccl",
+            summary="NCCL_NET=IB demands the transport that NCCL_IB_DISABLE=1 turns off.",
+            why="NCCL finds no network and fails to start.",
+            evidence=[settings.effective["NCCL_NET"].origin, disabled.origin],
+            remedy=f"Remove NCCL_NET from {settings.effective['NCCL_NET'].place}, or NCCL_IB_DISABLE from "
+            f"{disabled.place}.",
+        )
+    present = machine.rdma_devices or []
+    culprit = disabled or (adapters if adapters and not matching(present, adapters.value) else None)
+    if not present or culprit is None:
+        return None
+    return Finding(
+        check="nccl.network",
+        status="info" if disabled else "warn",
+        cause="config.nccl",
+        summary=f"{culprit.name}={culprit.value} leaves the RDMA adapters unused: {listed(present)}.",
+        why="Traffic between machines falls back to sockets, which are far slower.",
+        evidence=[culprit.origin],
+        remedy=f"To use them, remove {culprit.name} from {culprit.place}.",
+    )

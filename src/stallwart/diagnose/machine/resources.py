@@ -8,7 +8,7 @@ from stallwart.diagnose.machine.nccl_settings import resolve
 from stallwart.diagnosis import Citation
 from stallwart.evidence.machine import UNLIMITED, Machine
 from stallwart.findings import Finding
-from stallwart.terminal.text import duration, size
+from stallwart.util.text import duration, size
 
 LITTLE_SHARED_MEMORY = 256 << 20
 LITTLE_DISK = 1 << 30
@@ -120,7 +120,7 @@ def _disk(machine: Machine) -> Finding:
 
 
 def _build_locks(machine: Machine) -> Finding:
-    # With a shared home folder the build may be running on another machine, so a young lock is left alone.
+    # With a shared home directory the build may be running on another machine, so a young lock is left alone.
     stale = [
         lock
         for lock in machine.build_locks or []

@@ -152,7 +152,7 @@ def _conflicts(machine: Machine, python: PythonInstall) -> Iterator[Finding]:
             wanted = [f"{name}=={python.pins[name]}" for name in names if name in python.pins] or ["torch"]
             yield _conflict(
                 f"{' and '.join(names)} are both installed.",
-                "They unpack into the same folder, so the one installed last has overwritten the other.",
+                "They unpack into the same directory, so the one installed last has overwritten the other.",
                 [Citation(source=python.path, text=f"{name} {python.packages[name]}") for name in names],
                 f"Run `pip uninstall {shlex.join(names)}`, then `pip install {shlex.join(wanted)}`.",
             )

@@ -1,12 +1,19 @@
-"""Tells from which tests failed, and on which GPUs, what part is at fault."""
+"""Picks out what went wrong in a stress run, and tells from that which part is at fault."""
 
+import collections
 from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Literal
 
-from stallwart.diagnose.assessment import DECISIVE, HINT, STRONG, Clue
-from stallwart.diagnose.stress.failures import Failure, check_name
+from msgspec.structs import replace
+
+from stallwart.assessment import DECISIVE, HINT, STRONG, Clue
 from stallwart.diagnosis import Citation
-from stallwart.evidence.stress import StressEvidence, StressTest
+from stallwart.evidence.stress import StressEvidence, StressRun, StressTest, TestResult, WrongWord
+from stallwart.findings import Finding
+from stallwart.util.text import count
 
+MOST_BITS_NAMED = 6
 HOST, GPU, GPU_MEMORY, LINK = "hardware.host", "hardware.gpu", "hardware.gpu_memory", "hardware.gpu_lost"
 POWER, OVERCLOCK, DRIVER = "hardware.thermal_power", "hardware.overclock", "platform.driver_bug"
 GPU_CAUSES = frozenset({GPU, GPU_MEMORY, LINK, OVERCLOCK})
@@ -26,7 +33,108 @@ _NEXT_TESTS = {
 _MOST_CITATIONS = 8
 
 
-def blame(stress: StressEvidence, failures: list[Failure]) -> dict[int | None, list[Clue]]:
+@dataclass(frozen=True, kw_only=True)
+class StressFailure:
+    test: StressTest | None
+    """None when a child that ran several tests at once crashed or hung."""
+    gpu: int | None
+    kind: Literal["wrong", "crashed", "hung", "disagrees"]
+    together: bool = False
+    steps: frozenset[str] = frozenset()
+    wrong_words: int = 0
+    citations: list[Citation] = field(default_factory=list)
+
+
+def find_failures(stress: StressEvidence) -> list[StressFailure]:
+    return [failure for run in stress.runs for failure in _failures_of(run)] + list(_disagreements(stress))
+
+
+def is_planted(word: WrongWord, tally: TestResult) -> bool:
+    planted = tally.planted
+    return planted is not None and (word.offset, word.flipped_bits) == (planted.offset, [planted.bit])
+
+
+def check_name(test: str, gpu: int | None) -> str:
+    return test if gpu is None else f"{test} (GPU {gpu})"
+
+
+def about_gpu(finding: Finding, gpu: int | None) -> Finding:
+    if gpu is None:
+        return finding
+    return replace(finding, summary=f"GPU {gpu}: {finding.summary}", details={"gpu": gpu, **finding.details})
+
+
+def describe_word(word: WrongWord) -> str:
+    bits = word.flipped_bits
+    flipped = count(len(bits), "bit")
+    if len(bits) <= MOST_BITS_NAMED:
+        flipped = f"bit{'s' if len(bits) > 1 else ''} {', '.join(map(str, bits))}"
+    addresses = (("offset", word.offset), ("address", word.address), ("physical", word.physical_address))
+    where = [f"{name} {value:#x}" for name, value in addresses if value is not None]
+    if word.place:
+        where.append(word.place)
+    return f"{flipped} flipped at {', '.join(where)}: expected {word.expected:#018x}, read {word.actual:#018x}"
+
+
+def _failures_of(run: StressRun) -> Iterator[StressFailure]:
+    for test, tally in run.tests.items():
+        planted = next((word for word in tally.wrong if is_planted(word, tally)), None)
+        counts = collections.Counter({step: work.wrong_words for step, work in tally.work.items()})
+        counts -= collections.Counter([planted.step] if planted else [])
+        distinct: dict[object, WrongWord] = {}
+        for word in tally.wrong:
+            if word is not planted:
+                distinct.setdefault((word.offset, word.expected ^ word.actual, word.place), word)
+        if counts:
+            yield StressFailure(
+                test=test,
+                gpu=run.gpu,
+                kind="wrong",
+                together=run.together,
+                steps=frozenset(counts),
+                wrong_words=counts.total(),
+                citations=[_cite(run, test, word.step, describe_word(word)) for word in distinct.values()],
+            )
+    if run.ending == "crashed" or run.ending == "hung":
+        only = next(iter(run.tests)) if len(run.tests) == 1 else None
+        step = run.tests[only].step if only else None
+        yield StressFailure(
+            test=only,
+            gpu=run.gpu,
+            kind=run.ending,
+            together=run.together,
+            steps=frozenset([step] if step else []),
+            citations=[_cite(run, only, step, f"{run.ending}: {run.reason}")],
+        )
+
+
+def _cite(run: StressRun, test: StressTest | None, step: str | None, text: str) -> Citation:
+    core = None if run.core is None else f"core {run.core}"
+    parts = (check_name(test or "all tests", run.gpu), step, core, "under combined load" if run.together else None)
+    return Citation(source=", ".join(part for part in parts if part), text=text)
+
+
+def _disagreements(stress: StressEvidence) -> Iterator[StressFailure]:
+    """Compare the products of GPUs of one model. Without a majority, nothing says which of them is right."""
+    by_product: dict[str, dict[int, set[int]]] = {}
+    for run in stress.runs:
+        tally = run.tests.get("compute")
+        # A GPU that contradicts itself has failed already, and must not cast doubt on its siblings.
+        if tally and run.gpu is not None and not tally.wrong_words:
+            for product, digest in tally.digests.items():
+                by_product.setdefault(product, {}).setdefault(digest, set()).add(run.gpu)
+    for product, groups in by_product.items():
+        largest, *others = sorted(groups.values(), key=len, reverse=True)
+        if not others:
+            continue
+        has_majority = len(largest) > len(others[0])
+        sides = " against ".join("GPU " + ", ".join(map(str, sorted(gpus))) for gpus in (largest, *others))
+        for gpu in sorted(set().union(*others) | (set() if has_majority else largest)):
+            citation = Citation(source=check_name("compute", gpu), text=f"{product} has different bits: {sides}")
+            yield StressFailure(test="compute", gpu=gpu, kind="disagrees", citations=[citation])
+
+
+def blame(stress: StressEvidence, failures: list[StressFailure]) -> dict[int | None, list[Clue]]:
     """Return the clues from each GPU's failures and, under None, from the host's. The weightiest comes first."""
     clues: dict[int | None, list[Clue]] = {}
     for gpu in dict.fromkeys(failure.gpu for failure in failures):
@@ -36,13 +144,13 @@ def blame(stress: StressEvidence, failures: list[Failure]) -> dict[int | None, l
     return clues
 
 
-def _citations(failures: list[Failure]) -> list[Citation]:
+def _citations(failures: list[StressFailure]) -> list[Citation]:
     """Return each failure's first citation before anyone's second."""
     ranked = [(rank, citation) for failure in failures for rank, citation in enumerate(failure.citations)]
     return [citation for _, citation in sorted(ranked, key=lambda pair: pair[0])[:_MOST_CITATIONS]]
 
 
-def _host_clues(failures: list[Failure]) -> Iterator[Clue]:
+def _host_clues(failures: list[StressFailure]) -> Iterator[Clue]:
     evidence = _citations(failures)
     if wrong := [failure for failure in failures if failure.kind == "wrong"]:
         in_cores = all(failure.steps == {"cores"} for failure in wrong)
@@ -67,7 +175,7 @@ def _host_clues(failures: list[Failure]) -> Iterator[Clue]:
 class _GpuCase:
     """One failing GPU, beside what the host and its siblings did."""
 
-    def __init__(self, stress: StressEvidence, failures: list[Failure], gpu: int) -> None:
+    def __init__(self, stress: StressEvidence, failures: list[StressFailure], gpu: int) -> None:
         self.stress = stress
         self.gpu = gpu
         self.everyones = failures

@@ -4,12 +4,12 @@ import collections
 import time
 from collections.abc import Iterator
 
-from stallwart.diagnose.assessment import HINT
+from stallwart.assessment import HINT
 from stallwart.diagnose.knowledge import Knowledge
-from stallwart.diagnose.stress.failures import about_gpu
+from stallwart.diagnose.stress.blame import about_gpu
 from stallwart.evidence.stress import GpuRecord, HostRecord, StressEvidence
 from stallwart.findings import Finding, Status
-from stallwart.terminal.text import count, duration
+from stallwart.util.text import count, duration
 
 POWER_CAP = "power cap"
 """The one reason for low clocks that every healthy card shows under full load."""

@@ -1,4 +1,4 @@
-"""One finding for each test on each GPU or the host: what was verified, or what went wrong."""
+"""The findings of a stress run, one for each test on each GPU or the host, and its opinion for the diagnosis."""
 
 import functools
 import operator
@@ -7,14 +7,26 @@ from typing import Any, get_args
 
 import msgspec
 
+from stallwart.assessment import DECISIVE, HINT, USES_GPU, Assessment, Clue
 from stallwart.diagnose.knowledge import Knowledge
-from stallwart.diagnose.stress.blame import blame
-from stallwart.diagnose.stress.failures import Failure, about_gpu, describe_word, find_failures, is_planted
+from stallwart.diagnose.stress.blame import (
+    DRIVER,
+    GPU,
+    GPU_CAUSES,
+    HOST,
+    StressFailure,
+    about_gpu,
+    blame,
+    check_name,
+    describe_word,
+    find_failures,
+    is_planted,
+)
 from stallwart.diagnose.stress.health import health_findings
-from stallwart.diagnosis import Citation
-from stallwart.evidence.stress import StressEvidence, StressRun, StressTest, Tally, Work
+from stallwart.diagnosis import Citation, Culprit, Symptom
+from stallwart.evidence.stress import StressEvidence, StressRun, StressTest, TestResult, Work
 from stallwart.findings import Finding
-from stallwart.terminal.text import count, duration, size
+from stallwart.util.text import count, duration, size
 
 TOGETHER = "together"
 CHECKS: tuple[str, ...] = (*get_args(StressTest), TOGETHER)
@@ -28,6 +40,8 @@ _NOT_RULED_OUT = {
     "host-memory": "faults in RAM that was in use or not reached (a bootable tester covers all), or that take hours",
     TOGETHER: "a power supply or cooling that gives way only after hours",
 }
+_VERBS = {"wrong": "got wrong data", "crashed": "crashed", "hung": "hung", "disagrees": "differed from other GPUs"}
+_MOST_NAMED = 3
 
 
 def stress_findings(stress: StressEvidence, knowledge: Knowledge) -> list[Finding]:
@@ -84,10 +98,10 @@ class _Result:
         self.steps = {name: _total(t.work[name] for t in self.tallies if name in t.work) for name in names}
         self.total = _total(self.steps.values())
         # Each round takes its buffers anew, so only those of different cores add up.
-        self.largest: dict[int | None, Tally] = {}
+        self.largest: dict[int | None, TestResult] = {}
         for run in runs:
             for tally in run.tests.values():
-                if tally.buffer_bytes > self.largest.get(run.core, Tally()).buffer_bytes:
+                if tally.buffer_bytes > self.largest.get(run.core, TestResult()).buffer_bytes:
                     self.largest[run.core] = tally
         self.buffer_bytes = sum(tally.buffer_bytes for tally in self.largest.values())
         self.free_bytes = next((tally.free_bytes for tally in self.largest.values()), None)
@@ -95,7 +109,7 @@ class _Result:
         self.replays = sum(replays) if replays else None
         self.notes = list(dict.fromkeys(note for tally in self.tallies for note in tally.notes))
 
-    def failure(self, failures: list[Failure], cause: str) -> Finding:
+    def failure(self, failures: list[StressFailure], cause: str) -> Finding:
         wrong = sum(failure.wrong_words for failure in failures)
         kinds = {failure.kind for failure in failures}
         parts = [f"{count(wrong, 'wrong word')} in {_decimal(self.total.bytes_verified, 'B')} verified"] * bool(wrong)
@@ -205,3 +219,63 @@ class _Result:
                 for word in words
             ],
         }
+
+
+def assess_stress(stress: StressEvidence, knowledge: Knowledge) -> Assessment:
+    failures = find_failures(stress)
+    alarms = [finding for finding in health_findings(stress, knowledge) if finding.status in ("warn", "fail")]
+    grave = [finding for finding in alarms if finding.status == "fail"]
+    blamed = blame(stress, failures)
+    clues = [clue for own in blamed.values() for clue in own]
+    return Assessment(
+        symptom=_symptom(stress, failures, grave),
+        headline=_headline(stress, failures, alarms),
+        culprit=_culprit(stress, blamed, grave),
+        clues=clues + [clue for alarm in alarms for clue in _sensor_clues(alarm)],
+        tags={USES_GPU} if stress.gpus else set(),
+    )
+
+
+def _sensor_clues(alarm: Finding) -> list[Clue]:
+    # A driver that hangs, or a GPU that is merely "faulty", may only be the consequence of what the tests show.
+    is_specific = alarm.status == "fail" and alarm.cause not in (GPU, DRIVER)
+    weights = alarm.details.get("weights") or {alarm.cause: DECISIVE if is_specific else 1.5 * HINT}
+    evidence = [Citation(source=alarm.check, text=alarm.summary)]
+    return [Clue(cause=cause, weight=weight, evidence=evidence) for cause, weight in weights.items() if cause]
+
+
+def _symptom(stress: StressEvidence, failures: list[StressFailure], grave: list[Finding]) -> Symptom | None:
+    if failures:
+        first = failures[0]
+        if first.kind == "crashed":
+            return "native_crash" if first.gpu is None else "cuda_fault"
+        return "hang" if first.kind == "hung" else "wrong_result"
+    if grave:
+        return "hang" if stress.driver_hang else "cuda_fault"
+    return None
+
+
+def _headline(stress: StressEvidence, failures: list[StressFailure], alarms: list[Finding]) -> str:
+    grave = [alarm for alarm in alarms if alarm.status == "fail"]
+    events = [f"{check_name(f.test or 'the combined load', f.gpu)} {_VERBS[f.kind]}" for f in failures]
+    events = list(dict.fromkeys(events or (f"{finding.check}: {finding.summary}" for finding in grave)))
+    if events:
+        more = f", and {len(events) - _MOST_NAMED} more" if len(events) > _MOST_NAMED else ""
+        return f"Stress test failed: {', '.join(events[:_MOST_NAMED])}{more}"
+    if warnings := ", ".join(dict.fromkeys(alarm.check for alarm in alarms)):
+        return f"No stress test failed, but there are warnings: {warnings}"
+    if any(tally.bytes_verified for run in stress.runs for tally in run.tests.values()):
+        return f"The stress tests that ran found no fault{' of the machine' * stress.self_test}"
+    return "No stress test could be run"
+
+
+def _culprit(stress: StressEvidence, blamed: dict[int | None, list[Clue]], grave: list[Finding]) -> Culprit | None:
+    suspects = {gpu for gpu, clues in blamed.items() if clues[0].cause in GPU_CAUSES}
+    host_is_bad = any(clues[0].cause == HOST for clues in blamed.values())
+    if not host_is_bad:
+        suspects |= {finding.details.get("gpu") for finding in grave}
+    gpus = [record.identity for record in stress.gpus if record.identity.index in suspects]
+    host = stress.host.name if stress.host else None
+    if len(gpus) == 1:
+        return Culprit(host=host, gpu=gpus[0].uuid or f"GPU {gpus[0].index}")
+    return Culprit(host=host) if host and (blamed or grave) else None

@@ -1,4 +1,4 @@
-"""What the tasks write to each other. The folder holds, for meeting 7:
+"""What the tasks write to each other. The directory holds, for meeting 7:
 
     7.json                      Minutes, which the chair rewrites every second
     7/members/TOKEN             Member
@@ -6,21 +6,21 @@
     7/STEP/calls/TOKEN          Call, to the task of that token from its partner
     7/STEP/answers/TOKEN        Readiness or Half
 
-Only the chair lists a folder or reads more than a few files, so the traffic grows as the number of nodes does.
+Only the chair lists a directory or reads more than a few files, so the traffic grows as the number of nodes does.
 """
 
 from typing import Literal
 
 from msgspec import Struct
 
-from stallwart.evidence.fleet import Backend, Node
+from stallwart.evidence.fleet import Backend, FleetNode
 from stallwart.evidence.machine import Outcome
 
 LONGEST_TEST = 3
-"""In time-outs, for a test that keeps moving."""
+"""In timeouts, for a test that keeps moving."""
 
 
-class Minutes(Struct, kw_only=True):
+class RoundState(Struct, kw_only=True):
     chair: str
     state: Literal["open", "reported", "abandoned"] = "open"
     beat: int = 0
@@ -29,13 +29,13 @@ class Minutes(Struct, kw_only=True):
     missed_tasks: list[int] = []
 
 
-class Member(Struct, kw_only=True):
+class Registration(Struct, kw_only=True):
     task: int | None
-    node: Node | None
+    node: FleetNode | None
     """None when another task speaks for its host."""
 
 
-class Match(Struct, kw_only=True):
+class PairAssignment(Struct, kw_only=True):
     """One node's part in the test of a pair."""
 
     partner: str
@@ -47,19 +47,19 @@ class Match(Struct, kw_only=True):
     timeout: float
 
 
-class Order(Struct, kw_only=True):
-    match: Match | None = None
+class TestCommand(Struct, kw_only=True):
+    match: PairAssignment | None = None
     """None asks the node to get ready."""
 
 
-class Call(Struct, kw_only=True):
+class ListenerAddress(Struct, kw_only=True):
     """Where the listener waits, or that its partner is on the way. No port means that it could not listen."""
 
     address: str = ""
     port: int = 0
 
 
-class Half(Struct, kw_only=True):
+class NodeResult(Struct, kw_only=True):
     """How a test went on one of its two nodes."""
 
     outcome: Outcome

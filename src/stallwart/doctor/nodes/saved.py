@@ -7,8 +7,8 @@ import msgspec
 
 from stallwart.errors import UserError
 from stallwart.evidence import fleet, machine
-from stallwart.evidence.fleet import Fleet, Node, fleet_of
-from stallwart.terminal.hosts import host_order
+from stallwart.evidence.fleet import Fleet, FleetNode, fleet_of
+from stallwart.util.hostlist import host_order
 
 _MOST_BYTES = 1 << 29
 _SCHEMAS = {fleet.KIND: fleet.SCHEMA, machine.KIND: machine.SCHEMA}
@@ -50,4 +50,4 @@ def _read(file: Path) -> Fleet:
         raise UserError(f"cannot read {file}: {error.strerror}") from None
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise UserError(f"{file} is not a file of `stallwart doctor --save`: {error}") from None
-    return fleet_of([Node(host=snapshot.host or file.stem, machine=snapshot)])
+    return fleet_of([FleetNode(host=snapshot.host or file.stem, machine=snapshot)])

@@ -2,22 +2,24 @@
 
 import contextlib
 from collections.abc import Callable
+from pathlib import Path
 
 from stallwart.diagnose.knowledge import Knowledge
-from stallwart.doctor.nodes.folder import Folder, FolderTrouble
-from stallwart.doctor.nodes.meeting import Attendee
-from stallwart.doctor.nodes.seat import Agenda, Seat
-from stallwart.doctor.nodes.survey import describe_node
-from stallwart.doctor.nodes.tester import Tester
-from stallwart.evidence.fleet import Attendance, Fleet, fleet_of
+from stallwart.doctor.nodes.directory import DirectoryError, SharedDirectory
+from stallwart.doctor.nodes.pair_test import PairTester
+from stallwart.doctor.nodes.placement import CheckOptions, TaskPlacement
+from stallwart.doctor.nodes.rendezvous import Participant
+from stallwart.evidence.fleet import Adapter, Attendance, Fleet, FleetNode, RdmaPort, fleet_of
+from stallwart.evidence.machine import Machine
+from stallwart.machine.files import Files, named_root
 from stallwart.machine.interpreter import find_python
 from stallwart.machine.snapshot import take_snapshot
 from stallwart.terminal.stderr import say
-from stallwart.terminal.text import duration
+from stallwart.util.text import duration
 
 
 def check_nodes(
-    seat: Seat, agenda: Agenda, python: str | None, knowledge: Knowledge, report: Callable[[Fleet], int]
+    seat: TaskPlacement, agenda: CheckOptions, python: str | None, knowledge: Knowledge, report: Callable[[Fleet], int]
 ) -> int:
     """`report` prints the outcome and returns the exit status, which all tasks then share."""
     python = find_python(python)
@@ -42,13 +44,13 @@ def check_nodes(
         alone = fleet_of(nodes)
         alone.backend = "gloo" if agenda.active else None
         return report(alone)
-    folder = Folder(seat.folder, agenda.wait)
+    folder = SharedDirectory(seat.folder, agenda.wait)
     try:
-        with contextlib.closing(Tester(node, python, agenda)) as tester:
-            minutes = Attendee(
+        with contextlib.closing(PairTester(node, python, agenda)) as tester:
+            minutes = Participant(
                 folder=folder, seat=seat, agenda=agenda, node=node, tester=tester, report=report_once
             ).attend()
-    except FolderTrouble as trouble:
+    except DirectoryError as trouble:
         attendance = Attendance(folder=str(seat.folder.parent), waited=agenda.wait, trouble=str(trouble))
         return report_once(fleet_of(nodes, attendance))
     if seat.task in minutes.missed_tasks:
@@ -56,3 +58,33 @@ def check_nodes(
     elif not reported and seat.task is None:
         say(f"{minutes.chair} has printed the report")
     return minutes.status
+
+
+def describe_node(host: str, machine: Machine) -> FleetNode:
+    files = Files(named_root() or Path("/"))
+    names = [interface.name for interface in machine.interfaces or [] if interface.usable]
+    if "the network" in machine.unfinished:  # a sick adapter would hang us as it did the snapshot
+        return FleetNode(host=host, machine=machine)
+    ports = [_port(files, path) for path in files.glob("/sys/class/infiniband/*/ports/*")]
+    return FleetNode(
+        host=host,
+        machine=machine,
+        adapters={name: _adapter(files, f"/sys/class/net/{name}") for name in names},
+        ports=None if machine.rdma_devices is None else ports,
+    )
+
+
+def _adapter(files: Files, path: str) -> Adapter:
+    megabits = files.number(f"{path}/speed") or -1  # as a virtual interface says
+    return Adapter(mtu=files.number(f"{path}/mtu"), megabits=megabits if megabits > 0 else None)
+
+
+def _port(files: Files, path: str) -> RdmaPort:
+    device, _, number = path.rpartition("/ports/")
+    return RdmaPort(
+        name=f"{device.rpartition('/')[2]}:{number}",
+        state=(files.line(f"{path}/state") or "").rpartition(" ")[2] or None,  # "4: ACTIVE"
+        rate=files.line(f"{path}/rate"),
+        link_layer=files.line(f"{path}/link_layer"),
+        firmware=files.line(f"{device}/fw_ver"),
+    )

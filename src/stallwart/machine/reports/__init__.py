@@ -6,10 +6,11 @@ import msgspec
 
 from stallwart.errors import UserError
 from stallwart.evidence.machine import KIND, SCHEMA, Machine, blank_machine, fill_in
-from stallwart.machine.reports import nvidia_smi, settings, system
-from stallwart.machine.reports.text import Report, gpu_at
+from stallwart.machine.reports import nvidia_smi, system
+from stallwart.machine.reports import system as settings
+from stallwart.machine.reports.text import PastedText, gpu_at
 
-_READERS = (*nvidia_smi.READERS, *system.READERS, *settings.READERS)
+_READERS = (*nvidia_smi.READERS, *system.READERS, *settings.SETTINGS_READERS)
 
 
 def read_reports(texts: Iterable[tuple[str, str]]) -> Machine | None:
@@ -19,7 +20,7 @@ def read_reports(texts: Iterable[tuple[str, str]]) -> Machine | None:
         if snapshot := read_saved(name, text):
             saved.append(snapshot)
             continue
-        report = Report(name, text)
+        report = PastedText(name, text)
         for reader in _READERS:
             reader(report)
         if report.machine != blank_machine("reports"):

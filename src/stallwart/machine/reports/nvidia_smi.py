@@ -5,7 +5,7 @@ import re
 from stallwart.diagnosis import Citation
 from stallwart.evidence.gpu import GpuSample
 from stallwart.evidence.machine import Gpu, GpuPair
-from stallwart.machine.reports.text import Report, number, pci_address
+from stallwart.machine.reports.text import PastedText, number, pci_address
 
 _ADDRESS = r"[0-9A-Fa-f]{4,8}:[0-9A-Fa-f]{2}:[0-9A-Fa-f]{2}\.\d"
 _FIRST_ROW = rf"\| +(\d{{1,2}})  (\S[^|]*?) +(?:On|Off|N/A|TCC|WDDM|MCDM) *\| *({_ADDRESS}) +\S+ *\| *(\S+)"
@@ -33,13 +33,13 @@ _RECOVERY_ACTIONS = {"None": 0, "Reset": 1, "Reboot": 2, "Drain P2P": 3, "Drain 
 _MOST_GPUS = 64
 
 
-def _driver(report: Report) -> None:
+def _driver(report: PastedText) -> None:
     report.take("driver", "Driver Version", r"Driver Version *: +(\d{3}\.\d[\d.]*)")
     report.take("driver", "NVRM version", r"Kernel Module +(?:for \S+ +)?(\d{3}\.\d[\d.]*)")
     report.take("driver_cuda", "CUDA Version", r"(?:Driver Version.*|^)CUDA Version *: +(\d+\.\d+)")
 
 
-def _table(report: Report) -> None:
+def _table(report: PastedText) -> None:
     rows = list(report.matches(re.compile(r"\| +0000[\dA-F:]{8}"), _FIRST_ROW))
     lines = report.text.split("\n") if rows else []
     for match, line in rows:
@@ -53,7 +53,7 @@ def _table(report: Report) -> None:
                 gpu.fault = "nvidia-smi cannot read its sensors (ERR!)"
 
 
-def _listing(report: Report) -> None:
+def _listing(report: PastedText) -> None:
     """`nvidia-smi -L`, which collect_env repeats, and the list that nccl-tests begins with."""
     maker = r"(?:NVIDIA|GeForce|Tesla|Quadro|TITAN|RTX|[AHV]\d\d)[\w .-]*?"
     listed = report.matches(
@@ -65,7 +65,7 @@ def _listing(report: Report) -> None:
         gpu.name, gpu.uuid = match[2], match[3] or gpu.uuid
 
 
-def _query(report: Report) -> None:
+def _query(report: PastedText) -> None:
     if not any(mark in report.text for mark in _QUERY_MARKS):
         return
     sections: list[tuple[Citation, dict[str, str]]] = []
@@ -116,7 +116,7 @@ def _describe(gpu: Gpu, fields: dict[str, str]) -> None:
     gpu.fault = next((value for value in fields.values() if value in ("GPU is lost", "GPU requires reset")), gpu.fault)
 
 
-def _dmon(report: Report) -> None:
+def _dmon(report: PastedText) -> None:
     for _, header in report.matches(" gpu ", r"^\s*#.*\bgpu +(?:pwr|sm|gtemp)\b"):
         columns = header.text.replace("#", " ").split()
         for position, line in enumerate(report.text.split("\n")[header.line :]):
@@ -135,7 +135,7 @@ def _dmon(report: Report) -> None:
         return
 
 
-def _topology(report: Report) -> None:
+def _topology(report: PastedText) -> None:
     pairs: dict[tuple[int, int], GpuPair] = {}
     for match, line in report.matches(
         re.compile(r"GPU\d\d?[ \t]"), r"^\s*GPU(\d{1,2})((?:\s+(?:X|NV\d+|[A-Z]{2,4})\b)+)"

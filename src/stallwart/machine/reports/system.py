@@ -1,17 +1,27 @@
-"""Reads uname, the kernel command line, lscpu, PyTorch's collect_env and lspci."""
+"""Reads uname, the kernel command line, lscpu, lspci, PyTorch's collect_env and NCCL's settings."""
 
 import re
 
 from stallwart.diagnosis import Citation
-from stallwart.evidence.machine import PciDevice, PythonInstall
+from stallwart.evidence.machine import NcclFile, PciDevice, PythonInstall
 from stallwart.machine.host import boot_options, read_cpu
-from stallwart.machine.reports.text import Report, pci_address
+from stallwart.machine.nccl_files import nccl_lines, steering_variables
+from stallwart.machine.reports.text import PastedText, pci_address
 
 _DEVICE = re.compile(r"((?:[0-9a-f]{4}:)?[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]) (?:VGA|3D|PCI bridge|[A-Z][\w -]+)[^:]*[:\]]")
 _ACS_BITS = ("SrcValid", "TransBlk", "ReqRedir", "CmpltRedir", "UpstreamFwd", "EgressCtrl", "DirectTrans")
+_VALUE = r"""(?:"[^"]*"|'[^']*'|[^\s;"']*)"""
+_ASSIGNMENT = re.compile(rf"(?<![\w`])((?:TORCH_)?NCCL_\w+|CUDA_\w+)=({_VALUE})", re.ASCII)
+_PROMPT = r"\s*(?:(?:\(\S+\) )?(?:\S*[$>%]|\S+#|\++) +)?"
+# Error messages also hold assignments, as advice. Only a line that a shell would run counts.
+_COMMAND = re.compile(
+    _PROMPT + r"(?:[A-Z_][A-Z_\d]*=|(?:export|ENV|declare -x|env|-[xe]|--env) +[A-Z_][A-Z_\d]*=|"
+    r"(?:sudo )?(?:\S*/)?(?:mpirun|mpiexec|horovodrun|srun|sbatch|docker|podman|apptainer|singularity) +(?:-|run|exec))"
+)
+_SHOWN_FILE = r"\bcat +(\S*nccl\.conf)\s*$"
 
 
-def _kernel(report: Report) -> None:
+def _kernel(report: PastedText) -> None:
     report.take("kernel", "-microsoft-standard", r"(?<![\d.])(\d+\.\d+\.\d[\d.]*-microsoft-standard(?:-WSL2)?)")
     report.take("kernel", re.compile(r"Linux \S+ \d"), r"(?:^\s*Linux \S+|Linux version) (\d+\.\d+\.\d+\S*) [#(]")
     report.take("kernel", "Python platform", r"Python platform: Linux-(\d\S*?)-(?:x86_64|aarch64|ppc64le)-with")
@@ -22,7 +32,7 @@ def _kernel(report: Report) -> None:
             return
 
 
-def _cpu(report: Report) -> None:
+def _cpu(report: PastedText) -> None:
     for literal in ("model name", "Model name"):
         for _, line in report.matches(literal, r"^\s*[Mm]odel name\s*:.*(?:Intel|AMD|CPU|Processor)"):
             lines = report.text.split("\n")
@@ -31,7 +41,7 @@ def _cpu(report: Report) -> None:
             return
 
 
-def _collect_env(report: Report) -> None:
+def _collect_env(report: PastedText) -> None:
     python = PythonInstall(path=report.name)
     for match, line in report.matches("PyTorch version", r"^\s*PyTorch version *: (\d\S*)"):
         python.torch, report.machine.sources["torch"] = match[1], line
@@ -46,7 +56,7 @@ def _collect_env(report: Report) -> None:
         report.gpu(0, line).name = match[1]
 
 
-def _lspci(report: Report) -> None:
+def _lspci(report: PastedText) -> None:
     if "ACSCtl:" not in report.text and "NVIDIA Corporation" not in report.text:
         return
     device: PciDevice | None = None
@@ -65,7 +75,7 @@ def _lspci(report: Report) -> None:
             device.root_port = "Root Port" in line
 
 
-def _device(report: Report, address: str, origin: Citation) -> PciDevice:
+def _device(report: PastedText, address: str, origin: Citation) -> PciDevice:
     is_gpu = re.search(r"(?:VGA|3D) .*NVIDIA Corporation", origin.text)
     device = PciDevice(address=address, role="gpu" if is_gpu else "bridge", unreachable="(rev ff)" in origin.text)
     if is_gpu or "PCI bridge" in origin.text:
@@ -75,3 +85,31 @@ def _device(report: Report, address: str, origin: Citation) -> PciDevice:
 
 
 READERS = (_kernel, _cpu, _collect_env, _lspci)
+
+
+def _settings(report: PastedText) -> None:
+    if re.search(r"nccl[._-]?conf", report.name.rpartition("/")[2], re.IGNORECASE):
+        _add_file(report, report.name, report.name, nccl_lines(report.text))
+        return
+    in_files = set()
+    for match, line in report.matches("nccl.conf", _SHOWN_FILE):
+        shown = []
+        for number, text in enumerate(report.text.split("\n")[line.line :], start=(line.line or 0) + 1):
+            if not re.match(r"#|\s*(?:export )?\w+ ?=\s*\S*\s*$", text[:1024]):
+                break
+            shown += [(number, kept) for _, kept in nccl_lines(text)]
+            in_files.add(number)
+        _add_file(report, report.name, match[1], shown)
+    for line in report.lines_with(re.compile(r"NCCL_\w{1,60}=")):
+        if line.line not in in_files and _COMMAND.match(line.text):
+            values = {name: value.strip("\"'") for name, value in _ASSIGNMENT.findall(line.text.partition(" #")[0])}
+            for name, value in steering_variables(values).items():
+                report.machine.environment[name], report.machine.sources[name] = value, line
+
+
+def _add_file(report: PastedText, source: str, path: str, lines: list[tuple[int, str]]) -> None:
+    file = NcclFile(path=source, role="user" if path.endswith(".nccl.conf") else "system", lines=lines)
+    report.machine.nccl_files = [*(report.machine.nccl_files or []), file]
+
+
+SETTINGS_READERS = (_settings,)

@@ -11,7 +11,7 @@ _MOST_LINES, _LONGEST = 2000, 4000
 _COLOUR = re.compile(r"\x1b\[[0-9;]{0,20}m")
 
 
-class Report:
+class PastedText:
     def __init__(self, name: str, text: str) -> None:
         self.name = name
         text = _COLOUR.sub("", text) if "\x1b" in text else text

@@ -1,4 +1,4 @@
-"""Python imports this at start-up where `stallwart run` has put its folder on PYTHONPATH.
+"""Python imports this at start-up where `stallwart run` has put its directory on PYTHONPATH.
 
 It starts the probe, steps out of the way and runs the `sitecustomize` that it hid. In Stallwart's own environment,
 `stallwart-probe.pth` runs it under another name, only to start the probe. Any Python, however old, must be able to

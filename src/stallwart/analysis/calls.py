@@ -1,0 +1,174 @@
+"""The operation that a rank is in, and how the ranks' flight records of one group differ."""
+
+import collections
+import functools
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from stallwart.analysis.frames import location, users_frame
+from stallwart.evidence.job import Collective, Frame, Group, Process
+
+_FAMILIES = {
+    "all_reduce": ("allreduce", "barrier"),  # NCCL's barrier is an all-reduce, and can be matched by one
+    "all_gather": ("allgather",),
+    "reduce_scatter": ("reducescatter",),
+    "all_to_all": ("alltoall",),
+}
+_SAME_SIZE_EVERYWHERE = ("all_reduce", "broadcast", "all_gather")  # NCCL records an uneven gather as broadcasts
+_ELEMENT_BYTES = {
+    "Bool": 1, "Byte": 1, "Char": 1, "Short": 2, "Half": 2, "BFloat16": 2, "Int": 4, "Float": 4, "Long": 8, "Double": 8,
+}  # fmt: skip
+_MOST_CALLS_SINCE_SLIP = 8
+
+
+@dataclass(eq=False)
+class Call:
+    """An operation that one rank is in."""
+
+    process: Process
+    operation: str | None
+    stack: list[Frame]
+    group: Group | None = None
+    sequence: int | None = None
+    entry: Collective | None = None
+    blocked: bool = True
+    """Its main thread is seen to wait. Otherwise the operation is merely pending."""
+    certain: bool = True
+    """The stack shows that it waits for this very operation, and not for a long kernel or for another."""
+    late: list[Process] = field(default_factory=list)
+    """The members in sight that have not issued it, alive or not. Calls that are alike share the list, so for a send
+    or a receive it can include the caller."""
+
+    @property
+    def point_to_point(self) -> bool:
+        return self.entry.point_to_point if self.entry else self.operation in ("send", "recv")
+
+    @property
+    def joins(self) -> bool:
+        return self.operation in ("init_process_group", "new_group")
+
+    def __str__(self) -> str:
+        name = self.operation or "a collective"
+        number = "" if self.sequence is None or self.point_to_point else f" #{self.sequence}"
+        default = self.process.groups[0].name if self.process.groups else None
+        return f"{name}{number}" + (f" in group {self.group.name}" if self.group and self.group.name != default else "")
+
+
+class Mismatch(NamedTuple):
+    calls: list[Call]
+    odd: list[Call]
+    """Those that differ from the rest; empty when no side is more suspect than the other."""
+    proven: bool
+    sizes_differ: bool = False
+
+
+def first_difference(ranks: list[Process]) -> Mismatch | None:
+    """Compare the recorded histories of ranks that need not be alive."""
+    likes = {(entry.group, entry.backend): entry for process in ranks for entry in process.collectives or ()}
+    return next(filter(None, (difference_in_group(ranks, like, None) for like in likes.values())), None)
+
+
+def difference_in_group(members: list[Process], like: Collective, group: Group | None) -> Mismatch | None:
+    histories = [(member, _comparable(member, like)) for member in members]
+    kinds = {(e.sequence, e.operation, e.elements, e.dtype) for _, history in histories for e in history.values()}
+    variety = collections.Counter(kind[0] for kind in kinds)
+
+    def calls_at(sequence: int) -> list[Call]:
+        return [
+            recorded_call(member, history[sequence], group, member.threads[0].stack if member.threads else [], True)
+            for member, history in histories
+            if sequence in history
+        ]
+
+    for sequence in sorted(sequence for sequence, count in variety.items() if count > 1):
+        if found := _compare(calls_at(sequence)):
+            earlier = (calls_at(sequence - back) for back in range(1, _MOST_CALLS_SINCE_SLIP + 1))
+            is_routine = all(map(_habit, found.odd or found.calls))
+            return next(filter(None, map(_slip, earlier if is_routine else ())), found)
+    return None
+
+
+def _slip(calls: list[Call]) -> Mismatch | None:
+    """An extra call can pair up with a routine one of its kind. Only the next ones clash, and both are routine."""
+    places = [location(call.entry.stack) or "" for call in calls if call.entry]
+    odd = odd_ones(calls, places) if all(places) else []
+    is_new = odd and not any(map(_habit, odd)) and any(map(_habit, calls))
+    return Mismatch(calls, odd, proven=True) if is_new else None
+
+
+def recorded_call(process: Process, entry: Collective, group: Group | None, stack: list[Frame], blocked: bool) -> Call:
+    stack = entry.stack if users_frame(entry.stack) else stack  # a backward pass issues its collectives without frames
+    operation = "barrier" if "barrier" in entry.operation else entry.operation.strip("_").removesuffix("_base")
+    return Call(process, operation, stack, group, entry.sequence, entry, blocked)
+
+
+def entries_like(process: Process, like: Collective) -> list[Collective]:
+    group, backend = like.group, like.backend
+    return [e for e in process.collectives or () if e.group == group and e.backend == backend and not e.point_to_point]
+
+
+def _comparable(process: Process, like: Collective) -> dict[int, Collective]:
+    """Batched sends and receives put some releases' numbers out of step, so such a group is not compared."""
+    found: dict[int, Collective] = {}
+    unclear = []
+    for entry in [entry for entry in process.collectives or () if entry.group == like.group]:
+        if entry.point_to_point:
+            return {}
+        if entry.backend == like.backend:
+            if entry.sequence in found or "coalesced" in entry.operation:
+                unclear.append(entry.sequence)
+            found[entry.sequence] = entry
+    return {sequence: entry for sequence, entry in found.items() if sequence not in unclear} if unclear else found
+
+
+@functools.lru_cache(maxsize=128)
+def family(operation: str, *, on_gloo: bool) -> str:
+    if on_gloo and operation == "barrier":
+        return operation
+    bare = operation.replace("_", "")
+    return next(
+        (family for family, names in _FAMILIES.items() if any(name in bare for name in names)), operation.strip("_")
+    )
+
+
+def _compare(calls: list[Call]) -> Mismatch | None:
+    entries = [call.entry for call in calls if call.entry]
+    kinds = [family(entry.operation, on_gloo=entry.backend != "nccl") for entry in entries]
+    if len(set(kinds)) > 1:
+        return Mismatch(calls, odd_ones(calls, kinds), proven=True)
+    sizes = [str(entry.elements) for entry in entries]
+    dense = not any("sparse" in entry.operation for entry in entries)
+    one_type = len({entry.dtype for entry in entries}) == 1
+    comparable = kinds[0] == "all_reduce" or one_type
+    in_bytes = [(entry.elements or 0) * _ELEMENT_BYTES.get(entry.dtype or "", 0) for entry in entries]
+    if not comparable and all(in_bytes):  # these only move bytes, of whatever type
+        comparable, sizes = True, list(map(str, in_bytes))
+    if kinds[0] in _SAME_SIZE_EVERYWHERE and dense and comparable and len(set(sizes)) > 1:
+        one_place = len({location(call.stack) for call in calls}) == 1
+        sizes_differ = len({call.operation for call in calls}) == 1 and (one_type or one_place)
+        return Mismatch(calls, odd_ones(calls, sizes), proven=True, sizes_differ=sizes_differ)
+    return None
+
+
+def odd_ones(calls: list[Call], kinds: list[str]) -> list[Call]:
+    """The minority is at fault. Between equal sides, it is the one whose call the job has made least often."""
+    sides: dict[str, list[Call]] = {}
+    for call, kind in zip(calls, kinds, strict=True):
+        sides.setdefault(kind, []).append(call)
+    ranked = sorted(sides.values(), key=lambda side: (len(side), _habit(side[0])))
+    if len(ranked) < 2 or (len(ranked[0]), _habit(ranked[0][0])) == (len(ranked[1]), _habit(ranked[1][0])):
+        return []
+    return ranked[0]
+
+
+def _habit(call: Call) -> int:
+    if call.entry is None:
+        return int(call.operation is None)  # DDP's own calls are the habit
+    alike = [
+        entry
+        for entry in entries_like(call.process, call.entry)
+        if entry.sequence < call.entry.sequence
+        and (entry.operation, entry.elements, location(entry.stack))
+        == (call.entry.operation, call.entry.elements, location(call.entry.stack))
+    ]
+    return len(alike)

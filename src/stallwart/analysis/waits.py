@@ -1,0 +1,216 @@
+"""Says what a thread is waiting in, from its stack and its system call."""
+
+import itertools
+import re
+from typing import Literal, NamedTuple
+
+from stallwart.analysis.frames import native_frames, python_frames
+from stallwart.evidence.job import Frame, Process, Thread
+
+Kind = Literal[
+    "stopped", "prompt", "input", "serving", "elsewhere", "joining", "leaving", "collective", "gpu", "loader", "child",
+    "thread", "lock", "shared_lock", "sleep", "pipe", "socket", "file", "call",
+]  # fmt: skip
+
+_DEBUGGERS = re.compile(r"/(pdb|ipdb|pudb|remote_pdb|getpass)(\.py|/)|pydevd|/debugpy/|/prompt_toolkit/|/_pyrepl/")
+_DEBUGGER_WAITS = {"cmdloop", "interaction", "do_wait_suspend", "wait_for_client", "prompt", "_raw_input", "get_event"}
+_DELEGATORS = {"srun", "sbatch", "salloc", "ssh", "pdsh", "docker", "docker-compose", "podman", "nerdctl", "kubectl"}
+_JOINING = {"init_process_group", "_new_process_group_helper", "_create_c10d_store", "_store_based_barrier"}
+_OPERATIONS = re.compile(
+    r"_?(all_reduce|all_gather|all_to_all|broadcast|reduce_scatter|reduce|gather|scatter|barrier|monitored_barrier"
+    r"|send|recv)(?:_\w+)?$"
+)
+_GPU_LIBRARIES = re.compile(r"libcuda\.so|libnccl|librccl|libamdhip|libhsa-runtime|libdxcore|^nccl[A-Z]")
+_GPU_COMPILERS = re.compile(r"ptxjitcompiler|nvrtc|nvJitLink|nvidia-nvvm|nvidia-gpucomp")
+_COLLECTIVE_LIBRARIES = re.compile(r"c10d::(?!TCPStore)|gloo::|libmpi\b|libopen-pal")
+_GPU_CALL = re.compile(r"\.(item|cpu|tolist|numpy|synchronize|cuda|to|backward|block_until_ready)\(")
+_GPU_FILES = re.compile(r"/torch/(cuda/|accelerator/|nn/parallel/comm\.py)")
+_ISSUES_COLLECTIVES = re.compile(r"/torch/(autograd|nn/parallel|distributed(?!/checkpoint))/")
+_LOCK_CALL = re.compile(r"(?<![bc])lock|mutex|semaphore|\.acquire\(", re.IGNORECASE)
+_SERVER_LOOPS = {"serve_forever", "block_thread"}
+_PLAIN_WAITS = ("/selectors.py", "/threading.py")
+_EVENT_LOOPS = ("/asyncio/base_events.py", "/asyncio/runners.py", "/tornado/platform/asyncio.py")
+_AGENT_WAITS = ("_rendezvous", "_exit_barrier")
+FOR_OTHER_NODES = "waiting for the other nodes to join"
+
+
+class Wait(NamedTuple):
+    kind: Kind
+    text: str
+    """Completes "it is ..."."""
+    operation: str | None = None
+
+
+HELD_BY_DEBUGGER = Wait("prompt", "held by a debugger")
+IN_DEBUGGER = Wait("prompt", "at a debugger's prompt")
+AT_RENDEZVOUS = Wait("elsewhere", FOR_OTHER_NODES)
+
+
+def wait_of(process: Process, thread: Thread) -> Wait:
+    """Say what the thread waits in, supposing that it does not work."""
+    frames = python_frames(thread.stack)
+    return (
+        _held_from_outside(process, thread, frames)
+        or _between_requests(process, thread, frames)
+        or _in_pytorch(process, thread, frames)
+        or _in_library(thread, frames)
+        or _in_kernel(thread)
+        or _guess_from_source(frames)
+        or Wait("call", "inside a call that does not return")
+    )
+
+
+def _held_from_outside(process: Process, thread: Thread, frames: list[Frame]) -> Wait | None:
+    if thread.state == "t" or (process.traced and thread.state == "T"):
+        return HELD_BY_DEBUGGER
+    if thread.state == "T":
+        return Wait("stopped", "stopped by a signal")
+    if any(frame.function in _DEBUGGER_WAITS and _DEBUGGERS.search(frame.file) for frame in frames):
+        return IN_DEBUGGER
+    reading = thread.syscall in ("read", "select", "poll")
+    if (reading and thread.target == "terminal") or thread.kernel_wait == "n_tty_read":
+        return Wait("prompt", "waiting for someone to type")
+    if (reading and thread.target == "input") or (thread.syscall is None and _line_has(frames, "input(")):
+        return Wait("input", "waiting for standard input")
+    if process.name in _DELEGATORS or any("/ray/_private/worker.py" in frame.file for frame in frames[:3]):
+        return Wait("elsewhere", "waiting for work that runs elsewhere")
+    if any(
+        "/elastic/rendezvous/" in frame.file or (frame.function in _AGENT_WAITS and "/elastic/agent/" in frame.file)
+        for frame in frames
+    ):
+        return AT_RENDEZVOUS
+    return None
+
+
+def _between_requests(process: Process, thread: Thread, frames: list[Frame]) -> Wait | None:
+    """A server or a notebook's kernel. While it handles a request, the handler's frames are the innermost."""
+    below = list(itertools.dropwhile(lambda frame: frame.file.endswith(_PLAIN_WAITS), frames))
+    in_event_loop = _innermost_in(below, *_EVENT_LOOPS)
+    is_kernel = any("/ipykernel/" in frame.file for frame in frames) and not _has_function(frames, ".py", "run_code")
+    in_own_loop = any(frame.function in _SERVER_LOOPS for frame in below[:1]) or _has_function(
+        below[:3], "/grpc/_server.py", "wait_for_termination"
+    )
+    accepts = thread.syscall == "accept" or _has_function(frames[:1], "/socket.py", "accept")
+    if in_own_loop or accepts or (in_event_loop and (process.listens or is_kernel)):
+        return Wait("serving", "waiting for its next cell" if is_kernel else "waiting for its next request")
+    return None
+
+
+def _in_pytorch(process: Process, thread: Thread, frames: list[Frame]) -> Wait | None:
+    # The call that the job made is the outermost of those frames, as far as they reach down unbroken.
+    inner = []
+    for frame in frames:
+        if "/torch/" not in frame.file:
+            break
+        inner.append(frame)
+    c10d = [frame.function for frame in inner if frame.file.endswith("/distributed_c10d.py")]
+    if _JOINING.intersection(c10d):
+        call = "init_process_group" if "init_process_group" in c10d else "new_group"
+        return Wait("joining", f"waiting in {call} for the other ranks", call)
+    if any("/torch/distributed/rpc/" in frame.file for frame in frames[:5]):
+        return Wait("socket", "waiting for the other workers of its RPC group")
+    if "destroy_process_group" in c10d:
+        return Wait("leaving", "in destroy_process_group")
+    if operation := next(filter(None, map(_OPERATIONS.match, c10d)), None):
+        return Wait("collective", f"waiting in {operation[1]}", operation[1])
+    if any(_has_function(frames[:20], "/data/dataloader.py", name) for name in ("_get_data", "_shutdown_workers")):
+        return Wait("loader", "waiting for its data loader")
+    native = " ".join(f"{frame.function} {frame.file}" for frame in native_frames(thread.stack))
+    if _COLLECTIVE_LIBRARIES.search(native):
+        return Wait("collective", "waiting in a collective")
+    if in_gpu_call(process, thread):
+        return Wait("gpu", "waiting for the GPU")
+    asleep = thread.syscall in (None, "futex") and thread.state != "D"
+    if process.rank is not None and asleep and inner and _ISSUES_COLLECTIVES.search(inner[0].file):
+        return Wait("collective", "waiting in a collective")
+    return None
+
+
+def in_gpu_call(process: Process, thread: Thread) -> bool:
+    if native := native_frames(thread.stack):
+        names = [name for frame in native for name in (frame.file, frame.function)]
+        if any(map(_GPU_COMPILERS.search, names)):
+            return False
+        if any(map(_GPU_LIBRARIES.search, names)):
+            return True
+    frames = python_frames(thread.stack)
+    if not process.uses_gpu or not frames:
+        return False
+    if in_backward(thread):  # it sleeps while another thread calls CUDA, and runs the CPU's share itself
+        return thread.state != "R"
+    return bool(_GPU_FILES.search(frames[0].file) or (not native and _GPU_CALL.search(frames[0].code or "")))
+
+
+def in_backward(thread: Thread) -> bool:
+    return _innermost_in(python_frames(thread.stack), "/torch/autograd/graph.py", "/torch/autograd/__init__.py")
+
+
+def _in_library(thread: Thread, frames: list[Frame]) -> Wait | None:
+    inner = frames[:4]
+    if (
+        thread.syscall == "wait"
+        or thread.kernel_wait == "do_wait"
+        or _innermost_in(frames, "/subprocess.py", "/popen_")
+    ):
+        return Wait("child", "waiting for a child process")
+    if any(frame.file.endswith(("/multiprocessing/pool.py", "/futures/process.py")) for frame in inner):
+        return Wait("child", "waiting for its pool of processes")
+    if _has_function(inner, "/multiprocessing/spawn.py", "join") or _has_function(
+        inner, "/subprocess.py", "communicate"
+    ):
+        return Wait("child", "waiting for a child process")
+    if _innermost_in(frames, "/threading.py") and any(
+        _has_function(inner, "/threading.py", name) for name in ("join", "_shutdown")
+    ):
+        return Wait("thread", "waiting for a thread to end")
+    if any("/multiprocessing/" in frame.file for frame in inner[:2]):
+        return Wait("shared_lock", "waiting on a queue or lock that it shares with other processes")
+    if _innermost_in(frames, "/threading.py", "/queue.py"):
+        what = "a queue" if any(frame.file.endswith("/queue.py") for frame in inner) else "an event or a lock"
+        return Wait("lock", f"waiting on {what}")
+    if _innermost_in(frames, "/socket.py", "/ssl.py"):
+        return Wait("socket", "waiting for the network")
+    return None
+
+
+def _in_kernel(thread: Thread) -> Wait | None:
+    if thread.syscall == "lock_file":
+        return Wait("shared_lock", f"waiting for a lock on {thread.target or 'a file'}")
+    if thread.state == "D":
+        return Wait("file", f"blocked in the kernel on {thread.target or thread.kernel_wait or 'a device or file'}")
+    if thread.syscall == "futex":
+        names = " ".join(frame.function for frame in native_frames(thread.stack))
+        code = next((frame.code or "" for frame in python_frames(thread.stack)), "")
+        if thread.private and ("acquire_lock" in names or "_PyMutex" in names or _LOCK_CALL.search(code)):
+            return Wait("lock", "waiting for a lock")
+        return Wait("call" if thread.private else "shared_lock", "waiting on a lock or a condition")
+    if thread.target == "pipe":
+        return Wait("pipe", f"{'writing to' if thread.syscall == 'write' else 'reading from'} a pipe")
+    if thread.target == "socket":
+        return Wait("socket", "waiting for the network")
+    if thread.syscall == "sleep":
+        return Wait("sleep", "asleep")
+    if thread.target and thread.syscall in ("read", "write", "sync"):
+        return Wait("file", f"waiting for {thread.target}")
+    return None
+
+
+def _guess_from_source(frames: list[Frame]) -> Wait | None:
+    """Where the kernel does not tell the system call."""
+    if _line_has(frames, "sleep("):
+        return Wait("sleep", "asleep")
+    if frames and _LOCK_CALL.search(frames[0].code or "") and _line_has(frames, "with ", ".acquire("):
+        return Wait("lock", "waiting for a lock")
+    return None
+
+
+def _innermost_in(frames: list[Frame], *files: str) -> bool:
+    return bool(frames) and any(file in frames[0].file for file in files)
+
+
+def _has_function(frames: list[Frame], file: str, function: str) -> bool:
+    return any(frame.function == function and frame.file.endswith(file) for frame in frames)
+
+
+def _line_has(frames: list[Frame], *texts: str) -> bool:
+    return bool(frames) and any(text in (frames[0].code or "") for text in texts)

@@ -1,0 +1,114 @@
+"""This supervisor's place in a job of many, from the first attempt to the last word."""
+
+import contextlib
+import functools
+import shutil
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from stallwart.analysis.failures import peers_of
+from stallwart.analysis.wait_graph import WaitGraph
+from stallwart.callbacks import Run
+from stallwart.cluster import exclusion
+from stallwart.cluster.client import ClusterClient
+from stallwart.cluster.messages import CouplingKind, Status
+from stallwart.collect.network import NetworkReader
+from stallwart.diagnosis import RunReport
+from stallwart.evidence.job import JobSnapshot
+from stallwart.scheduler.placement import Placement, placement_of
+from stallwart.util.background import BackgroundCall
+
+_KEPT_JOBS = 100
+_IN_USE_SECONDS = 86400
+_ENDINGS = {
+    "time_limit": "Slurm ended the job at its time limit",
+    "preemption": "Slurm pre-empted the job",
+    "requeue": "Slurm requeued the job",
+    "cancelled": "the job was cancelled",
+}
+
+
+class ClusterSession:
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self.placement = placement_of(run.environment, run.command, run.settings.job_dir)
+        self.ties, self.network = Coupling(self.placement), NetworkReader()
+        now = time.monotonic()
+        first = Status(ties=self.ties.kind, progress_at=now, worked_at=now, hang_timeout=0)
+        self.client = ClusterClient(run, self.placement, first) if self.placement.folder else None
+        if self.client:
+            self.client.start()
+        self.obeyed = 0
+        self.hosts_at_fault: list[str] = []
+        """Of the verdicts that the nodes have shared."""
+        self.stopped_by: str | None = None
+        self.asked_slurm = False
+        self.has_last_word = True
+        """Of all the job's supervisors, this one says how it ended and tells Slurm."""
+
+    def close(self, report: RunReport, say: Callable[[str], None], *, warned: bool) -> None:
+        run, environment = self._run, self._run.environment
+        was_signalled = warned or report.cancelled_by is not None
+        if self.client:
+            self.client.leave()
+        if was_signalled and self.has_last_word and not self.asked_slurm and "SLURM_JOB_ID" in environment:
+            from stallwart.scheduler.slurm import why_ending
+
+            self.stopped_by = why_ending(environment, warned=report.cancelled_by != "SIGTERM")
+        own = [self.placement.host for each in report.incidents if exclusion.blames_this_host(each)]
+        report.stopped_by, report.hosts_at_fault = self.stopped_by, sorted({*self.hosts_at_fault, *own})
+        if not self.has_last_word:
+            return
+        if self.stopped_by in _ENDINGS:
+            say(f"{_ENDINGS[self.stopped_by]}{'' if report.incidents else '; nothing in it had failed'}")
+        elif self.stopped_by:
+            say("Slurm ended the job, as it lost contact with one of its nodes")
+        if report.hosts_at_fault:
+            exclusion.record(report.hosts_at_fault, run.settings.exclude_file, self.placement.folder, say)
+        if run.settings.requeue and report.exit_status and not was_signalled:
+            exclusion.requeue(report.hosts_at_fault, environment, say)
+        if self.placement.folder and not run.settings.job_dir:
+            with contextlib.suppress(OSError):
+                BackgroundCall(functools.partial(_prune, self.placement.folder.parent)).result(2)
+
+
+def _prune(jobs: Path) -> None:
+    """Keep the last directories with incidents, as many without, and any that may still be in use."""
+    used = {job: max(each.stat().st_mtime for each in (job, *job.iterdir())) for job in jobs.iterdir() if job.is_dir()}
+    troubled = {job for job in used if any(job.glob("incident-*"))}
+    for kind in (troubled, used.keys() - troubled):
+        for job in sorted(kind, key=used.__getitem__)[:-_KEPT_JOBS]:
+            if used[job] < time.time() - _IN_USE_SECONDS:
+                shutil.rmtree(job, ignore_errors=True)
+
+
+class Coupling:
+    def __init__(self, placement: Placement) -> None:
+        self.kind: CouplingKind = "coupled" if placement.distributed else "unknown"
+        self.ranks: list[int] = []
+        self.world_size: int | None = None
+        self.has_group = False
+        self._placement = placement
+        self._lacked_ranks = False
+
+    def update(self, snapshot: JobSnapshot, graph: WaitGraph | None, *, has_group: bool) -> None:
+        ranks = [process for process in snapshot.processes if process.rank is not None and not process.ending]
+        if not (ranks or self.ranks):  # they were gone before anyone looked
+            ranks = [process for process in snapshot.processes if process.rank is not None]
+        waits = [each.wait.kind == "joining" for each in graph.activities.values()] if graph else []
+        is_joining = any(waits) or bool(graph and graph.at_rendezvous)
+        trains_alone = not has_group and any(process.steps for process in snapshot.processes)
+        self.has_group = has_group
+        if not ranks:
+            self.kind = "coupled" if is_joining else self.kind
+            return
+        newest = max(ranks, key=lambda process: process.started_at)
+        everyone = {process.rank for process in (newest, *peers_of(newest, snapshot)) if process.rank is not None}
+        self.ranks, self.world_size = sorted(everyone), newest.world_size
+        lacks_ranks = len(everyone) < (newest.world_size or 0)
+        if (newest.world_size and not lacks_ranks) or (trains_alone and not self._placement.waits_for_all):
+            self.kind = "independent"
+        elif lacks_ranks and self._lacked_ranks and (has_group or is_joining or newest.world):
+            self.kind = "coupled"  # twice in a row, as a launcher takes a moment to start its ranks
+        self._lacked_ranks = lacks_ranks

@@ -1,0 +1,251 @@
+"""The probe's messages, and what they add up to for one process."""
+
+import re
+from dataclasses import dataclass, field
+
+import msgspec
+from msgspec import Struct
+
+from stallwart.evidence.job import Collective, Error, Frame, Group, Raised
+
+_MOST_THREAD_ERRORS = 4
+_MOST_DUMP_LINES = 4000
+_EXIT_CALL_TO_END_SECONDS = 1.0
+_DUMP_THREAD = re.compile(r"(Current thread|Thread) 0x([0-9a-f]+)")
+_DUMP_FRAME = re.compile(r'\s+File "(.*)", line (\d+|\?+),? in (.*)')
+_FATAL_SIGNALS = {"Segmentation fault": 11, "Aborted": 6, "Bus error": 7, "Floating": 8, "Illegal instruction": 4}
+
+
+class _Message(Struct, tag_field="kind", kw_only=True):
+    pass
+
+
+class Hello(_Message, tag="hello"):
+    pid: int
+    parent: int
+    name: str
+    time: float
+    main_ident: int
+
+
+class Identity(_Message, tag="identity"):
+    variables: dict[str, str] = {}
+    rank: int | None = None
+    """With `world_size`: from the process group, so beyond doubt."""
+    world_size: int | None = None
+    store_file: str | None = None
+    spawn_index: int | None = None
+    uses_cuda: bool = False
+    cuda_index: int | None = None
+    cuda_uuid: str | None = None
+
+
+class ReporterStarted(_Message, tag="thread"):
+    tid: int
+
+
+class Progress(_Message, tag="progress"):
+    steps: int = 0
+    last_step_at: float = 0
+    operations: int = 0
+
+
+class Saved(_Message, tag="saved"):
+    time: float
+    loads: int
+
+
+class ErrorRaised(_Message, tag="error"):
+    error: Error
+
+
+class RecorderDump(_Message, tag="record"):
+    """The flight recorder, after a collective has failed."""
+
+    collectives: list[Collective] | None
+
+
+class Handled(_Message, tag="handled"):
+    pass
+
+
+class ExitCall(_Message, tag="exit_call"):
+    time: float
+    status: int
+    stack: list[Frame]
+    chain: list[Raised]
+
+
+class LeavingGroup(_Message, tag="leaving"):
+    time: float
+    groups: list[Group] | None
+
+
+class Finished(_Message, tag="finished"):
+    """The main program is over; other threads and exit handlers may remain."""
+
+    time: float
+
+
+class Goodbye(_Message, tag="goodbye"):
+    time: float
+
+
+class ThreadStack(Struct, kw_only=True):
+    tid: int
+    name: str = ""
+    daemon: bool = False
+    foreign: bool = False
+    stack: list[Frame]
+    joins: int | None = None
+
+
+class Answer(_Message, tag="answer"):
+    threads: list[ThreadStack]
+    still_for: float | None
+    groups: list[Group] | None
+    collectives: list[Collective] | None
+
+
+Message = (
+    Hello
+    | Identity
+    | ReporterStarted
+    | Progress
+    | Saved
+    | ErrorRaised
+    | RecorderDump
+    | Handled
+    | ExitCall
+    | LeavingGroup
+    | Finished
+    | Goodbye
+    | Answer
+)
+_decoder = msgspec.json.Decoder(Message)
+
+
+def decode(line: bytes) -> Message | None:
+    try:
+        message: Message = _decoder.decode(line)
+    except (msgspec.MsgspecError, UnicodeDecodeError):  # cut short by a crash or a full buffer
+        return None
+    return message
+
+
+@dataclass
+class ProbeReport:
+    main_ident: int
+    identity: Identity = field(default_factory=Identity)
+    reporter_tid: int | None = None
+    progress: Progress = field(default_factory=Progress)
+    saved: Saved | None = None
+    fatal: Error | None = None
+    handling: Error | None = None
+    thread_errors: list[Error] = field(default_factory=list)
+    exit_call: ExitCall | None = None
+    left_group_at: float | None = None
+    finished_at: float | None = None
+    said_goodbye: bool = False
+    groups: list[Group] = field(default_factory=list)
+    answer: Answer | None = None
+    last_collectives: list[Collective] | None = None
+    dump: list[str] = field(default_factory=list)
+    """What faulthandler has written, at a crash or on request."""
+
+    @property
+    def notable(self) -> bool:
+        return self.identity.rank is not None or self.progress.steps > 0
+
+    @property
+    def errors(self) -> list[Error]:
+        return [*filter(None, (self.fatal or self.handling,)), *self.thread_errors]
+
+    def take(self, message: Message) -> None:
+        match message:
+            case Identity():
+                self.identity = message
+            case ReporterStarted():
+                self.reporter_tid = message.tid
+            case Progress():
+                self._take_progress(message)
+            case Saved():
+                self.saved = message
+            case ErrorRaised():
+                self._take_error(message.error)
+            case Handled():
+                self.handling = None
+            case Answer():
+                self.answer = message
+                self.left_group_at = None if message.groups else self.left_group_at
+                self.groups = message.groups or self.groups
+            case _:
+                self._take_farewell(message)
+
+    def _take_progress(self, progress: Progress) -> None:
+        if self.left_group_at and progress.operations != self.progress.operations and not self.finished_at:
+            self.left_group_at = None  # it has joined a new group
+        self.progress = progress
+
+    def _take_error(self, error: Error) -> None:
+        if error.fate == "thread":
+            self.thread_errors = [*self.thread_errors, error][-_MOST_THREAD_ERRORS:]
+        elif error.fate == "handling":
+            self.handling = error
+        else:
+            earlier = self.handling
+            if earlier and any(link.message == earlier.chain[0].message for link in error.chain):
+                error.time = earlier.time
+            self.fatal = error
+
+    def _take_farewell(self, message: Message) -> None:
+        match message:
+            case RecorderDump():
+                self.last_collectives = message.collectives
+            case ExitCall():
+                self.exit_call = message
+            case LeavingGroup():
+                self.left_group_at = message.time
+                self.groups = message.groups or self.groups
+            case Finished() | Goodbye():
+                self.finished_at = self.finished_at or message.time
+                self.said_goodbye |= isinstance(message, Goodbye)
+                if self.exit_call and self.finished_at - self.exit_call.time < _EXIT_CALL_TO_END_SECONDS:
+                    self.confirm_exit_call()
+
+    def confirm_exit_call(self) -> None:
+        """The SystemExit was not caught, so an exception that the job answered with it was fatal."""
+        call = self.exit_call
+        if call and call.status and not self.fatal:
+            chain = call.chain or [Raised(type="SystemExit", message=str(call.status), stack=call.stack)]
+            self._take_error(Error(time=call.time, fate="fatal", chain=chain))
+
+    def take_dump_line(self, line: str) -> None:
+        if line.startswith("Fatal Python error"):
+            self.dump.clear()
+        if len(self.dump) < _MOST_DUMP_LINES:
+            self.dump.append(line[:1000])
+
+    def crash_signal(self) -> int | None:
+        first = self.dump[0] if self.dump else ""
+        return next((number for text, number in _FATAL_SIGNALS.items() if f"Fatal Python error: {text}" in first), None)
+
+    def dumped_stack(self, *, of_crashed_thread: bool) -> list[Frame]:
+        """Return the main thread's stack or, if asked for and it ran Python, that of the thread that crashed."""
+        stacks: dict[int, list[Frame]] = {}
+        wanted = self.main_ident
+        frames: list[Frame] = []
+        for line in self.dump:
+            if header := _DUMP_THREAD.match(line):
+                frames = stacks[int(header[2], 16)] = []
+                if of_crashed_thread and header[1] == "Current thread":
+                    wanted = int(header[2], 16)
+            elif frame := _DUMP_FRAME.match(line):
+                file, function = (_unescaped(text) for text in (frame[1], frame[3]))
+                frames.append(Frame(function, file, int(frame[2]) if frame[2].isdigit() else 0))
+        return stacks.get(wanted) or stacks.get(self.main_ident, [])
+
+
+def _unescaped(text: str) -> str:
+    """faulthandler writes ASCII only."""
+    return re.sub(r"\\(x[0-9a-f]{2}|u(?!d[89a-f])[0-9a-f]{4})", lambda match: chr(int(match[1][1:], 16)), text)

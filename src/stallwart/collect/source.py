@@ -1,0 +1,191 @@
+"""What the job's source files add to a stack."""
+
+import ast
+import functools
+import os
+import re
+import tokenize
+import warnings
+from collections.abc import Iterator
+
+from stallwart.analysis.frames import users_frame
+from stallwart.collect import procfs
+from stallwart.evidence.job import Frame
+
+_LARGEST_FILE = 2 << 20
+_COLLECTIVE_WRAPPERS = ("/distributed/distributed_c10d.py", "/distributed/c10d_logger.py")
+_EXITS = {"exit", "_exit", "abort", "quit"}
+_SWALLOWING = ("suppress", "raises", "Raises", "catch", "attempt", "retry")
+# These turn any exception of the job into a failed exit.
+_ENDS_THE_PROCESS = ("runpy.py", "<frozen runpy>", "multiprocessing/process.py", "multiprocessing/spawn.py")
+
+
+@functools.lru_cache(maxsize=16)
+def _source(path: str) -> str:
+    try:
+        if not os.path.isfile(path) or os.path.getsize(path) > _LARGEST_FILE:
+            return ""
+        with tokenize.open(path) as file:
+            return file.read()
+    except (OSError, SyntaxError, ValueError):
+        return ""
+
+
+def _source_of(pid: int, frame: Frame) -> str:
+    if frame.file == "<string>":  # which is also the name of what is given to exec
+        words = procfs.read(f"/proc/{pid}/cmdline").split("\0")[:8]
+        return words[words.index("-c") + 1] if "-c" in words[:-1] else ""
+    return _source(os.path.join(f"/proc/{pid}/cwd", frame.file)) if frame.file.endswith(".py") else ""
+
+
+def with_code(pid: int, stack: list[Frame]) -> list[Frame]:
+    """Add the source line to the innermost Python frame: it names the built-in call that the thread is in."""
+    for position, frame in enumerate(stack):
+        if not frame.native:
+            lines = _source_of(pid, frame).split("\n")
+            code = lines[frame.line - 1].strip()[:200] if 0 < frame.line <= len(lines) else None
+            return [*stack[:position], Frame(frame.function, frame.file, frame.line, code=code), *stack[position + 1 :]]
+    return stack
+
+
+@functools.lru_cache(maxsize=8)
+def _syntax(source: str) -> ast.Module:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # what the job's source is warned of is not ours to print
+            return ast.parse(source)
+    except (SyntaxError, ValueError, RecursionError):
+        return ast.Module([], [])
+
+
+def _around(pid: int, frame: Frame) -> list[tuple[ast.stmt, str]] | None:
+    """Return the compound statements of its function that the frame is in, or None without its source."""
+    if not (body := _syntax(_source_of(pid, frame)).body):
+        return None
+    around = list(_statements_around(body, frame.line))
+    scopes = [index for index, (node, _) in enumerate(around) if isinstance(node, ast.FunctionDef)]
+    return around[scopes[-1] + 1 :] if scopes else around
+
+
+def in_bounded_loop(pid: int, stack: list[Frame]) -> bool:
+    """Say whether the innermost loop counts towards an end, unlike one that polls until something happens.
+
+    Without its source, as in a notebook or a script on standard input, it may.
+    """
+    frames = [frame for frame in stack if not frame.native]
+    if not frames or not re.search(r"^$|sleep\(|\.acquire\(", frames[0].code or ""):
+        return False  # what wakes it is inside the call
+    for frame in frames:
+        if (around := _around(pid, frame)) is None:
+            return frame is users_frame(frames)
+        if loops := [node for node, part in around if isinstance(node, ast.For | ast.While) and part == "body"]:
+            return _is_bounded(loops[-1])
+    return False
+
+
+def _is_bounded(loop: ast.For | ast.While) -> bool:
+    if isinstance(loop, ast.For):
+        return not re.search(r"\b(count|cycle|repeat)\(", ast.unparse(loop.iter))
+    counters = {ast.unparse(node.target) for node in ast.walk(loop) if isinstance(node, ast.AugAssign)}
+    exits = [node.test for node in ast.walk(loop) if isinstance(node, ast.If) and _leaves_loop(node.body[-1])]
+    # Not a clock inside the loop: libraries compare one with a timeout that may be endless.
+    has_deadline = any(re.search(r"\b(time|monotonic|perf_counter|now)\(\)", side) for side in _compared(loop.test))
+    return has_deadline or any(side in counters for test in (loop.test, *exits) for side in _compared(test))
+
+
+def _leaves_loop(statement: ast.stmt) -> bool:
+    return isinstance(statement, ast.Break | ast.Return | ast.Raise)
+
+
+def _compared(test: ast.expr) -> list[str]:
+    comparisons = [node for node in ast.walk(test) if isinstance(node, ast.Compare)]
+    return [ast.unparse(side) for node in comparisons for side in (node.left, *node.comparators)]
+
+
+def is_synchronous(pid: int, stack: list[Frame]) -> bool:
+    """Say whether the collective that this stack issued makes its caller's stream wait."""
+    if not stack:
+        return True  # DDP's own, from a thread without Python. The backward pass ends by waiting for it
+    caller = next((frame for frame in stack if not frame.file.endswith(_COLLECTIVE_WRAPPERS)), None)
+    if caller is None or caller is stack[0]:
+        return False
+    tree = _syntax(_source_of(pid, caller))
+    calls = [n for n in ast.walk(tree) if isinstance(n, ast.Call) and n.lineno <= caller.line <= (n.end_lineno or 0)]
+    return bool(calls) and not any(map(_may_ask_for_async, calls))
+
+
+def _may_ask_for_async(call: ast.Call) -> bool:
+    named = any(each.arg in ("async_op", None) and ast.unparse(each.value) != "False" for each in call.keywords)
+    return named or len(call.args) > 3 or any(isinstance(each, ast.Starred) for each in call.args)
+
+
+def passes_errors_on(pid: int, stack: list[Frame]) -> bool:
+    """Say whether the thread waits for `mp.spawn`, and nothing above would catch the error of a rank."""
+    frames = [frame for frame in stack if not frame.native]
+    spawns = [index for index, frame in enumerate(frames) if frame.file.endswith("/torch/multiprocessing/spawn.py")]
+    callers = (
+        [frame for frame in frames[spawns[-1] + 1 :] if not frame.file.endswith(_ENDS_THE_PROCESS)] if spawns else []
+    )
+    return bool(callers) and all(_lets_through(pid, frame, is_handler=False) for frame in callers)
+
+
+def sure_to_escape(pid: int, traceback: list[Frame], stack: list[Frame]) -> bool:
+    """Say whether the exception that a thread is handling will end the program once the clean-up is over.
+
+    It will if the thread is in a `finally`, or an `except` that ends in `raise`, and no caller would catch it.
+    """
+    if not traceback:
+        return False
+    handler = traceback[-1]
+    start = next((i for i, f in enumerate(stack) if (f.file, f.function) == (handler.file, handler.function)), None)
+    if start is None:
+        return False
+    frames = [frame for frame in stack[start:] if not frame.native]
+    if ending := [index for index, frame in enumerate(frames) if frame.file.endswith(_ENDS_THE_PROCESS)]:
+        frames = frames[: ending[0]]
+    return all(_lets_through(pid, frame, is_handler=not position) for position, frame in enumerate(frames))
+
+
+def _lets_through(pid: int, frame: Frame, *, is_handler: bool) -> bool:
+    around = _around(pid, frame)
+    if around is None or (is_handler and not any(part in ("finalbody", "handlers") for _, part in around)):
+        return False
+    return all(_passes(node, part, frame.line) for node, part in around)
+
+
+def _statements_around(body: list[ast.stmt], line: int) -> Iterator[tuple[ast.stmt, str]]:
+    """Yield each compound statement around the line, outermost first, with the part of it that holds the line."""
+    for node in body:
+        for part in ("body", "handlers", "orelse", "finalbody", "cases"):
+            for child in getattr(node, part, ()):
+                inner = child.body if part in ("handlers", "cases") else [child]
+                if inner[0].lineno <= line <= (inner[-1].end_lineno or 0):
+                    yield node, part
+                    yield from _statements_around(inner, line)
+
+
+def _passes(node: ast.stmt, part: str, line: int) -> bool:
+    if isinstance(node, ast.With):
+        return not any(word in ast.unparse(item.context_expr) for item in node.items for word in _SWALLOWING)
+    if not isinstance(node, ast.Try):
+        return not hasattr(node, "handlers") and not isinstance(node, ast.AsyncFunctionDef | ast.AsyncWith)
+    handlers = {
+        "body": [handler for handler in node.handlers if not _only_interrupts(handler)],
+        "handlers": [handler for handler in node.handlers if handler.lineno <= line <= (handler.end_lineno or 0)],
+    }.get(part, [])
+    return not _jumps(node.finalbody) and all(_gives_up(handler.body) for handler in handlers)
+
+
+def _only_interrupts(handler: ast.ExceptHandler) -> bool:
+    return handler.type is not None and ast.unparse(handler.type) == "KeyboardInterrupt"
+
+
+def _jumps(body: list[ast.stmt]) -> bool:
+    return any(isinstance(node, ast.Return | ast.Break | ast.Continue) for part in body for node in ast.walk(part))
+
+
+def _gives_up(body: list[ast.stmt]) -> bool:
+    last = body[-1]
+    call = last.value if isinstance(last, ast.Expr) and isinstance(last.value, ast.Call) else None
+    exits = call is not None and ast.unparse(call.func).rpartition(".")[2] in _EXITS
+    return (isinstance(last, ast.Raise) or exits) and not _jumps(body)

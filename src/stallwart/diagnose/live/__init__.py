@@ -1,0 +1,1 @@
+"""Assesses a watched job: the causes of its hang or failure, and the culprit."""

@@ -1,0 +1,317 @@
+"""Says which rank blocks a hung job, and which causes its wait suggests."""
+
+from stallwart import assessment as tags
+from stallwart.analysis.activity import Activity
+from stallwart.analysis.collectives import Call, Mismatch, group_calls
+from stallwart.analysis.frames import location, python_frames
+from stallwart.analysis.parties import Parties, blame, who, who_first
+from stallwart.analysis.remote import RemoteProcess
+from stallwart.analysis.wait_graph import RENDEZVOUS, WaitGraph, is_loader_worker, other_python_threads
+from stallwart.assessment import DECISIVE, HINT, STRONG, Assessment, Clue
+from stallwart.diagnosis import Citation
+from stallwart.evidence.job import Frame, JobEvidence, Process
+
+_EARLY_COLLECTIVES = 3
+_ROOTED = ("broadcast", "reduce", "gather", "scatter")
+_LIKELY = STRONG + HINT
+_SAME_LINE = "See whether a second run stops at the same line."
+
+
+def assess_stall(graph: WaitGraph, job: JobEvidence) -> Assessment:
+    """Return culprit, parties, clues and tags; the symptom and the headline are the caller's."""
+    result, parties = Assessment(), Parties(job)
+    if graph.mismatch:
+        _mismatch(graph.mismatch, job, result, parties)
+    elif graph.departed:
+        blame_departure(graph.departed, _first_call(graph), job, result, parties)
+        if not graph.has_deadlock:
+            result.clues[-1].weight, result.clues[-1].proof = STRONG + HINT, False
+    elif graph.awaited:
+        _holdup(graph, job, result, parties)
+    elif graph.calls:
+        _nobody_late(graph, result)
+    list_subjects(graph, parties)
+    result.parties = parties.finish()
+    if any(activity.wait.kind == "gpu" for activity in graph.awaited):
+        result.tags.add(tags.GPU_WAIT)
+    if _at_first_collective(graph) and not graph.mismatch:
+        result.tags.add(tags.FIRST_COLLECTIVE)
+    return result
+
+
+def list_subjects(graph: WaitGraph, parties: Parties) -> None:
+    for process in graph.snapshot.processes:
+        if isinstance(process, RemoteProcess) and process.subject.failure:
+            parties.add_consequence(process, process.subject.failure, process.threads[0].stack)
+    for subject in graph.subjects:
+        if calls := graph.calls.get(subject.process.pid):
+            parties.add("waiting", subject.process, str(calls[0]), calls[0].stack)
+        else:
+            parties.add(
+                "working" if subject.light_work else "other", subject.process, describe(subject), subject.main.stack
+            )
+    for worker, work in graph.workers[:3]:
+        parties.add("working", worker.process, work, worker.main.stack)
+
+
+def _first_call(graph: WaitGraph) -> Call | None:
+    return next((calls[0] for calls in graph.calls.values()), None)
+
+
+def _cite(calls: list[Call], *, with_size: bool = False) -> list[Citation]:
+    alike = group_calls(calls, with_size=with_size)
+    return [Citation(source=who(*processes), text=text) for text, processes in alike.items()]
+
+
+def _mismatch(mismatch: Mismatch, job: JobEvidence, result: Assessment, parties: Parties) -> None:
+    odd_ones = set(mismatch.odd)
+    in_order = [*mismatch.odd, *(call for call in mismatch.calls if call not in odd_ones)]
+    for call in in_order:
+        size = f" of {call.entry.elements} elements" if mismatch.sizes_differ and call.entry else ""
+        parties.add("culprit" if call in odd_ones else "waiting", call.process, f"{call}{size}", call.stack)
+    summary = "The ranks wait in different collectives, each for the others."
+    remedy = (
+        "Make every rank call the same collectives in the same order: look for a branch on the rank or on its data."
+    )
+    if mismatch.odd:
+        odd = mismatch.odd[0]
+        result.culprit = blame(odd.process, odd.stack, job)
+        name, place = (
+            who(*(call.process for call in mismatch.odd)).capitalize(),
+            (location(odd.stack) or "").partition(" in ")[0],
+        )
+        summary = f"{name} entered a different collective from the others."
+        if place and odd.operation:
+            remedy = (
+                f"Make every rank call the {odd.operation} at {place}, or none. "
+                "If a rank gets there early because it has fewer batches, give each the same number."
+            )
+    if mismatch.sizes_differ:
+        summary = "The ranks passed tensors of different sizes to one collective."
+        remedy = "Pad the tensors to one size on every rank, or exchange them with all_gather_object."
+    result.clues.append(
+        Clue(
+            cause="code.collective_mismatch",
+            weight=DECISIVE if mismatch.proven else STRONG + HINT,
+            proof=mismatch.proven,
+            evidence=_cite(in_order, with_size=mismatch.sizes_differ),
+            summary=summary,
+            remedy=remedy,
+        )
+    )
+
+
+def blame_departure(
+    gone: list[Process], call: Call | None, job: JobEvidence, result: Assessment, parties: Parties
+) -> None:
+    for process in gone:
+        stack = process.threads[0].stack if process.threads else process.ending.stack if process.ending else []
+        parties.add("culprit", process, "finished" if process.ending or process.finished else "left the group", stack)
+        result.culprit = result.culprit or blame(process, stack, job)
+    needed = f"in {call}" if call else "for it"
+    result.clues.append(
+        Clue(
+            cause="code.collective_mismatch",
+            weight=DECISIVE if call else STRONG + HINT,
+            proof=call is not None,
+            evidence=_cite([call] if call else []),
+            summary=f"{who(*gone).capitalize()} finished while the others still waited {needed}.",
+            remedy=(
+                "Give every rank the same number of steps (DistributedSampler, drop_last, or DDP's join()), and let "
+                "the ranks agree on an early exit through a collective."
+            ),
+        )
+    )
+
+
+def _holdup(graph: WaitGraph, job: JobEvidence, result: Assessment, parties: Parties) -> None:
+    first = graph.awaited[0]
+    focus = graph.focus(first)
+    # Ranks that are all stuck alike, with none waiting for another, share the blame; the first stands for them.
+    in_worker = is_loader_worker(focus) and location(focus.stack)
+    result.culprit = blame(first.process, focus.stack if in_worker or not location(first.stack) else first.stack, job)
+    if first.process.rank is None and not first.process.steps and (location(focus.stack) or not location(first.stack)):
+        result.culprit = blame(focus.process, focus.stack, job)  # a wrapper, or a launcher whose worker has no rank
+    for subject in graph.awaited:
+        inner = graph.focus(subject)
+        if inner is not subject and subject is first:
+            parties.add("culprit", inner.process, describe(inner), inner.stack, _name_below(inner, subject))
+        parties.add("culprit" if inner is subject else "waiting", subject.process, describe(subject), subject.stack)
+    result.clues += clues_for_holdup(first, focus, graph)
+
+
+def _name_below(inner: Activity, subject: Activity) -> str | None:
+    owner = "" if subject.process.rank is None else f" of rank {subject.process.rank}"
+    kind = "loader worker" if is_loader_worker(inner) else inner.process.name
+    return f"{kind}{owner} (pid {inner.process.pid})"
+
+
+def _nobody_late(graph: WaitGraph, result: Assessment) -> None:
+    calls = [calls[0] for calls in graph.calls.values()]
+    evidence = _cite(calls)
+    if all(call.operation in ("init_process_group", RENDEZVOUS) for call in calls):
+        suspects = {"config.rendezvous": 2 * HINT, "config.network_interface": 1.5 * HINT}
+        result.clues += [Clue(cause=cause, weight=weight, evidence=evidence) for cause, weight in suspects.items()]
+    if graph.unseen_ranks or result.clues:
+        return
+    result.tags.add(tags.ALL_IN_COLLECTIVE)
+    on_gpu = any(call.process.uses_gpu for call in calls)
+    result.tags |= {tags.GPU_WAIT} if on_gpu else set()
+    if not on_gpu:
+        suspects = {"config.network_interface": HINT, "network.fabric": HINT}
+    elif _at_first_collective(graph):
+        suspects = {"platform.p2p": 2 * HINT, "config.nccl": HINT, "config.network_interface": HINT}
+    else:
+        suspects = {"platform.p2p": HINT, "hardware.gpu": HINT, "network.fabric": HINT}
+    # Without a flight recorder, sizes and earlier operations could not be compared.
+    if not all(call.entry for call in calls):
+        suspects["code.collective_mismatch"] = (
+            2.5 if len({location(call.stack) for call in calls}) > 1 else 0.8
+        ) * HINT
+    result.clues += [Clue(cause=cause, weight=weight, evidence=evidence) for cause, weight in suspects.items()]
+    if calls[0].operation in _ROOTED and not _at_first_collective(graph):
+        clue = Clue(cause="code.collective_mismatch", weight=2.2 * HINT, evidence=evidence)
+        clue.summary = f"All ranks are in the {calls[0].operation}, but they may name different ranks as its root."
+        clue.remedy, clue.next_test = "Pass the same src= or dst= on every rank.", "Print that argument on each rank."
+        result.clues.append(clue)
+
+
+def _at_first_collective(graph: WaitGraph) -> bool:
+    if any(subject.process.steps for subject in graph.subjects):
+        return False
+    if graph.calls and not graph.awaited:
+        calls = [calls[0] for calls in graph.calls.values()]
+        return all(
+            call.sequence <= _EARLY_COLLECTIVES if call.sequence is not None else _sets_up(call.process)
+            for call in calls
+        )
+    return any(subject.wait.kind == "gpu" and _sets_up(subject.process) for subject in graph.awaited)
+
+
+def _sets_up(process: Process) -> bool:
+    stack = process.threads[0].stack
+    files = ("/torch/cuda/nccl.py", "/nn/parallel/comm.py", "/nn/parallel/replicate.py")
+    names = ("_verify_param_shape_across_processes", "init_process_group")
+    return any(frame.file.endswith(files) or frame.function in names for frame in python_frames(stack)) or any(
+        "CommInit" in frame.function or "initNCCLComm" in frame.function for frame in stack
+    )
+
+
+def describe(activity: Activity) -> str:
+    if work := activity.light_work or activity.side_work:
+        return work
+    if activity.gpu_work:
+        return "computing on the GPU"
+    return ("at exit, " if activity.process.finished else "") + activity.wait.text
+
+
+def clues_for_holdup(subject: Activity, focus: Activity, graph: WaitGraph) -> list[Clue]:
+    place = location(focus.stack)
+    code = next((frame.code for frame in python_frames(focus.stack)[:1] if frame.code), None)
+    state = describe(focus) + (f" at {place}" if place else "")
+    text = state + (f": {code}" if code and place == location(python_frames(focus.stack)[:1]) else "")
+    evidence = [Citation(source=who(focus.process), text=text), *_other_threads(focus)]
+    name = who(subject.process)
+    if graph.workers:
+        return _slow(name, state, evidence, is_waited_for=bool(graph.calls))
+    if subject.wait.kind == "loader" or is_loader_worker(focus):
+        return _loader(name, state, evidence, subject, focus)
+    clues = _by_kind(focus, f"{who_first(focus.process)} is {state}", evidence)
+    fetches = any(frame.file.endswith("/data/_utils/fetch.py") for frame in subject.main.stack)
+    if fetches and not any(clue.proof for clue in clues) and focus.wait.kind not in ("stopped", "gpu", "file"):
+        summary = f"The dataset of {name} delivers nothing: it is {state}."
+        clue = Clue(cause="code.dataloader", weight=_LIKELY + HINT, evidence=evidence, summary=summary)
+        clue.remedy, clue.next_test = "Give that call a timeout.", "Load the same sample on its own, outside the job."
+        clues.append(clue)
+    return clues
+
+
+def _other_threads(activity: Activity) -> list[Citation]:
+    if activity.wait.kind not in ("lock", "thread"):
+        return []
+    threads = sorted(other_python_threads(activity), key=lambda t: (t.tid != activity.main.joins, t.daemon))
+    return [
+        Citation(source=f"its thread {thread.name}", text=f"at {location(thread.stack) or _innermost(thread.stack)}")
+        for thread in threads[:3]
+    ]
+
+
+def _innermost(stack: list[Frame]) -> str:
+    frame = python_frames(stack)[0]
+    return f"{frame.file.rpartition('/')[2]}:{frame.line} in {frame.function}"
+
+
+def _slow(name: str, state: str, evidence: list[Citation], *, is_waited_for: bool) -> list[Clue]:
+    endless = Clue(
+        cause="code.deadlock",
+        weight=HINT if is_waited_for else 2 * HINT,
+        evidence=evidence,
+        summary=f"The loop that {name} runs may never end.",
+        remedy="Check the loop's condition. If the work is meant to take this long, raise the limit.",
+    )
+    summary = f"The others waited for {name}, which was {state}."
+    return [Clue(cause="code.slow_rank", weight=_LIKELY, evidence=evidence, summary=summary)] * is_waited_for + [
+        endless
+    ]
+
+
+def _loader(name: str, state: str, evidence: list[Citation], subject: Activity, focus: Activity) -> list[Clue]:
+    summary = f"The data loader of {name} delivers nothing"
+    summary += "." if focus is subject else f": its worker is {state}."
+    remedy = None
+    if focus is not subject and location(focus.main.stack):
+        remedy = (
+            "Give that call a timeout. Open files, connections and locks inside the worker, not before it is forked, "
+            'or pass multiprocessing_context="spawn" to the DataLoader.'
+        )
+    clues = [Clue(cause="code.dataloader", weight=_LIKELY + HINT, evidence=evidence, summary=summary, remedy=remedy)]
+    if focus.wait.kind == "file":
+        clues.append(Clue(cause="resource.storage", weight=_LIKELY, evidence=evidence))
+    return clues
+
+
+def _by_kind(focus: Activity, sentence: str, evidence: list[Citation]) -> list[Clue]:
+    def clue(cause: str, weight: float, ending: str = "", remedy: str | None = None, test: str | None = None) -> Clue:
+        summary = f"{sentence}{ending}." if ending or remedy else None
+        proof = weight >= DECISIVE
+        return Clue(
+            cause=cause, weight=weight, proof=proof, evidence=evidence, summary=summary, remedy=remedy, next_test=test
+        )
+
+    main, kind = focus.main, focus.wait.kind
+    if kind == "stopped":
+        remedy = f"`kill -CONT {focus.process.pid}` resumes a stopped process. Find what sent SIGSTOP or SIGTSTP."
+        test = "Look for a debugger, a profiler, a CPU limiter or a scheduler's suspend that acted on this process."
+        return [clue("scheduler.stopped", _LIKELY, "", remedy, test)]
+    if kind == "thread" and focus.process.finished:
+        remedy = "End that thread before the program ends, or start it with daemon=True."
+        return [clue("code.deadlock", _LIKELY, ", and the thread does nothing", remedy, _SAME_LINE)]
+    if kind == "lock" and main.timed is False and not other_python_threads(focus):
+        remedy = (
+            "Release the lock before it is taken again, or use threading.RLock. For a queue or an event, find out why "
+            "the thread that should serve it is gone."
+        )
+        return [clue("code.deadlock", DECISIVE, ", and no other thread is left that could release it", remedy)]
+    if kind in ("lock", "thread", "shared_lock", "child", "pipe"):
+        return [clue("code.deadlock", _LIKELY, ", and nobody is working towards that", test=_SAME_LINE)]
+    if kind == "file":
+        return [
+            clue("resource.storage", STRONG, ", and nothing moves"),
+            clue("platform.driver_bug", HINT * focus.process.uses_gpu),
+        ]
+    if kind == "gpu":
+        test = "Run with CUDA_LAUNCH_BLOCKING=1: the stack then shows the launch that does not end."
+        remedy = "Find the kernel that was launched before this line; a loop or a barrier in it never finishes."
+        return [
+            clue("code.kernel_bug", 1.5 * HINT, ", which shows no work; a kernel may never end", remedy, test),
+            clue("platform.driver_bug", HINT),
+            clue("hardware.gpu", HINT),
+        ]
+    if kind == "socket":
+        remedy = "Check the service that it waits for, and give the call a timeout."
+        return [
+            clue("code.deadlock", 2 * HINT, ", and no data comes", remedy, _SAME_LINE),
+            clue("network.fabric", HINT),
+        ]
+    remedy = "Find what that line waits for. If the pause is intended, raise --hang-timeout."
+    return [clue("code.deadlock", 2 * HINT, "", remedy, _SAME_LINE)]

@@ -1,0 +1,259 @@
+"""The sections of a report: an incident's error, stacks and output, and what the job ran on."""
+
+import collections
+import itertools
+import re
+from collections.abc import Iterable, Iterator
+
+from stallwart import __version__
+from stallwart.analysis.frames import as_text
+from stallwart.diagnose.knowledge import built_in_knowledge
+from stallwart.diagnose.machine import judge_machine
+from stallwart.diagnose.machine.nccl_settings import resolve
+from stallwart.evidence.gpu import GpuIdentity
+from stallwart.evidence.job import Error, Process
+from stallwart.evidence.log import LogEvidence
+from stallwart.evidence.machine import Gpu, Machine
+from stallwart.history.fingerprint import fingerprint_of
+from stallwart.report.blocks import Block, Code, Listing, Section, Table, moment
+from stallwart.report.data import IncidentEntry, ReportData
+from stallwart.terminal.naming import name_party
+from stallwart.util.text import count, name_ranks, shorten, size
+
+_MOST_STACKS = 16
+_MOST_THREADS = 6
+_LAST_LINES = 80
+_FATES = {"handling": "; it was being handled", "thread": "; it ended only a thread"}
+_LINES_BEFORE, _LINES_AFTER = 30, 6
+_VERSIONS = {
+    "torch": "PyTorch", "cuda": "CUDA of PyTorch", "nccl": "NCCL", "cudnn": "cuDNN", "cublas": "cuBLAS",
+    "driver": "NVIDIA driver", "cuda_toolkit": "CUDA toolkit", "python": "Python", "kernel": "Kernel", "gpus": "GPUs",
+    "cpu": "CPU", "microcode": "Microcode", "memory": "Memory", "board": "Board", "bios": "BIOS",
+    "virtual": "Virtual machine", "container": "Container", "shared_memory": "Shared memory",
+}  # fmt: skip
+_BUS = {"iommu": "IOMMU", "acs": "ACS", "boot_options": "Boot options", "rdma": "RDMA devices"}
+_NCCL_CHOICE = re.compile(r"NCCL version .*|NCCL INFO (?:Bootstrap|NET/|Using network|\w+ set (?:by|to)).*| via .*")
+_NO_SNAPSHOT = "No snapshot of the machine was taken for this run. `stallwart doctor --save FILE` takes one."
+
+
+def first_error(entry: IncidentEntry) -> Section:
+    return Section("First error", list(_first_error(entry)))
+
+
+def _first_error(entry: IncidentEntry) -> Iterator[Block]:
+    incident, culprit = entry.incident, entry.incident.culprit
+    processes = _processes(entry)
+    blamed = [each for each in processes if culprit and (each.pid, each.rank) == (culprit.pid, culprit.rank)]
+    # The others' errors, such as a timeout, only follow from what the culprit did.
+    raised = [(error, each) for each in blamed or processes for error in each.errors]
+    raised = [pair for pair in raised if pair[0].fate != "handling"] or (raised if blamed else [])
+    cited = [each for cause in incident.causes[:1] for each in cause.evidence if each.line and each.source == "output"]
+    if raised:
+        error, process = min(raised, key=lambda pair: (pair[0].fate == "thread", pair[0].time))
+        caption = f"In {_name(process)}, at {moment(error.time)}{_FATES.get(error.fate, '')}"
+        yield Listing(list(_traceback(error)), caption, end_matters=True)
+    elif incident.symptom == "hang":
+        yield "None was seen: the job stopped making progress."
+    elif cited and (lines := lines_of(entry.output)):
+        number = cited[0].line or 0
+        excerpt = lines[max(0, number - _LINES_BEFORE) : number + _LINES_AFTER]
+        yield Listing(excerpt, f"The output around line {number}", end_matters=True)
+    elif cited:
+        yield Listing([each.text for each in cited])
+    else:
+        yield f"No error message is on record. {incident.headline}."
+
+
+def _traceback(error: Error) -> Iterator[str]:
+    for position, raised in enumerate(reversed(error.chain)):
+        yield from ("", "That led to:", "") if position else ()
+        yield from ["Traceback (most recent call last):"] if raised.stack else []
+        for frame in reversed(raised.stack):
+            yield f'  File "{frame.file}", line {frame.line}, in {frame.function}'
+            yield from [f"    {frame.code}"] if frame.code else []
+        yield from f"{raised.type}: {raised.message}".rstrip().split("\n")[:40]
+
+
+def stacks(entry: IncidentEntry) -> Section:
+    parties = [party for party in entry.incident.parties if party.stack]
+    blocks: list[Block] = [
+        Listing(party.stack, f"{name_party(party)} ({party.state})") for party in parties[:_MOST_STACKS]
+    ]
+    if len(parties) > _MOST_STACKS:
+        blocks.append(f"The archive has {count(len(parties) - _MOST_STACKS, 'more stack')}.")
+    blocks += list(_other_threads(entry))[:_MOST_THREADS]
+    lead = "Ranks with the same stack are grouped. The innermost frame comes first."
+    return Section("Stacks", [lead, *blocks] if blocks else ["None was recorded."])
+
+
+def _other_threads(entry: IncidentEntry) -> Iterator[Block]:
+    """The thread that holds a lock is as telling as the one that waits for it."""
+    culprit, shown = entry.incident.culprit, [party.stack for party in entry.incident.parties]
+    for process in _processes(entry):
+        if culprit and (process.pid, process.rank) == (culprit.pid, culprit.rank):
+            for thread in process.threads[1:]:
+                if any(not frame.native for frame in thread.stack) and (stack := as_text(thread.stack)) not in shown:
+                    shown.append(stack)
+                    yield Listing(stack, f"{_name(process)}, thread {thread.name or thread.tid}")
+
+
+def kernel_lines(dossier: ReportData) -> Section:
+    machine, job = dossier.machine, dossier.evidence.job
+    at_the_time = _texts([log for log in dossier.evidence.logs if log.source == "kernel log"])
+    earlier = [line for line in _texts(machine.kernel_logs if machine else []) if line not in at_the_time]
+    blocks: list[Block] = [
+        Listing(lines, caption, end_matters=True)
+        for lines, caption in ((at_the_time, "At the time of the incident"), (earlier, "In the machine's kernel log"))
+        if lines
+    ]
+    if job and job.oom_kills:
+        blocks.append(f"The kernel counted {count(job.oom_kills, 'kill')} for lack of memory.")
+    if not (machine and machine.kernel_logs):
+        why = next((reason for part, reason in machine.unread.items() if "kernel" in part), None) if machine else None
+        blocks.append(f"The whole kernel log was not read{f' ({why})' if why else ''}. `sudo dmesg -T` shows it.")
+    return Section(
+        "Kernel lines", blocks or ["The kernel log has no line on GPUs, memory or crashes."], folded=not blocks
+    )
+
+
+def _texts(logs: list[LogEvidence]) -> list[str]:
+    """A rule for a job's output can also match a harmless line of the boot."""
+    for_output = {rule.id for rule in built_in_knowledge().rules.values() if not (rule.kernel or rule.xid or rule.sxid)}
+    events = [each for log in logs for each in log.events if set(each.rules) - for_output or "NVRM" in each.text]
+    return [each.text + (f"  [{each.count} times]" if each.count > 1 else "") for each in events]
+
+
+def output(entry: IncidentEntry) -> Section | None:
+    lines = lines_of(entry.output)[-_LAST_LINES:]
+    return Section("End of the output", [Listing(lines, end_matters=True)], folded=True) if lines else None
+
+
+def lines_of(text: str) -> list[str]:
+    """Of a line that a progress bar has redrawn, only its last state."""
+    lines = text.rstrip().split("\n") if text.strip() else []
+    return [shorten(re.sub(r"\x1b\[[0-9;?]*[A-Za-z]", "", line.rstrip().rpartition("\r")[2]), 500) for line in lines]
+
+
+def _processes(entry: IncidentEntry) -> list[Process]:
+    return entry.evidence.job.look.processes if entry.evidence and entry.evidence.job else []
+
+
+def _name(process: Process) -> str:
+    return f"{process.name} (pid {process.pid})" if process.rank is None else f"rank {process.rank}"
+
+
+def label_of(name: str) -> str:
+    """Word a name of the history's fingerprint."""
+    return (_VERSIONS | _BUS).get(name) or re.sub(r"^(?:package|setting)\.", "", name).replace("library.", "system lib")
+
+
+def _facts(dossier: ReportData) -> dict[str, str]:
+    machine = dossier.machine
+    return (dossier.run.fingerprint if dossier.run else {}) | (fingerprint_of(machine) if machine else {})
+
+
+def installed(dossier: ReportData) -> dict[str, str]:
+    """Return the versions of libraries and packages, by their names in the fingerprint."""
+    return {name: text for name, text in _facts(dossier).items() if name.startswith(("library.", "package."))}
+
+
+def versions(dossier: ReportData) -> Section:
+    facts = _facts(dossier)
+    names = [name for name in _VERSIONS if name in facts] + sorted(installed(dossier))
+    rows = [(label_of(name), facts[name]) for name in names] + [("Stallwart (of this report)", __version__)]
+    return Section("Versions", [Table((), rows), *([] if names else [_NO_SNAPSHOT])])
+
+
+def topology(dossier: ReportData) -> Section:
+    machine, job, facts = dossier.machine, dossier.evidence.job, _facts(dossier)
+    blocks = list(_hosts(dossier))
+    if gpus := (machine and machine.gpus) or (job and job.gpus):
+        head = ("GPU", "Model", "Memory", "PCI address", "PCIe lanes", "Ranks", "UUID")
+        blocks.append(Table(head, [_gpu_row(gpu, dossier) for gpu in gpus]))
+    else:
+        blocks.append("No GPU was seen." if machine else _NO_SNAPSHOT)
+    if machine and len(machine.gpus) > 1:
+        blocks.append(Listing(list(_matrix(machine)), "Links between the GPUs; * marks a pair that claims P2P"))
+    rows = [(label, facts[name]) for name, label in _BUS.items() if name in facts]
+    if machine and machine.interfaces:
+        rows.append(("Usable interfaces", " ".join(each.name for each in machine.interfaces if each.usable)))
+    return Section("Topology", [*blocks, *([Table((), rows)] if rows else [])], folded=True)
+
+
+def _hosts(dossier: ReportData) -> Iterator[Block]:
+    ranks = dossier.ranks_by_host
+    cards: dict[str, dict[int, str]] = collections.defaultdict(dict)
+    for timeline in dossier.timelines:
+        cards[timeline.host] |= {card.index: card.name or "GPU" for card in timeline.gpus}
+    if len(ranks) > 1:
+        culprit = dossier.main and dossier.main.incident.culprit
+        rows = []
+        for host in sorted(ranks, key=lambda host: (not culprit or host != culprit.host, sorted(ranks[host]))):
+            models = ", ".join(f"{n} x {name}" for name, n in collections.Counter(cards[host].values()).items())
+            rows.append((host, _numbers(ranks[host]), models))
+        yield Table(("Host", "Ranks", "GPUs"), rows)
+        if dossier.machine and dossier.machine.host:
+            yield f"The rest, like the versions, is of {dossier.machine.host}."
+
+
+def _gpu_row(gpu: GpuIdentity, dossier: ReportData) -> list[str]:
+    job, host = dossier.evidence.job, dossier.machine and dossier.machine.host
+    owner = job if dossier.evidence.machine else dossier.run
+    names = {host, owner.host if owner else None}  # Slurm's name for a node need not be its host name
+    cards = [card for each in dossier.timelines if each.host in names for card in each.gpus if card.index == gpu.index]
+    ranks = [rank for card in cards for rank in card.ranks or []]
+    if job and not cards:
+        ranks = [each.rank for each in job.look.processes if each.rank is not None and gpu.index in each.gpus]
+    lanes = f"{gpu.link_width} of {gpu.max_link_width or '?'}" if isinstance(gpu, Gpu) and gpu.link_width else ""
+    memory = size(gpu.memory_total) if gpu.memory_total else ""
+    address, uuid = Code(gpu.pci_address or ""), Code(gpu.uuid or "")
+    return [str(gpu.index), gpu.name or "", memory, address, lanes, _numbers(ranks), uuid]
+
+
+def _numbers(ranks: Iterable[int]) -> str:
+    return shorten(name_ranks(ranks).partition(" ")[2], 60)
+
+
+def _matrix(machine: Machine) -> Iterator[str]:
+    pairs = {frozenset((pair.first, pair.second)): pair for pair in machine.pairs}
+    bridges = {device.address: device.bridges for device in machine.pci}
+
+    def link(first: Gpu, second: Gpu) -> str:
+        pair = pairs.get(frozenset((first.index, second.index)))
+        above = [bridges.get(gpu.pci_address or "") for gpu in (first, second)]
+        path = "?" if not (above[0] and above[1]) else "switch" if above[0][0] == above[1][0] else "CPU"
+        return ("NVLink" if pair and pair.nvlink else path) + ("*" if pair and pair.claims_p2p else "")
+
+    yield "GPU " + "".join(f"{gpu.index:<9}" for gpu in machine.gpus).rstrip()
+    for row in machine.gpus:
+        cells = ("-" if row is column else link(row, column) for column in machine.gpus)
+        yield f"{row.index:<4}" + "".join(f"{cell:<9}" for cell in cells).rstrip()
+
+
+def nccl_settings(dossier: ReportData) -> Section:
+    machine = dossier.machine
+    blocks: list[Block] = [_NO_SNAPSHOT]
+    if machine:
+        settings = resolve(machine)[0]
+        rows = [(Code(f"{each.name}={each.value}"), each.place) for each in settings.effective.values()]
+        rows += [(Code(f"{each.name}={each.value}"), f"{each.place}, but overridden") for each in settings.hidden]
+        others = {name: value for name, value in machine.environment.items() if name not in settings.effective}
+        rows += [(Code(f"{name}={value}"), "the environment") for name, value in sorted(others.items())]
+        blocks = [Table(("Setting", "From"), rows)] if rows else ["No variable of NCCL or CUDA was set."]
+        if machine.nccl_files is None:
+            blocks.append("The nccl.conf files were not read.")
+        elif not any(file.lines for file in machine.nccl_files):
+            blocks.append("No nccl.conf sets anything.")
+    lines = (line for line in lines_of(dossier.main.output if dossier.main else "") if "NCCL " in line)
+    # One line of each kind, such as one for each transport.
+    kinds = {found[0]: line for line in reversed(list(lines)) if (found := _NCCL_CHOICE.search(line))}
+    if kinds:
+        blocks.append(Listing(list(itertools.islice(reversed(kinds.values()), 30)), "What NCCL said of its choices"))
+    return Section("NCCL and CUDA settings", blocks, folded=not (machine and resolve(machine)[0].effective))
+
+
+def traps(dossier: ReportData) -> Section | None:
+    findings = judge_machine(dossier.machine, built_in_knowledge()) if dossier.machine else []
+    rows = [(each.status, each.summary, each.remedy or "") for each in findings if each.status in ("fail", "warn")]
+    blocks: list[Block] = ["These need not be the cause.", Table(("Status", "Finding", "Remedy"), rows)]
+    return Section("Warnings about the machine", blocks, folded=True) if rows else None

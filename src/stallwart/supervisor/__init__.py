@@ -1,0 +1,1 @@
+"""Starts the job, watches it, and carries out what the policy decides."""

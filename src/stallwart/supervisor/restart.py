@@ -1,0 +1,230 @@
+"""What happens between two attempts, and the summary after the last."""
+
+import itertools
+import signal
+import time
+
+from stallwart.collect.checkpoint_buffers import RankCheckpoint
+from stallwart.collect.ranks import variables_of
+from stallwart.diagnosis import RunReport
+from stallwart.evidence.job import REPORT_SECONDS
+from stallwart.logs.steps import last_position
+from stallwart.machine.interpreter import find_python, job_python
+from stallwart.policy import restart
+from stallwart.policy.restart import Attempt, seconds_lost
+from stallwart.policy.settings import RunSettings
+from stallwart.supervisor import readiness, signals, workarounds
+from stallwart.supervisor.monitor import JobMonitor
+from stallwart.supervisor.workarounds import WorkaroundTrial, WorkaroundTrials, announce_workaround
+from stallwart.util.text import duration
+
+_READ_BYTES = 64 << 10
+
+
+class GiveUp(Exception):
+    """With the reason."""
+
+
+class Restarter:
+    def __init__(self, settings: RunSettings, report: RunReport) -> None:
+        self._settings = settings
+        self._report = report
+        self._attempts: list[Attempt] = []
+        self.trials = WorkaroundTrials(report.workarounds)
+
+    def try_again(self, monitor: JobMonitor, status: int) -> bool:
+        """Take the account of an attempt, and say whether all is ready for another."""
+        self._attempts.append(summarise_attempt(monitor, status))
+        purpose = ended_on_purpose(monitor)
+        self.trials.judge(self._attempts[-1], monitor, was_cancelled=purpose is not None)
+        say = monitor.job.console.say
+        try:
+            if status:
+                self._prepare(monitor, purpose)
+                say(f"restarting: attempt {len(self._attempts) + 1} of at most {self._settings.max_restarts + 1}")
+                return True
+        except GiveUp as reason:
+            self._report.gave_up = str(reason)
+            say(f"not restarting: {reason}")
+        self._report.seconds = self._attempts[-1].ended_at - self._attempts[0].began_at
+        self._report.seconds_lost = seconds_lost(self._attempts)
+        for line in summarise(self._attempts, self._report) if len(self._attempts) > 1 else ():
+            say(line)
+        return False
+
+    def _prepare(self, monitor: JobMonitor, purpose: str | None) -> None:
+        gpus = self._check(monitor, purpose)
+        if hopeless := self._choose_workaround(monitor):
+            raise GiveUp(hopeless)
+        self._get_ready(monitor, gpus, pause=True)
+        self._begin(monitor)
+
+    def _check(self, monitor: JobMonitor, purpose: str | None) -> list[int]:
+        """Return the GPUs of the next attempt."""
+        if purpose:
+            raise GiveUp(purpose)
+        if len(self._attempts) > self._settings.max_restarts:
+            raise GiveUp(f"--max-restarts {self._settings.max_restarts} is used up")
+        monitor.job.tree.refresh()
+        if survivors := monitor.job.tree.alive():
+            raise GiveUp(f"{survivors[0].name} (pid {survivors[0].pid}) of this attempt is still there")
+        return self._prepare_gpus(monitor) if self._attempts[-1].uses_gpu else []
+
+    def _choose_workaround(self, monitor: JobMonitor) -> str | None:
+        """Return the reason why, with none to try, a restart is of no use."""
+        last = self._attempts[-1]
+        switch = self.trials.untried_switch(last, monitor)
+        if switch and self._settings.workarounds:
+            self.trials.propose(WorkaroundTrial(switch, last, monitor.reporter.last_case))
+        reason = None if self.trials.proposed else restart.reason_to_give_up(self._attempts)
+        return f"{reason}. With --workarounds, {switch.text} would be tried" if reason and switch else reason
+
+    def _get_ready(self, monitor: JobMonitor, gpus: list[int], *, pause: bool) -> None:
+        last = self._attempts[-1]
+        self._test_gpus(monitor, gpus)
+        if seconds := restart.pause_before_next(self._attempts) if pause and not self.trials.proposed else 0:
+            monitor.job.console.say(f"the last attempt did not get to train; waiting {duration(seconds)}")
+            self._pause(seconds)
+        if port := readiness.busy_port(last, self._pause):
+            raise GiveUp(f"another program holds port {port}")
+        readiness.remove_stale_stores(last)
+        self._pause(0)
+
+    def _begin(self, monitor: JobMonitor) -> None:
+        if self.trials.proposed:
+            monitor.job.console.say(announce_workaround(self.trials.proposed.workaround, self._attempts[-1]))
+        self.trials.begin()
+
+    def _prepare_gpus(self, monitor: JobMonitor) -> list[int]:
+        """Return the GPUs of the next attempt."""
+        last, telemetry = self._attempts[-1], monitor.job.telemetry
+        if problem := readiness.wait_for_gpu_memory(last, telemetry, self._pause):
+            raise GiveUp(problem)
+        faults = {index: fault for index, fault in readiness.reported_faults(telemetry).items() if index in last.gpus}
+        bad = next(iter(faults), workarounds.gpu_that_keeps_failing(self._attempts, telemetry))
+        return self._replace(monitor, last.gpus, bad, faults.get(bad)) if bad is not None else last.gpus
+
+    def _replace(self, monitor: JobMonitor, gpus: list[int], bad: int, fault: str | None) -> list[int]:
+        """Put a spare in the place of a GPU, if that is allowed. With a `fault` there is no going on without one."""
+        job, last = monitor.job, self._attempts[-1]
+        hint = ""
+        if found := workarounds.spare_for(bad, last, job.child.environment, job.telemetry):
+            workaround, spare = found
+            if not self._settings.workarounds:
+                hint = f". With --workarounds, GPU {spare} would take its place"
+            elif self.trials.propose(
+                WorkaroundTrial(workaround, last, monitor.reporter.last_case, needed=fault is not None)
+            ):
+                return [spare if index == bad else index for index in gpus]
+        if fault:
+            raise GiveUp(f"GPU {bad} is unfit: {fault}{hint}")
+        return gpus
+
+    def _test_gpus(self, monitor: JobMonitor, indices: list[int]) -> None:
+        """Loading PyTorch takes seconds, so this is kept for faults that cast doubt on a GPU."""
+        job, last = monitor.job, self._attempts[-1]
+        if not (last.uses_gpu and (restart.casts_doubt_on_gpu(last) or indices != last.gpus)):
+            return
+        gpus = [gpu for gpu in job.telemetry.gpus if gpu.index in indices]
+        python = job_python(job.child.command, job.child.environment) or find_python(None)
+        failed, untested = readiness.test_gpus(gpus, python, self._pause)
+        if untested or not gpus:
+            job.console.say("the GPUs could not be tested before the restart; `stallwart doctor --active` says why")
+        elif not failed:
+            job.console.say(f"GPU {','.join(str(gpu.index) for gpu in gpus)} passed a short test computation")
+        for bad, fault in failed.items():
+            spares = set(self._replace(monitor, indices, bad, fault)) - set(indices)
+            self._test_gpus(monitor, sorted(spares))
+
+    def _pause(self, seconds: float) -> None:
+        end = time.monotonic() + seconds
+        while received := signals.wait_for(signals.CANCELLING | signals.WARNING, max(0, end - time.monotonic())):
+            if signal.getsignal(received.si_signo) != signal.SIG_IGN:
+                self._report.cancelled_by = signal.Signals(received.si_signo).name
+                raise GiveUp(f"{self._report.cancelled_by} has arrived")
+
+
+def summarise_attempt(monitor: JobMonitor, status: int) -> Attempt:
+    job, incidents = monitor.job, monitor.reporter.incidents
+    members, processes = job.tree.everyone(), job.observer.quick_snapshot().processes
+    reports = [member.report for member in members if member.report]
+    saves = [report.saved for report in reports if report.saved]
+    output = job.child.relay.capture.contents()[-_READ_BYTES:]
+    ranks = [process for process in processes if process.rank is not None]
+    attempt = Attempt(
+        began_at=job.child.began_at,
+        ended_at=time.time(),
+        status=status,
+        incident=incidents[-1] if incidents and status else None,
+        last_line=output.strip().rpartition(b"\n")[2].decode(errors="replace"),
+        trained_from=job.progress.trained_from,
+        steps=max((report.progress.steps for report in reports), default=0),
+        saved_at=max((save.time for save in saves), default=None),
+        loads=max((save.loads for save in saves), default=0),
+        printed_position=printed_position(output),
+        pids={member.pid for member in members},
+        gpus=sorted({index for process in processes for index in process.gpus}),
+        uses_gpu=any(process.uses_gpu for process in processes),
+        store_files={report.identity.store_file for report in reports if report.identity.store_file},
+        spans_nodes=any((process.world_size or 0) > len(ranks) for process in ranks),
+    )
+    attempt.uses_gpu |= attempt.symptom == "cuda_fault"
+    # Only rank 0's node serves the store.
+    hosts = {process.pid for process in ranks if process.rank == 0}
+    ports = (variables_of(member).get("MASTER_PORT", "") for member in members if member.pid in hosts)
+    attempt.ports = {int(port) for port in ports if port.isdecimal() and 0 < int(port) < 1 << 16}
+    if attempt.symptom != "hang" and not any(report.fatal and report.progress.steps for report in reports):
+        attempt.uncounted_steps = int(REPORT_SECONDS / (job.progress.step_seconds or 1)) + bool(attempt.steps)
+    for checkpoints in job.listener.checkpoints.latest_runs()[-1:]:
+        _add_checkpoints(attempt, checkpoints)
+    return attempt
+
+
+def _add_checkpoints(attempt: Attempt, checkpoints: list[RankCheckpoint]) -> None:
+    saved = [(each.outcome.step, each.outcome.time) for each in checkpoints if each.outcome and each.outcome.step]
+    attempt.restored_step = attempt.saved_step = checkpoints[0].restored or 0
+    if len(saved) == len(checkpoints):
+        attempt.saved_step, attempt.saved_at = min(saved)
+    attempt.reached_step = max(attempt.saved_step, *(each.reached or 0 for each in checkpoints))
+
+
+def printed_position(output: bytes) -> tuple[int, int] | None:
+    return last_position(output.decode(errors="replace").splitlines())
+
+
+def ended_on_purpose(monitor: JobMonitor) -> str | None:
+    """Say why it seems that someone wanted the job to end."""
+    job = monitor.job
+    if number := monitor.cancelled_by or monitor.warned_by:
+        return f"it was ended with {number.name}"
+    if job.child.relay.reader_gone:
+        return "nobody reads its output any more"
+    if monitor.stopped_the_job:
+        return None
+    if number := next((each for each in signals.CANCELLING if job.child.status == 128 + each), None):
+        return f"it was ended with {number.name}"
+    launchers = (process for process in job.observer.quick_snapshot().processes if process.rank is None)
+    if any(error.chain[0].type.endswith("SignalException") for process in launchers for error in process.errors):
+        return "its launcher was sent a signal to end"
+    return None
+
+
+def summarise(attempts: list[Attempt], report: RunReport) -> list[str]:
+    seconds, lost = report.seconds or 0, report.seconds_lost or 0
+    lines = [
+        f"{len(attempts)} attempts in {duration(seconds)}; about {duration(lost)} lost, "
+        f"{max(0, 1 - lost / seconds):.0%} useful"
+    ]
+    for outcome, group in itertools.groupby(enumerate(attempts, 1), lambda pair: _outcome(pair[1])):
+        first, *others = (number for number, _ in group)
+        lines.append(f"  attempt{f's {first}-{others[-1]}' if others else f' {first}'}: {outcome}")
+    return lines
+
+
+def _outcome(attempt: Attempt) -> str:
+    if attempt.status == 0:
+        return "finished"
+    if attempt.symptom is None or attempt.cause is None:
+        return f"exit status {attempt.status}"
+    place = f" at {attempt.place}" if attempt.place else ""
+    return f"{attempt.symptom.replace('_', ' ')}{place} ({attempt.cause.confidence}: {attempt.cause.id})"

@@ -1,1 +1,0 @@
-"""Watches a live job: its process tree, output, progress and stacks."""

@@ -1,1 +1,0 @@
-"""Tells the history what `run` and `attach` have seen."""
