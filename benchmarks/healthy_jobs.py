@@ -25,7 +25,7 @@ TESTS = Path(__file__).parent.parent / "tests" / "run"
 
 
 def simulated(options):
-    from stallwart.policy.settings import RunSettings
+    from stallwart.settings import RunSettings
     from tests.run.jobs.programs import generate
     from tests.run.simulated_job import SimulatedJob
 
@@ -73,16 +73,16 @@ def real(options):
 
 def record(options):
     from stallwart.cli.configuration import configure
-    from stallwart.supervisor.attempts import supervise
+    from stallwart.run import supervise
     from stallwart.supervisor.sampler import PauseSampler
 
-    pauses, look = {}, PauseSampler.look
+    pauses, take = {}, PauseSampler.snapshot
 
-    def look_and_keep(stall, **how):
-        look(stall, **how)
-        pauses.setdefault(stall.began, []).append((stall.length, stall.graph.look))
+    def take_and_keep(sampler, **how):
+        take(sampler, **how)
+        pauses.setdefault(sampler.began, []).append((sampler.length, sampler.graph.snapshot))
 
-    PauseSampler.look = look_and_keep
+    PauseSampler.snapshot = take_and_keep
     status = supervise(options.command, configure({}))
     text = msgspec.json.encode(list(pauses.values())).decode()
     text = re.sub(r"(?<=[\"' ])/[^\"' ]*?/(lib/python3\.\d+/|bin/)", r"/venv/\1", text)  # no path of the machine

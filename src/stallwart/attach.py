@@ -13,7 +13,7 @@ from stallwart.analysis.wait_graph import analyse
 from stallwart.collect import procfs
 from stallwart.collect.evidence import complete, job_evidence
 from stallwart.collect.gpus import Telemetry
-from stallwart.collect.machine_check import CheckRequest, survey
+from stallwart.collect.machine_check import CheckRequest, check_machine
 from stallwart.collect.observer import Observer
 from stallwart.collect.ranks import is_launcher
 from stallwart.collect.tree import ProcessTree, TreeProcess
@@ -188,7 +188,7 @@ def _snapshot(observer: Observer, root: TreeProcess) -> Machine | None:
     environment |= observer.rank_environment()
     # No command: the job's interpreter is not ours to run, least of all under sudo.
     pids = {member.pid for member in observer.tree.everyone()}
-    taken = survey(
+    taken = check_machine(
         CheckRequest(
             environment=environment, command=[], own_pids=pids, uses_gpu=True, several_gpus=True, nvml_deadline=3
         )

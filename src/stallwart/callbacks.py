@@ -1,6 +1,5 @@
-"""Tells the parts that record, alert and rescue what happens in a run. An error of theirs stays with them."""
+"""How history, alerts, reports and `bisect` hear of what happens in a run. An error in one of them stays there."""
 
-import importlib
 import os
 import threading
 import time
@@ -9,16 +8,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from stallwart.policy.settings import RunSettings
+from stallwart.settings import RunSettings
 
 if TYPE_CHECKING:
     from stallwart.diagnosis import RunReport
     from stallwart.evidence.bundle import Evidence
-    from stallwart.supervisor.incidents import IncidentRecord
-    from stallwart.supervisor.monitor import JobMonitor
-
-_MODULES = ("supervisor.rescue", "bisect.callback", "report.callback", "history.callback", "alerts.callback")
-"""Each has `follow(run) -> Follower | None`. Every run imports them, so they import little themselves."""
+    from stallwart.evidence.status import AttemptEnded, IncidentReported, JobStatus
 
 
 def new_run_id() -> str:
@@ -28,6 +23,8 @@ def new_run_id() -> str:
 
 @dataclass(kw_only=True)
 class Run:
+    """One call of `stallwart run`, over all its attempts."""
+
     command: list[str]
     settings: RunSettings
     environment: Mapping[str, str]
@@ -36,55 +33,64 @@ class Run:
     began_at: float = field(default_factory=time.time)
     shared_folder: Path | None = None
     """Of this run of a job that has several supervisors. It is set once they have found each other."""
+    say: Callable[[str], None] | None = None
+    """Prints a line between the job's own, while the job runs."""
+    stop_requested: bool = False
+    """A callback sets this to have every process of the job ended."""
 
 
 class Callback:
-    """The job is not watched while a call lasts, so whatever may be slow belongs in a thread or a child."""
+    """Hears of a run's events. The job is not watched during a call, so slow work belongs in a thread or a child."""
 
-    def status_updated(self, monitor: "JobMonitor") -> None:
-        """About once a second, in the watcher's thread."""
+    def status_updated(self, status: "JobStatus") -> None:
+        """About once a second, in the monitor's thread."""
 
-    def add_evidence(self, monitor: "JobMonitor", evidence: "Evidence") -> None:
+    def add_evidence(self, status: "JobStatus", evidence: "Evidence") -> None:
         """Before an incident's final diagnosis."""
 
-    def incident_reported(self, monitor: "JobMonitor", case: "IncidentRecord") -> None:
+    def incident_reported(self, status: "JobStatus", event: "IncidentReported") -> None:
         """Once for each incident that was printed and saved."""
 
-    def attempt_ended(self, monitor: "JobMonitor", status: int) -> None:
+    def attempt_ended(self, status: "JobStatus", event: "AttemptEnded") -> None:
         """In the main thread, before any restart."""
 
     def run_ended(self, report: "RunReport") -> None:
         """In the main thread. It is the only call if the command ended at once or could not start."""
 
 
+Factories = Mapping[str, Callable[[Run], Callback | None]]
+"""By name. Each is called at the first event, so that its imports do not delay the job's start."""
+
+
 class CallbackList:
-    def __init__(self, run: Run, on_error: Callable[[str, BaseException], None]) -> None:
+    """Passes each event to all callbacks of a run."""
+
+    def __init__(
+        self, run: Run, on_error: Callable[[str, BaseException], None], factories: Factories | None = None
+    ) -> None:
         self.run = run
         self._on_error = on_error
-        self._callbacks: dict[str, Callback] | None = None
+        self._factories = dict(factories or {})
+        self._callbacks: dict[str, Callback] = {}
         self._failed: set[str] = set()
         self._loading = threading.Lock()
 
-    def tell(self, event: Callable[[Callback], None]) -> None:
-        for name, callback in self._load().items():
-            try:
-                event(callback)
-            except Exception as error:  # noqa: BLE001 - the job is still watched without it
-                self._complain(name, error)
-
-    def _load(self) -> dict[str, Callback]:
+    def call(self, event: Callable[[Callback], None]) -> None:
         with self._loading:
-            if self._callbacks is None:
-                self._callbacks = {}
-                for name in _MODULES:
-                    try:
-                        if callback := importlib.import_module(f"stallwart.{name}").follow(self.run):
-                            self._callbacks[name] = callback
-                    except Exception as error:  # noqa: BLE001
-                        self._complain(name, error)
-            return self._callbacks
+            for name in list(self._factories):
+                self.guard(name, self._load, name)
+        for name, callback in self._callbacks.items():
+            self.guard(name, event, callback)
 
-    def _complain(self, name: str, error: BaseException) -> None:
-        if name not in self._failed:
-            self._failed.add(name)
-            self._on_error(name, error)
+    def _load(self, name: str) -> None:
+        if callback := self._factories.pop(name)(self.run):
+            self._callbacks[name] = callback
+
+    def guard(self, name: str, work: Callable[..., None], *arguments: object) -> None:
+        """Only the first error under each name is reported."""
+        try:
+            work(*arguments)
+        except Exception as error:  # noqa: BLE001 - the job is still watched without it
+            if name not in self._failed:
+                self._failed.add(name)
+                self._on_error(name, error)

@@ -2,17 +2,18 @@ import http.server
 import json
 import sys
 import threading
-from types import SimpleNamespace
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from stallwart.alerts import notifier
-from stallwart.alerts.callback import follow
 from stallwart.alerts.message import Alert, Receivers, compose
 from stallwart.callbacks import Run
 from stallwart.diagnosis import Cause, Incident, RunReport
-from stallwart.policy.settings import RunSettings
+from stallwart.evidence.bundle import Evidence
+from stallwart.evidence.status import IncidentReported, JobStatus
+from stallwart.run import alert_callback
+from stallwart.settings import RunSettings
 from tests.support.supervised import free_port, wait_until
 
 TOKEN = "Zq7Xw9Lk2Mv4Tb8R"
@@ -69,7 +70,7 @@ def test_an_incident_reaches_every_receiver_without_its_secrets(bench, server):
     assert "ValueError: bad *** $(touch hacked)" in message["title"]
     assert all(words in message["message"] for words in ("Fix: ", "Command: ", "stallwart report "))
     told = json.loads(wait_until(lambda: bench.read("told")))
-    assert told == json.loads(bench.read(bench.read("folder").strip() + "/diagnosis.json"))
+    assert told == json.loads(bench.read(bench.read("directory").strip() + "/diagnosis.json"))
     assert TOKEN not in json.dumps([message, told])
     assert not (bench.folder / "hacked").exists()
     assert int(bench.read("mask").split()[1], 16) == 0
@@ -124,12 +125,12 @@ def test_a_job_that_is_given_up_sends_a_last_message(bench, server):
 
 
 def test_only_the_supervisor_that_speaks_for_the_job_sends(tmp_path):
-    for spoken_here in (False, True):
-        settings = RunSettings(on_incident=f"cat > {tmp_path}/{spoken_here}", max_restarts=1)
-        alerter = follow(Run(command=["a"], settings=settings, environment={}, shared_folder=tmp_path))
-        case = SimpleNamespace(incident=an_alert().incident, spoken_here=spoken_here, folder=None)
-        alerter.incident_told(None, case)
-        alerter.run_ended(RunReport(exit_status=1, incidents=[case.incident]))
+    for reported_here in (False, True):
+        settings = RunSettings(on_incident=f"cat > {tmp_path}/{reported_here}", max_restarts=1)
+        alerter = alert_callback(Run(command=["a"], settings=settings, environment={}, shared_folder=tmp_path))
+        event = IncidentReported(incident=an_alert().incident, evidence=Evidence(), reported_here=reported_here)
+        alerter.incident_reported(JobStatus(began_at=0, last_progress=0), event)
+        alerter.run_ended(RunReport(exit_status=1, incidents=[event.incident]))
     wait_until((tmp_path / "True").exists)
     assert not (tmp_path / "False").exists()
 

@@ -8,7 +8,7 @@ import pytest
 from stallwart.cli.configuration import configure
 from stallwart.cli.options import OPTIONS
 from stallwart.errors import UserError
-from stallwart.policy.settings import RunSettings
+from stallwart.settings import RunSettings
 
 MANUAL = (Path(__file__).parents[2] / "docs" / "configuration.md").read_text()
 

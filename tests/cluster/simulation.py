@@ -19,8 +19,8 @@ from stallwart.evidence.bundle import Evidence
 from stallwart.evidence.gpu import GpuIdentity
 from stallwart.evidence.job import Collective, Frame, Group, JobEvidence, JobSnapshot, Process, Thread, Usage
 from stallwart.evidence.nodes import NetworkState
-from stallwart.policy.settings import RunSettings
 from stallwart.scheduler.placement import Placement
+from stallwart.settings import RunSettings
 from stallwart.supervisor import node_monitor
 
 PER_NODE, LAST = 8, 500

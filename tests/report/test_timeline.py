@@ -3,7 +3,7 @@ import os
 import stat
 import sys
 import threading
-from types import SimpleNamespace
+import time
 
 import msgspec
 import numpy as np
@@ -12,14 +12,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stallwart.callbacks import Run
-from stallwart.collect.gpus import Telemetry
-from stallwart.collect.progress import ProgressTracker
 from stallwart.errors import UserError
-from stallwart.policy.settings import RunSettings
+from stallwart.evidence.status import JobStatus
 from stallwart.report import timeline as timelines
 from stallwart.report.callback import TimelineCallback
 from stallwart.report.charts import make_chart, make_grid
 from stallwart.report.timeline import Slot, Timeline, Track, read_timeline
+from stallwart.settings import RunSettings
 from stallwart.util.background import BackgroundWriter
 from tests.report.invented import STORED
 from tests.support.supervised import forked, wait_until
@@ -117,8 +116,7 @@ def test_a_stalled_shared_folder_holds_up_neither_the_watcher_nor_the_own_copy(t
     run.began_at -= 60
     (tmp_path / "timelines").mkdir()
     os.mkfifo(shared := tmp_path / "timelines" / f"{run.id}.json")  # a write to it waits for a reader
-    job = SimpleNamespace(progress=ProgressTracker(), telemetry=Telemetry(), tree=SimpleNamespace(everyone=list))
-    TimelineCallback(run).status_updated(SimpleNamespace(job=job))
+    TimelineCallback(run).status_updated(JobStatus(began_at=run.began_at, last_progress=time.monotonic()))
     wait_until(timelines.file_of(run.id).exists)
     assert json.loads(shared.read_bytes())["run_id"] == read_timeline(timelines.file_of(run.id)).run_id == run.id
 
@@ -126,8 +124,7 @@ def test_a_stalled_shared_folder_holds_up_neither_the_watcher_nor_the_own_copy(t
 def test_a_node_of_a_job_has_the_name_by_which_the_others_blame_it(tmp_path):
     run = Run(command=["job"], settings=RunSettings(), environment={"SLURMD_NODENAME": "n7"}, shared_folder=tmp_path)
     run.began_at -= 60
-    job = SimpleNamespace(progress=ProgressTracker(), telemetry=Telemetry(), tree=SimpleNamespace(everyone=list))
-    TimelineCallback(run).status_updated(SimpleNamespace(job=job))
+    TimelineCallback(run).status_updated(JobStatus(began_at=run.began_at, last_progress=time.monotonic()))
     wait_until(timelines.file_of(run.id).exists)
     assert read_timeline(timelines.file_of(run.id)).host == "n7"
 

@@ -5,29 +5,36 @@ from dataclasses import dataclass, field
 from stallwart.analysis.wait_graph import analyse
 from stallwart.evidence.gpu import GpuSample
 from stallwart.evidence.job import Collective, Frame, Group, JobSnapshot, Process, Thread, Usage
-from stallwart.policy.hang import Pause, PauseHistory
-from stallwart.policy.settings import DEFAULT_HANG_TIMEOUT, RunSettings
+from stallwart.policy.stop import Action, Policy, Timing
+from stallwart.settings import DEFAULT_HANG_TIMEOUT, RunSettings
 
 C10D = "/venv/site-packages/torch/distributed/distributed_c10d.py"
 NEVER = float("inf")
 
 
-class MadeUpPause(Pause):
+class MadeUpPause:
+    """One pause under the policy, with a clock that the test moves."""
+
     def __init__(self, settings=None, began=0.0):
-        self.now, self.began, self.said = began + 1, began, []
-        super().__init__(settings or RunSettings(), PauseHistory(), self.said.append, lambda: self.now)
+        self.now, self.began, self.said, self.settings = began + 1, began, [], settings or RunSettings()
+        self.policy = Policy(self.settings, lambda: self.now)
+        self.policy.begin_pause(self.timing)
 
-    length = property(lambda self: self.now - self.began)
-    hang_timeout = property(lambda self: self._settings.hang_timeout or DEFAULT_HANG_TIMEOUT)
-    step_seconds = None
+    @property
+    def timing(self):
+        return Timing(self.now - self.began, self.settings.hang_timeout or DEFAULT_HANG_TIMEOUT)
 
-    def show(self, look, now):
+    def decide(self, snapshot, now, failure=None):
+        self.now = now
+        self.policy.observe(analyse(snapshot), self.timing)
+        while (decision := self.policy.decide(failure)).action is Action.WARN:
+            self.said.append(self.policy.notice(decision))
+            self.policy.note_done(decision)
+        return decision
+
+    def show(self, snapshot, now):
         """Return the verdict, if there is one."""
-        self.now, self.graph = now, analyse(look)
-        self._weigh_snapshot()
-        if self.notice_due():
-            self.give_notice()
-        return self.verdict()
+        return self.decide(snapshot, now).verdict
 
 
 def seconds_to_stop(look, settings=None, limit=1000):

@@ -7,7 +7,7 @@ import msgspec
 import pytest
 
 from stallwart.evidence.job import JobSnapshot
-from stallwart.policy.settings import RunSettings
+from stallwart.settings import RunSettings
 from tests.run.jobs.programs import generate
 from tests.run.simulated_job import MadeUpPause, SimulatedJob
 from tests.support.supervised import JOB_PYTHON, JOBS, free_port

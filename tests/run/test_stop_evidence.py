@@ -24,7 +24,7 @@ from stallwart.evidence.job import (
     Usage,
 )
 from stallwart.policy.failure import PendingFailure
-from stallwart.policy.settings import RunSettings
+from stallwart.settings import RunSettings
 from tests.run.simulated_job import C10D, MadeUpPause, seconds_to_stop
 
 GIVEN = RunSettings(hang_timeout=15)
@@ -209,7 +209,7 @@ def test_a_failed_rank_of_a_job_that_a_rank_has_started_dooms_nobody(has_namesak
     others = [rank(1, "gloo", thread("time.sleep(9)", syscall="sleep"))] * has_namesake
     seen = look(rank(0, "gloo", in_call("barrier"), pending=[("0", "barrier")]), *others, failed)
     failed.ending.time = seen.time = 9
-    assert [each.pid for each in PendingFailure(failure_of(failed), None, 0).doomed(analyse(seen))] == doomed
+    assert [each.pid for each in PendingFailure(failure_of(failed), None, 0, 0, float).doomed(analyse(seen))] == doomed
 
 
 @pytest.mark.parametrize(("parent", "seconds"), [(10, NEVER), (1, 16)])

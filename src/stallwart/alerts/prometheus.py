@@ -5,17 +5,13 @@ import socket
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from stallwart.callbacks import Run
 from stallwart.diagnosis import Incident, RunReport
-from stallwart.report.steps import StepCounter
+from stallwart.evidence.status import JobStatus
 from stallwart.util.background import BackgroundWriter
 from stallwart.util.files import write_whole
 from stallwart.util.text import printable
-
-if TYPE_CHECKING:
-    from stallwart.supervisor.job import Job
 
 INTERVAL = 5.0
 _HELP = {
@@ -36,6 +32,8 @@ Labels = tuple[tuple[str, str], ...]
 
 
 class Metrics:
+    """The metrics of one run."""
+
     def __init__(self, run: Run, say: Callable[[str], None]) -> None:
         assert run.settings.prometheus
         file = run.settings.prometheus
@@ -44,22 +42,20 @@ class Metrics:
             lambda error: say(f"{self._file} could not be written: {getattr(error, 'strerror', None) or error}")
         )
         self._values: dict[str, dict[Labels, float]] = {name: collections.defaultdict(int) for name in _HELP}
-        self._counter = StepCounter()
-        self._job: Job | None = None
+        self._counted: JobStatus | None = None
         self._written_at = 0.0
         self._set(running=1, start_time_seconds=run.began_at, restarts_total=0, incidents_total=0)
         self._write()
 
-    def note_progress(self, job: "Job") -> None:
-        is_new = job is not self._job
-        self._values["restarts_total"][()] += is_new and self._job is not None
-        self._job = job
-        if is_new or job.child.ended.is_set() or time.monotonic() - self._written_at >= INTERVAL:
-            for rank, steps in self._counter.new_steps(job).items():
+    def note_progress(self, status: JobStatus) -> None:
+        is_new = self._counted is None or status.attempt != self._counted.attempt
+        if is_new or status.ended_at or time.monotonic() - self._written_at >= INTERVAL:
+            for rank, steps in status.steps_since(self._counted).items():
                 self._values["steps_total"][(("rank", str(rank)),)] += steps
-            self._set(last_progress_time_seconds=time.time() - (time.monotonic() - job.progress.last_progress))
-            if step_seconds := job.progress.step_seconds:
-                self._set(step_seconds=step_seconds)
+            self._counted, paused_for = status, time.monotonic() - status.last_progress
+            self._set(last_progress_time_seconds=time.time() - paused_for, restarts_total=status.attempt - 1)
+            if status.step_seconds:
+                self._set(step_seconds=status.step_seconds)
             self._write()
 
     def note_incident(self, incident: Incident) -> None:

@@ -19,6 +19,8 @@ MAY_BE_LOOPING = "from outside, a loop of short waits for the GPU looks like one
 
 @dataclass
 class WaitGraph:
+    """Who waits for whom in one snapshot of a job, and who works."""
+
     snapshot: JobSnapshot
     activities: dict[int, Activity]
     subjects: list[Activity]
@@ -46,6 +48,8 @@ class WaitGraph:
     at_rendezvous: bool = False
     nodes: JobNodes | None = None
     """With these, the look and everything else here is of the whole job."""
+    waits_for_unseen_ranks: bool = False
+    """They are all that is `out_of_sight`."""
 
     @property
     def working(self) -> bool:
@@ -250,7 +254,7 @@ def _find_what_is_unseen(graph: WaitGraph, reached: list[Activity], sights: list
     # Without a flight recorder, a wait for the GPU may be one for a collective.
     for_ranks = anyone or all(each.wait.kind == "gpu" and each.process.collectives is None for each in reached)
     if graph.unseen_ranks and for_ranks and not graph.out_of_sight:
-        graph.out_of_sight = UNSEEN_RANKS
+        graph.out_of_sight, graph.waits_for_unseen_ranks = UNSEEN_RANKS, True
     idle = [each for each in reached if each.wait.kind == "input"] + [
         each for each in ends if each.wait.kind == "serving"
     ]

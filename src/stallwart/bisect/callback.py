@@ -3,59 +3,39 @@
 import os
 import signal
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+import msgspec
+
+from stallwart.bisect.records import TrialHeartbeat
 from stallwart.callbacks import Callback, Run
-from stallwart.policy.settings import TRIAL_VARIABLE
-
-if TYPE_CHECKING:
-    from stallwart.supervisor.monitor import JobMonitor
+from stallwart.evidence.status import AttemptEnded, JobStatus
+from stallwart.util.files import write_whole
 
 PARENT_VARIABLE = "STALLWART_BISECT_PARENT"
 PULSE_FILE = "pulse.json"
 
 
-def follow(run: Run) -> Callback | None:
-    folder = run.environment.get(TRIAL_VARIABLE)
-    # The job inherits the variable, and may call `stallwart run` itself.
-    if not folder or run.settings.job_dir != Path(folder):
-        return None
-    return _TrialFollower(Path(folder), int(run.environment[PARENT_VARIABLE]))
+class TrialCallback(Callback):
+    """Writes a trial's heartbeat into its directory."""
 
-
-class _TrialFollower(Callback):
-    def __init__(self, folder: Path, parent: int) -> None:
-        self._file, self._parent = folder / PULSE_FILE, parent
+    def __init__(self, run: Run, folder: Path) -> None:
+        self._run, self._file, self._parent = run, folder / PULSE_FILE, int(run.environment[PARENT_VARIABLE])
         self._steps = 0
 
-    def status_updated(self, monitor: "JobMonitor") -> None:
+    def status_updated(self, status: JobStatus) -> None:
         orphaned = os.getppid() != self._parent
         if orphaned:
             os.kill(os.getpid(), signal.SIGTERM)  # so that what follows is a cancellation, and no incident
-        if orphaned or monitor.job.child.cancellation:
-            _end_job(monitor)  # it may ignore SIGTERM, or be too stuck to act on it
+        if orphaned or status.cancelled:
+            self._run.stop_requested = True  # it may ignore SIGTERM, or be too stuck to act on it
         else:
-            self._write_pulse(monitor)
+            self._write_heartbeat(status)
 
-    def attempt_ended(self, monitor: "JobMonitor", status: int) -> None:
-        if os.getppid() != self._parent:
-            _end_job(monitor)
-        self._write_pulse(monitor)
+    def attempt_ended(self, status: JobStatus, event: AttemptEnded) -> None:
+        self._run.stop_requested = os.getppid() != self._parent
+        self._write_heartbeat(status)
 
-    def _write_pulse(self, monitor: "JobMonitor") -> None:
-        import msgspec
-
-        from stallwart.bisect.records import TrialHeartbeat
-        from stallwart.util.files import write_whole
-
-        progress, members = monitor.job.progress, monitor.job.tree.everyone()
-        self._steps = max([self._steps, *(member.report.progress.steps for member in members if member.report)])
-        write_whole(
-            self._file, msgspec.json.encode(TrialHeartbeat(self._steps, progress.last_progress, progress.step_seconds))
-        )
-
-
-def _end_job(monitor: "JobMonitor") -> None:
-    from stallwart.supervisor.teardown import end_processes
-
-    end_processes(monitor.job.tree, monitor.job.tree.alive)
+    def _write_heartbeat(self, status: JobStatus) -> None:
+        self._steps = max(self._steps, status.steps)
+        heartbeat = TrialHeartbeat(self._steps, status.last_progress, status.step_seconds)
+        write_whole(self._file, msgspec.json.encode(heartbeat))

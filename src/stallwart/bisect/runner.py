@@ -22,10 +22,10 @@ from stallwart.bisect.switches import Switch
 from stallwart.collect.tree import ProcessTree
 from stallwart.diagnosis import RunReport
 from stallwart.errors import UserError
-from stallwart.policy.settings import DEFAULT_HANG_TIMEOUT
 from stallwart.privacy import gate
 from stallwart.probe import switches as probe
 from stallwart.probe.switches import FOLDER_VARIABLE
+from stallwart.settings import DEFAULT_HANG_TIMEOUT
 from stallwart.supervisor import launch
 from stallwart.supervisor.attempts import OWN_ERROR
 from stallwart.supervisor.relay import KEPT_HEAD, KEPT_TAIL

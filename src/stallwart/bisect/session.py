@@ -11,7 +11,7 @@ from stallwart.bisect.records import Ending, Outcome, Reach, Trial
 from stallwart.bisect.runner import end_leftovers
 from stallwart.bisect.search import BisectSettings, Move, Search
 from stallwart.bisect.switches import Switch
-from stallwart.policy.settings import DEFAULT_HANG_TIMEOUT
+from stallwart.settings import DEFAULT_HANG_TIMEOUT
 
 _IDLE_BASELINES = 3
 

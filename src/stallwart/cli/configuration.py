@@ -7,7 +7,7 @@ from typing import Any
 
 from stallwart.cli.options import CONFIG, OPTIONS, Option
 from stallwart.errors import UserError
-from stallwart.policy.settings import RunSettings, is_trial
+from stallwart.settings import RunSettings, is_trial
 from stallwart.terminal.stderr import say
 
 _LARGEST_FILE = 1 << 20

@@ -11,8 +11,8 @@ from typing import Any
 
 from stallwart.cli.options import require_place_for
 from stallwart.errors import UserError
-from stallwart.policy.settings import RunSettings
 from stallwart.privacy import gate
+from stallwart.settings import RunSettings
 
 _POINT_TO_HUNG = "If the job stopped making progress without an error, run this again with --hung."
 
@@ -65,7 +65,7 @@ def run_job(job: list[str], settings: RunSettings) -> int:
     if settings.workarounds and not settings.max_restarts:
         raise UserError("--workarounds applies to restarts; add --max-restarts N")
 
-    from stallwart.supervisor.attempts import supervise
+    from stallwart.run import supervise
 
     return supervise(job, settings)
 

@@ -29,13 +29,12 @@ from stallwart.cluster.messages import (
 )
 from stallwart.cluster.store import SharedStore
 from stallwart.scheduler.placement import Placement
-from stallwart.util.election import Heartbeat
 
 _TAKE_OVER_SECONDS = 5.0
 _STALLED_SECONDS = 10.0
-_LOST_ORDER_SECONDS = 90.0
-_FAREWELL_SECONDS = 1.5
-_NO_SIGHT = msgspec.Raw(b"null")
+_LOST_COMMAND_SECONDS = 90.0
+_LEAVING_SECONDS = 1.5
+_NO_SNAPSHOT = msgspec.Raw(b"null")
 
 
 @dataclass
@@ -60,21 +59,20 @@ class ClusterClient:
         """The directory was removed under a running job."""
         self.status = status
         self._run, self._store = run, SharedStore(placement.folder)
-        self._sight = _NO_SIGHT
+        self._snapshot = _NO_SNAPSHOT
         self._tempo: Tempo = "urgent"
         self._outbox: collections.deque[tuple[int, SharedDiagnosis]] = collections.deque()
-        self._orders: list[NodeCommand] = []
+        self._commands: list[NodeCommand] = []
         self._fetched = self._beats = self._joined_at = 0
         self._is_over = False
-        self._judged_job: str | None = None
+        self._diagnosed_job: str | None = None
         self._own_term: CoordinatorTerm | None = None
-        self._leader: tuple[int, Heartbeat] | None = None
         self._error: str | None = None
         self._turn_due_at: float | None = None
         self._began = self._up_to_date_at = self._reported_at = time.monotonic()
         self._reported: object = None
         self._wake = threading.Event()
-        self._thread = threading.Thread(target=self._serve, name="link", daemon=True)
+        self._thread = threading.Thread(target=self._serve, name="cluster", daemon=True)
 
     def start(self) -> None:
         self._thread.start()
@@ -95,7 +93,7 @@ class ClusterClient:
 
     def publish(self, status: Status, sight: bytes | None, tempo: Tempo) -> None:
         is_news = (tempo, _news(status)) != (self._tempo, _news(self.status))
-        self.status, self._sight, self._tempo = status, msgspec.Raw(sight) if sight else _NO_SIGHT, tempo
+        self.status, self._snapshot, self._tempo = status, msgspec.Raw(sight) if sight else _NO_SNAPSHOT, tempo
         if is_news:
             self._wake.set()
 
@@ -109,7 +107,7 @@ class ClusterClient:
 
     def leave(self) -> None:
         self.update(lambda status: structs.replace(status, left=True))
-        self._thread.join(_FAREWELL_SECONDS)
+        self._thread.join(_LEAVING_SECONDS)
 
     @property
     def _interval(self) -> float:
@@ -135,7 +133,7 @@ class ClusterClient:
                 self.turn(min(began - turned_at, 1 + 2 * self._interval) if self._error is None else 0)
                 self._turn_due_at = self._error = None
                 if is_last:
-                    self._say_farewell()
+                    self._clean_up()
             except OSError as error:
                 self._error = error.strerror or str(error)
             if is_last:
@@ -146,7 +144,7 @@ class ClusterClient:
 
     def turn(self, elapsed: float) -> None:
         """One beat: read the bulletin, report, lead if it falls to us, and fetch the orders."""
-        self._follow_leader(elapsed)
+        self._follow_coordinator(elapsed)
         while self._outbox and self.state.job:
             self._store.share_diagnosis(self.state.job, *self._outbox[0])
             self._outbox.popleft()
@@ -158,17 +156,13 @@ class ClusterClient:
             self._store.post(own_term.term, own_term.state)
             self._fetch()
 
-    def _follow_leader(self, elapsed: float) -> None:
+    def _follow_coordinator(self, elapsed: float) -> None:
         term, state = self._store.latest_state()
         if self._own_term and term == self._own_term.term and state and state.leader == self.name:
             return
         self._own_term = None
         beat, interval = (state.beat, state.interval) if state else (-1, 0)
-        if self._leader is None or self._leader[0] != term:
-            self._leader = term, Heartbeat(beat, interval)
-        else:
-            self._leader[1].listen(beat, interval, elapsed)
-        heartbeat = self._leader[1]
+        heartbeat = self._store.election.follow(term, beat, interval, elapsed)
         is_ours = state is not None and state.job == self.state.job
         is_done = self.state.job is not None and self.status.exit_status is not None
         if state and state.job and (is_ours or (heartbeat.live and not (is_done or state.closed))):
@@ -180,14 +174,16 @@ class ClusterClient:
         if is_vacant and not self.status.left:
             own = structs.replace(self.state, leader=self.name, resigned=False, closed=False, interval=self._interval)
             if self._store.claim(term + 1, own):
-                self._own_term = CoordinatorTerm(self._store, term + 1, own, state, self._orders, heartbeat.silent_for)
+                self._own_term = CoordinatorTerm(
+                    self._store, term + 1, own, state, self._commands, heartbeat.silent_for
+                )
 
     def _take(self, state: CoordinatorState) -> None:
         if state.job != self.state.job:  # what was ordered before we came is not meant for us
             if not self._is_over:  # else they are the last word of our job, which a node that thaws has yet to read
                 self.inbox.clear()
             self._fetched = self._joined_at = state.orders
-            self._orders, self._is_over = [], False
+            self._commands, self._is_over = [], False
         self.state = structs.replace(state)
         if state.coupled and self.status.ties == "coupled" and not (self.leads or state.resigned):
             self.state.members = max(2, state.members)  # the leader counts a newcomer only a beat later
@@ -215,7 +211,7 @@ class ClusterClient:
             now=now,
             clock=time.time(),
             status=status,
-            sight=self._sight,
+            sight=self._snapshot,
         )
         if not self._store.report(summary) and self._beats > 1 and status.ties == "coupled":
             self.was_wiped = True
@@ -225,25 +221,28 @@ class ClusterClient:
         job = self.state.job
         while job and self._fetched < self.state.orders and (command := self._store.command(job, self._fetched + 1)):
             delivery = Delivery(self._fetched + 1, command)
-            if isinstance(command, DiagnoseCommand) and self._judged_job != job:  # each job numbers its verdicts anew
-                self._judged_job, self.verdicts = job, {}
+            if (
+                isinstance(command, DiagnoseCommand) and self._diagnosed_job != job
+            ):  # each job numbers its verdicts anew
+                self._diagnosed_job, self.verdicts = job, {}
             if isinstance(command, DiagnoseCommand) and command.speaker == self.name:
                 delivery.evidence = self._store.take_evidence(job, command.verdict, self.name)
             self._fetched += 1
-            self._orders = commands_of_the_attempt(self._orders, command, command)
+            self._commands = commands_of_the_attempt(self._commands, command, command)
             self.inbox.append(delivery)
             self._is_over = ends_the_run(command)
         if self._fetched >= self.state.orders:
             self._up_to_date_at = time.monotonic()
-        elif time.monotonic() - self._up_to_date_at > _LOST_ORDER_SECONDS:  # it went with a directory that was removed
+        elif (
+            time.monotonic() - self._up_to_date_at > _LOST_COMMAND_SECONDS
+        ):  # it went with a directory that was removed
             self._fetched = self._joined_at = self._fetched + 1
-        for number in {
-            command.verdict for command in self._orders if isinstance(command, DiagnoseCommand)
-        } - self.verdicts.keys():
+        requested = {command.verdict for command in self._commands if isinstance(command, DiagnoseCommand)}
+        for number in requested - self.verdicts.keys():
             if job and (verdict := self._store.verdict(job, number)):
                 self.verdicts[number] = verdict
 
-    def _say_farewell(self) -> None:
+    def _clean_up(self) -> None:
         """Only what the others may still need stays behind."""
         own_term, is_over = self._own_term, self._is_over
         was_alone = own_term is not None and not own_term.has_had_company and not self.state.coupled

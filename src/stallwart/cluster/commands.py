@@ -16,7 +16,6 @@ from stallwart.cluster.messages import (
     DiagnoseCommand,
     NodeCommand,
     NodeEvidence,
-    Scope,
     SharedDiagnosis,
     commands_of_the_attempt,
     ends_the_run,
@@ -24,6 +23,7 @@ from stallwart.cluster.messages import (
 from stallwart.cluster.store import SharedStore
 from stallwart.diagnosis import Incident
 from stallwart.evidence.nodes import JobNodes
+from stallwart.policy.stop import Scope
 
 Kind = TypeVar("Kind")
 _log = logging.getLogger(__name__)
@@ -35,10 +35,10 @@ class CommandLog:
     ) -> None:
         self.state = state
         self._store, self._environment = store, environment
-        self._orders: list[tuple[NodeCommand, float]] = []
+        self._commands: list[tuple[NodeCommand, float]] = []
         """Those of this attempt, and when they were given."""
         self._asked_at: float | None = None
-        self._pronounced = 0
+        self._diagnosed = 0
         self._ended_at: float | None = None
         for command in past:
             self._note(command)
@@ -49,12 +49,12 @@ class CommandLog:
         return self.state.job
 
     def last(self, kind: type[Kind]) -> Kind | None:
-        return next((command for command, _ in reversed(self._orders) if isinstance(command, kind)), None)
+        return next((command for command, _ in reversed(self._commands) if isinstance(command, kind)), None)
 
     def age_of(self, command: NodeCommand) -> float:
-        return next(time.monotonic() - at for each, at in self._orders if each is command)
+        return next(time.monotonic() - at for each, at in self._commands if each is command)
 
-    def command(self, command: NodeCommand) -> None:
+    def send(self, command: NodeCommand) -> None:
         number = self.state.orders + 1
         # A leader before us may have given an order that it did not live to announce. That one stands.
         given = (
@@ -71,7 +71,7 @@ class CommandLog:
 
     def _note(self, command: NodeCommand) -> None:
         self._ended_at = time.monotonic() if ends_the_run(command) else None
-        self._orders = commands_of_the_attempt(self._orders, command, (command, time.monotonic()))
+        self._commands = commands_of_the_attempt(self._commands, command, (command, time.monotonic()))
 
     @property
     def is_asking(self) -> bool:
@@ -92,26 +92,26 @@ class CommandLog:
     def drop_question(self) -> None:
         self._asked_at = None
 
-    def ask_for_verdict(self, command: DiagnoseCommand, evidence: NodeEvidence) -> None:
+    def ask_for_diagnosis(self, command: DiagnoseCommand, evidence: NodeEvidence) -> None:
         assert command.speaker
-        unspoken = self.awaits_verdict
-        command.verdict = unspoken.verdict if unspoken else self.state.orders + 1
+        unanswered = self.awaits_diagnosis
+        command.verdict = unanswered.verdict if unanswered else self.state.orders + 1
         self._store.hand_over(self._job, command.verdict, command.speaker, evidence)
-        self.command(command)
+        self.send(command)
 
     def adopt(self, host: str, incident: Incident, stop: Scope) -> None:
         number = self.state.orders + 1
         self._store.share_diagnosis(self._job, number, SharedDiagnosis(host=host, incident=incident))
-        self.command(DiagnoseCommand(verdict=number, stop=stop))
+        self.send(DiagnoseCommand(verdict=number, stop=stop))
 
     @property
-    def awaits_verdict(self) -> DiagnoseCommand | None:
+    def awaits_diagnosis(self) -> DiagnoseCommand | None:
         command = next(
-            (each for each, _ in reversed(self._orders) if isinstance(each, DiagnoseCommand) and each.speaker), None
+            (each for each, _ in reversed(self._commands) if isinstance(each, DiagnoseCommand) and each.speaker), None
         )
-        if command and command.verdict > self._pronounced and self._store.verdict(self._job, command.verdict):
-            self._pronounced = command.verdict
-        return command if command and command.verdict > self._pronounced else None
+        if command and command.verdict > self._diagnosed and self._store.verdict(self._job, command.verdict):
+            self._diagnosed = command.verdict
+        return command if command and command.verdict > self._diagnosed else None
 
     def why_ending(self, *, warned: bool) -> str | None:
         """Only the leader asks Slurm, which thousands of nodes must not do at once."""
@@ -131,11 +131,11 @@ class EarlierState:
     snapshots: dict[str, float | None]
     length: float
     was_stuck: bool
-    near_time_out: bool
+    near_timeout: bool
     at: float
 
 
-def holder(graph: WaitGraph, members: list[Member]) -> Member | None:
+def node_at_fault(graph: WaitGraph, members: list[Member]) -> Member | None:
     """Return the member with the process at fault. It has that process's output, kernel log and GPU."""
     odd = [call.process for call in graph.mismatch.odd] if graph.mismatch else []
     suspect = next(iter(odd or graph.departed or [activity.process for activity in graph.awaited]), None)
@@ -144,14 +144,14 @@ def holder(graph: WaitGraph, members: list[Member]) -> Member | None:
     return next(each for each, node in zip(members, graph.nodes.members, strict=True) if node is suspect.node)
 
 
-def commission(
+def request_diagnosis(
     commands: CommandLog, members: list[Member], wanted: Member | None, nodes: JobNodes, command: DiagnoseCommand
 ) -> None:
-    speaker = _speaker(members, wanted)
+    speaker = _reporting_node(members, wanted)
     _hand_over(commands, speaker, [member.name for member in members], nodes, command, speaker.status.looked)
 
 
-def commission_earlier(
+def request_earlier_diagnosis(
     commands: CommandLog,
     members: list[Member],
     earlier: EarlierState,
@@ -161,13 +161,15 @@ def commission_earlier(
 ) -> None:
     assert earlier.graph.nodes
     by_name = {member.name: member for member in members}
-    speaker = _speaker(members, holder(earlier.graph, [by_name.get(name) or members[0] for name in earlier.names]))
+    speaker = _reporting_node(
+        members, node_at_fault(earlier.graph, [by_name.get(name) or members[0] for name in earlier.names])
+    )
     nodes = structs.replace(earlier.graph.nodes, timed_out=timed_out)
     command = DiagnoseCommand(occasion="stall", stop=stop, older_than=older_than, stalled_for=earlier.length)
     _hand_over(commands, speaker, earlier.names, nodes, command, earlier.snapshots.get(speaker.name))
 
 
-def _speaker(members: list[Member], wanted: Member | None) -> Member:
+def _reporting_node(members: list[Member], wanted: Member | None) -> Member:
     return wanted if wanted and wanted.present else next(member for member in members if member.present)
 
 
@@ -181,4 +183,4 @@ def _hand_over(
 ) -> None:
     marked = [structs.replace(node, here=name == speaker.name) for name, node in zip(names, nodes.members, strict=True)]
     command.speaker = speaker.name
-    commands.ask_for_verdict(command, NodeEvidence(nodes=structs.replace(nodes, members=marked), looked=looked))
+    commands.ask_for_diagnosis(command, NodeEvidence(nodes=structs.replace(nodes, members=marked), looked=looked))

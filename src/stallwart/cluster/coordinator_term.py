@@ -23,14 +23,14 @@ class CoordinatorTerm:
         store: SharedStore,
         term: int,
         state: CoordinatorState,
-        forerunner: CoordinatorState | None,
+        predecessor: CoordinatorState | None,
         past: list[NodeCommand],
         silent_for: float,
     ) -> None:
         self.term, self.state = term, state
         self.has_had_company = False
-        self._store, self._forerunner, self._past = store, forerunner, past
-        self._member_list = MemberList(store, {forerunner.leader: silent_for} if forerunner else None)
+        self._store, self._predecessor, self._past = store, predecessor, past
+        self._member_list = MemberList(store, {predecessor.leader: silent_for} if predecessor else None)
         self._commands: CommandLog | None = None
         self._coordinator: Coordinator | None = None
         self._began = time.monotonic()
@@ -74,7 +74,7 @@ class CoordinatorTerm:
 
     def _find_job(self) -> str | None:
         """A newcomer that finds an old bulletin must listen for a while: the rest of that run may be alive."""
-        old = self._forerunner
+        old = self._predecessor
         if job := self._member_list.living_job():
             if old and old.job == job:
                 self.state.orders, self.state.ask = old.orders, old.ask

@@ -6,13 +6,16 @@ from dataclasses import dataclass, field
 
 from stallwart.cluster.messages import NodeReport, Status, decode
 from stallwart.cluster.store import SharedStore
-from stallwart.evidence.nodes import JobNode, NodeSnapshot
+from stallwart.evidence.nodes import JobNode, JobNodes, NodeSnapshot
+from stallwart.scheduler.placement import Placement
 from stallwart.util.election import Heartbeat
+from stallwart.util.hostlist import expand_hosts
 
 SILENT_SECONDS = 8.0
 _LEFTOVER_SECONDS = 60.0
 _RUNS_ON_SECONDS = 60.0
-_LAST_BREATH_SECONDS = 3.0
+_MOST_ABSENT_NAMED = 64
+_OVERDUE_SECONDS = 3.0
 
 
 @dataclass(eq=False)
@@ -25,7 +28,7 @@ class Member:
     """How often the job was seen to have made steps after this one's next beat was due."""
     unwatched: bool = False
     _offsets: collections.deque[float] = field(default_factory=lambda: collections.deque(maxlen=32))
-    _sight: tuple[float | None, NodeSnapshot | None] = (None, None)
+    _snapshot: tuple[float | None, NodeSnapshot | None] = (None, None)
 
     @property
     def name(self) -> str:
@@ -71,10 +74,13 @@ class Member:
         return 0 if -0.5 - self.heartbeat.interval < offset <= 0 else offset
 
     @property
-    def sight(self) -> NodeSnapshot | None:
-        if self._sight[0] != self.status.looked:
-            self._sight = self.status.looked, decode(self.summary.sight, NodeSnapshot) if self.status.looked else None
-        return self._sight[1]
+    def snapshot(self) -> NodeSnapshot | None:
+        if self._snapshot[0] != self.status.looked:
+            self._snapshot = (
+                self.status.looked,
+                decode(self.summary.sight, NodeSnapshot) if self.status.looked else None,
+            )
+        return self._snapshot[1]
 
     def as_node(self) -> JobNode:
         status, is_heard = self.status, self.present or self.status.exit_status is not None
@@ -86,7 +92,7 @@ class Member:
             clock_ahead=self.clock_ahead,
             exit_status=status.exit_status,
             cancelled_by=status.cancelled_by,
-            sight=self.sight if is_heard else None,
+            sight=self.snapshot if is_heard else None,
         )
 
 
@@ -148,7 +154,7 @@ class MemberList:
         before, self._steps = self._steps, max((member.status.steps for member in running), default=0)
         paused_for = min((member.age_of(member.status.progress_at) for member in running), default=float("inf"))
         for member in members:
-            if (overdue := member.heartbeat.silent_for - member.heartbeat.interval) > _LAST_BREATH_SECONDS:
+            if (overdue := member.heartbeat.silent_for - member.heartbeat.interval) > _OVERDUE_SECONDS:
                 member.steps_since += self._steps > before > 0
                 member.unwatched |= member.steps_since >= 2 or overdue - paused_for > _RUNS_ON_SECONDS
 
@@ -163,3 +169,34 @@ class MemberList:
             if not member.present:
                 self.remove(member)
         return [member for member in members if member.running or (member.present and not member.status.ranks)]
+
+
+def count_absent(members: list[Member]) -> int:
+    expected = max((member.summary.tasks or 0 for member in members), default=0)
+    return max(0, expected - len(members))
+
+
+def is_anyone_missing(members: list[Member]) -> bool:
+    """Where no launcher has said how many tasks there are, the ranks show it."""
+    if any(member.summary.tasks for member in members):
+        return count_absent(members) > 0
+    ranks = {rank for member in members for rank in member.status.ranks}
+    return len(ranks) < max((member.status.world_size or 0 for member in members), default=0)
+
+
+def nodes_of(members: list[Member], placement: Placement) -> JobNodes:
+    absent = count_absent(members)
+    names = _absent_names(members, len(members) + absent, placement) if absent else []
+    return JobNodes(members=[member.as_node() for member in members], absent=absent, absent_names=names)
+
+
+def _absent_names(members: list[Member], expected: int, placement: Placement) -> list[str]:
+    if placement.step_hosts:
+        heard = {member.summary.host for member in members}
+        if hosts := [host for host in expand_hosts(placement.step_hosts) if host not in heard]:
+            return hosts[:_MOST_ABSENT_NAMED]
+    tasks = {member.summary.task for member in members}
+    if None in tasks or len(tasks) < len(members):
+        return []
+    word = "task" if placement.merged_output else "node rank"
+    return [f"{word} {task}" for task in range(expected) if task not in tasks][:_MOST_ABSENT_NAMED]

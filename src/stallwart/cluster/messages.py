@@ -9,19 +9,20 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from stallwart.diagnosis import Incident, Workaround
+from stallwart.diagnosis import Incident
 from stallwart.evidence.job import Occasion
 from stallwart.evidence.nodes import JobNodes, NodeSnapshot
+from stallwart.policy.restart import RestartDecision, RestartVote
+from stallwart.policy.stop import Scope
 from stallwart.privacy import gate
 
 SCHEMA = 1
 OWN, ABORTED, CONSEQUENCE = range(3)
 """How likely a failure is to be the node's own. NCCL's watchdog aborts a rank for the faults of others."""
-Scope = Literal["nothing", "failed_ranks", "ranks", "everything"]
 CouplingKind = Literal["unknown", "coupled", "independent"]
 Message = TypeVar("Message")
 Kept = TypeVar("Kept")
-_KEPT_ORDERS = 16
+_KEPT_COMMANDS = 16
 Tempo = Literal["urgent", "paused", "healthy"]
 _SHORTEST_AND_RATE: dict[Tempo, tuple[float, int]] = {
     "urgent": (0.2, 2000),
@@ -41,15 +42,6 @@ class NodeFailure(Struct, kw_only=True, omit_defaults=True):
     """The job may well go on: programs end their own workers, and scripts try things that may fail."""
     verdict: int = 0
     """The one that covers it."""
-
-
-class RestartVote(Struct, kw_only=True, omit_defaults=True):
-    veto: str | None = None
-    hopeless: str | None = None
-    """Why this node sees no use in a restart. Another may have seen the progress that it has not."""
-    workarounds: list[Workaround] = []
-    proposal: Workaround | None = None
-    replaces_gpu: bool = False
 
 
 class Status(Struct, kw_only=True, omit_defaults=True):
@@ -152,13 +144,6 @@ class JobEnded(Struct, kw_only=True, omit_defaults=True, tag="Ended"):
     may_restart: bool
 
 
-class RestartDecision(Struct, kw_only=True, omit_defaults=True, tag="Decision"):
-    reason: str | None = None
-    """Why not to restart."""
-    workarounds: list[Workaround] = []
-    proposal: Workaround | None = None
-
-
 NodeCommand = DiagnoseCommand | JobCancelled | JobEnded | RestartDecision
 """Each is a numbered file that only one writer can make, so two leaders cannot disagree."""
 
@@ -188,7 +173,7 @@ def ends_the_run(order: NodeCommand) -> bool:
 
 def commands_of_the_attempt(earlier: list[Kept], order: NodeCommand, entry: Kept) -> list[Kept]:
     """Add the entry for an order to those before it. A decision on a restart begins a new attempt."""
-    return [] if isinstance(order, RestartDecision) else [*earlier, entry][-_KEPT_ORDERS:]
+    return [] if isinstance(order, RestartDecision) else [*earlier, entry][-_KEPT_COMMANDS:]
 
 
 def encode(message: object) -> bytes:

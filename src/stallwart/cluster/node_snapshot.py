@@ -1,19 +1,23 @@
-"""Condenses a look at this node into what the others need to know."""
+"""Condenses this node's snapshots and incidents into what the other nodes need to know."""
 
 import functools
 from collections.abc import Hashable
 from typing import Generic, TypeVar
 
+from msgspec import structs
+
 from stallwart.analysis.activity import Activity, is_still
 from stallwart.analysis.failures import failure_of
 from stallwart.analysis.parties import who
 from stallwart.analysis.wait_graph import WaitGraph
+from stallwart.diagnosis import Incident, Party
 from stallwart.evidence.gpu import GpuIdentity
 from stallwart.evidence.job import Collective, Frame, Process
 from stallwart.evidence.nodes import (
     GroupRecord,
     GroupShape,
     HandledError,
+    JobNodes,
     NetworkState,
     NodeSnapshot,
     Operation,
@@ -21,10 +25,11 @@ from stallwart.evidence.nodes import (
     Spans,
     Stack,
 )
-from stallwart.util.text import shorten
+from stallwart.util.text import name_ranks, shorten
 
 _DONE_KEPT, _PENDING_KEPT = 12, 4
 _LONGEST_TEXT = 300
+_MOST_RANKS, _MOST_PARTIES = 64, 16
 Item = TypeVar("Item", bound=Hashable)
 
 
@@ -166,3 +171,24 @@ class _Tables:
             for e in kept
         )
         return GroupRecord(entries[0].group, entries[0].backend, operations)
+
+
+def seen_from_here(nodes: JobNodes) -> JobNodes:
+    """The times become this node's, and its own snapshot takes the place of the condensed one."""
+    own_lead = next((node.clock_ahead for node in nodes.members if node.here), 0)
+    for node in nodes.members:
+        node.clock_ahead -= own_lead
+        if node.here and node.sight:
+            node.sight = structs.replace(node.sight, subjects=[], stacks=[], records=[])
+    return nodes
+
+
+def abridged(incident: Incident) -> Incident:
+    """Every node reads it, so it must not grow with the job. The saved incident has all."""
+    return structs.replace(incident, parties=[_abridged(party) for party in incident.parties[:_MOST_PARTIES]])
+
+
+def _abridged(party: Party) -> Party:
+    if len(party.pids) <= _MOST_RANKS >= len(party.ranks):
+        return party
+    return structs.replace(party, ranks=[], pids=[], name=party.name or shorten(name_ranks(party.ranks), 200))

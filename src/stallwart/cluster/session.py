@@ -33,9 +33,9 @@ class ClusterSession:
     def __init__(self, run: Run) -> None:
         self._run = run
         self.placement = placement_of(run.environment, run.command, run.settings.job_dir)
-        self.ties, self.network = Coupling(self.placement), NetworkReader()
+        self.coupling, self.network = Coupling(self.placement), NetworkReader()
         now = time.monotonic()
-        first = Status(ties=self.ties.kind, progress_at=now, worked_at=now, hang_timeout=0)
+        first = Status(ties=self.coupling.kind, progress_at=now, worked_at=now, hang_timeout=0)
         self.client = ClusterClient(run, self.placement, first) if self.placement.folder else None
         if self.client:
             self.client.start()
@@ -44,7 +44,7 @@ class ClusterSession:
         """Of the verdicts that the nodes have shared."""
         self.stopped_by: str | None = None
         self.asked_slurm = False
-        self.has_last_word = True
+        self.reports_the_end = True
         """Of all the job's supervisors, this one says how it ended and tells Slurm."""
 
     def close(self, report: RunReport, say: Callable[[str], None], *, warned: bool) -> None:
@@ -52,13 +52,13 @@ class ClusterSession:
         was_signalled = warned or report.cancelled_by is not None
         if self.client:
             self.client.leave()
-        if was_signalled and self.has_last_word and not self.asked_slurm and "SLURM_JOB_ID" in environment:
+        if was_signalled and self.reports_the_end and not self.asked_slurm and "SLURM_JOB_ID" in environment:
             from stallwart.scheduler.slurm import why_ending
 
             self.stopped_by = why_ending(environment, warned=report.cancelled_by != "SIGTERM")
         own = [self.placement.host for each in report.incidents if exclusion.blames_this_host(each)]
         report.stopped_by, report.hosts_at_fault = self.stopped_by, sorted({*self.hosts_at_fault, *own})
-        if not self.has_last_word:
+        if not self.reports_the_end:
             return
         if self.stopped_by in _ENDINGS:
             say(f"{_ENDINGS[self.stopped_by]}{'' if report.incidents else '; nothing in it had failed'}")

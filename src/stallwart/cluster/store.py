@@ -17,8 +17,8 @@ from stallwart.cluster.messages import (
     encode,
 )
 from stallwart.util import files
+from stallwart.util.election import Election
 
-_BULLETIN = re.compile(r"lead-(\d{1,9})")
 _JOB = re.compile(r"[0-9a-f]{12}")
 
 
@@ -27,30 +27,24 @@ def new_job_id() -> str:
 
 
 class SharedStore:
-    """Each call may raise OSError, or never return."""
+    """Reads and writes the files through which the supervisors talk. Each call may raise OSError, or never return."""
 
     def __init__(self, job_folder: Path) -> None:
         self._folder = job_folder / ".board"
         self._nodes = self._folder / "nodes"
+        self.election = Election(self._folder, "lead-{}")
 
     def latest_state(self) -> tuple[int, CoordinatorState | None]:
-        """Return the term of office, 0 before the first, and what its leader has last written."""
-        term = max(self._terms(), default=0)
-        state = decode(files.read(self._folder / f"lead-{term}"), CoordinatorState) if term else None
+        """Return the term, 0 before the first, and what its coordinator has last written."""
+        term = self.election.latest_term()
+        state = decode(self.election.read(term), CoordinatorState) if term else None
         return term, state if state is None or _JOB.fullmatch(state.job or "0" * 12) else None
 
-    def _terms(self) -> list[int]:
-        return [int(found[1]) for name in files.names_in(self._folder) if (found := _BULLETIN.fullmatch(name))]
-
     def claim(self, term: int, state: CoordinatorState) -> bool:
-        won = files.create(self._folder / f"lead-{term}", encode(state))
-        for old in self._terms() if won else ():
-            if old < term:
-                files.remove(self._folder / f"lead-{old}")
-        return won
+        return self.election.claim(term, encode(state))
 
     def post(self, term: int, state: CoordinatorState) -> None:
-        files.replace(self._folder / f"lead-{term}", encode(state))
+        self.election.publish(term, encode(state))
 
     def report(self, summary: NodeReport) -> bool:
         """Say whether the place for it was there already."""
@@ -94,5 +88,5 @@ class SharedStore:
         """For a supervisor that has been alone. Whatever another has put here since stays."""
         with contextlib.suppress(OSError):
             self._nodes.rmdir()
-            files.remove(self._folder / f"lead-{term}")
+            self.election.remove(term)
             self._folder.rmdir()

@@ -39,7 +39,7 @@ class MachineCheck(Struct):
         return msgspec.json.decode(self.snapshot, type=Machine)
 
 
-def survey(request: CheckRequest) -> MachineCheck | None:
+def check_machine(request: CheckRequest) -> MachineCheck | None:
     """Return None when it could not be taken in time."""
     plain = {name: value for name, value in request.environment.items() if (name + value).isprintable()}
     program = [word for word in request.command[:1] if word.isprintable()]

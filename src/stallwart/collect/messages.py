@@ -1,5 +1,6 @@
 """The probe's messages, and what they add up to for one process."""
 
+import collections
 import re
 from dataclasses import dataclass, field
 
@@ -8,6 +9,7 @@ from msgspec import Struct
 
 from stallwart.evidence.job import Collective, Error, Frame, Group, Raised
 
+KEPT_STEP_TIMES = 64
 _MOST_THREAD_ERRORS = 4
 _MOST_DUMP_LINES = 4000
 _EXIT_CALL_TO_END_SECONDS = 1.0
@@ -48,6 +50,10 @@ class Progress(_Message, tag="progress"):
     steps: int = 0
     last_step_at: float = 0
     operations: int = 0
+
+    def step_seconds_since(self, before: "Progress") -> float | None:
+        steps = self.steps - before.steps
+        return (self.last_step_at - before.last_step_at) / steps if steps > 0 and before.steps else None
 
 
 class Saved(_Message, tag="saved"):
@@ -139,6 +145,7 @@ class ProbeReport:
     identity: Identity = field(default_factory=Identity)
     reporter_tid: int | None = None
     progress: Progress = field(default_factory=Progress)
+    step_times: collections.deque[float] = field(default_factory=lambda: collections.deque(maxlen=KEPT_STEP_TIMES))
     saved: Saved | None = None
     fatal: Error | None = None
     handling: Error | None = None
@@ -185,6 +192,8 @@ class ProbeReport:
     def _take_progress(self, progress: Progress) -> None:
         if self.left_group_at and progress.operations != self.progress.operations and not self.finished_at:
             self.left_group_at = None  # it has joined a new group
+        if seconds := progress.step_seconds_since(self.progress):
+            self.step_times.append(seconds)
         self.progress = progress
 
     def _take_error(self, error: Error) -> None:

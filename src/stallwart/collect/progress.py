@@ -1,14 +1,14 @@
-"""The job's pace, learnt from optimizer steps, batches, collectives and output."""
+"""The job's progress, learnt from optimizer steps, batches, collectives and output."""
 
 import collections
 import statistics
 import time
 
-from stallwart.collect.messages import Progress
+from stallwart.collect.messages import KEPT_STEP_TIMES, Progress
 
 
 class ProgressTracker:
-    """Times are monotonic unless a name says otherwise."""
+    """Knows when any process last made progress, and how long a step takes. Times are monotonic."""
 
     def __init__(self) -> None:
         self.last_progress = time.monotonic()
@@ -18,11 +18,11 @@ class ProgressTracker:
         self.trained_from: float | None = None
         """In Unix seconds."""
         self._seen_progress = False
-        self._step_times: collections.deque[float] = collections.deque(maxlen=64)
+        self._step_times: collections.deque[float] = collections.deque(maxlen=KEPT_STEP_TIMES)
 
     def note_progress(self, before: Progress, now: Progress) -> None:
-        if now.steps > before.steps > 0:
-            self._step_times.append((now.last_step_at - before.last_step_at) / (now.steps - before.steps))
+        if seconds := now.step_seconds_since(before):
+            self._step_times.append(seconds)
         self.trains = True
         if now.steps and self.trained_from is None:
             self.trained_from = time.time()
@@ -33,7 +33,7 @@ class ProgressTracker:
             self._advance(written_at)
 
     def forgive_pause(self) -> None:
-        """The job was suspended together with us, which says nothing of its health or its pace."""
+        """The job was suspended together with us, which says nothing of its health or its speed."""
         self.last_progress = time.monotonic()
 
     def _advance(self, now: float) -> None:

@@ -1,38 +1,44 @@
-"""Follows the job after one of its processes has failed: the launcher may end it, restart it, or leave it hanging."""
+"""What the policy needs to know of a failure on this node: the launcher may end the job, restart it, or let it hang."""
 
-import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from stallwart.analysis.failures import ProcessFailure, may_be_tolerated, peers_of, principal_failures
 from stallwart.analysis.wait_graph import WaitGraph, is_stuck_for_good
 from stallwart.evidence.job import JobSnapshot, Process
+from stallwart.policy.stop import STUCK_SECONDS, Scope
 
-STUCK_SECONDS = 4.0
-"""With the second or two before the first look, this leaves a launcher time to do its own clean-up."""
-VERDICT_SECONDS = 8.0
-_BUSY_GRACE_SECONDS = 30.0
+REPORT_AFTER_SECONDS = 8.0
 RECOVERED_SECONDS = 10.0
+_BUSY_GRACE_SECONDS = 30.0
 
 
-@dataclass
+@dataclass(eq=False)
 class PendingFailure:
+    """A process has failed, and the job has neither ended nor gone on."""
+
     failure: ProcessFailure
-    earlier_look: JobSnapshot | None
-    """From the stall that the failure ended, if there was one."""
+    earlier_snapshot: JobSnapshot | None
+    """From the pause that the failure ended, if there was one."""
     stalled_for: float
-    detected_at: float = field(default_factory=time.time)
-    opened: float = field(default_factory=time.monotonic)
+    detected_at: float
+    """In Unix seconds. The other times are the clock's."""
+    clock: Callable[[], float]
+    opened: float = field(init=False)
     shown: bool = False
     ranks_ended_at: float | None = None
 
+    def __post_init__(self) -> None:
+        self.opened = self.clock()
+
     @property
     def age(self) -> float:
-        return time.monotonic() - self.opened
+        return self.clock() - self.opened
 
     @property
     def is_incident(self) -> bool:
         """Of a job that went on or succeeded: only if we stepped in, or its launcher had to restart the ranks."""
-        was_restarted = self.failure.process.restartable and is_worth_telling(self.failure)
+        was_restarted = self.failure.process.restartable and is_worth_reporting(self.failure)
         return self.shown or self.ranks_ended_at is not None or was_restarted
 
     def may_end_by_itself(self, graph: WaitGraph) -> bool:
@@ -44,11 +50,8 @@ class PendingFailure:
     def survivors(self, snapshot: JobSnapshot) -> list[Process]:
         """Return the failed process, if it lingers, and its peers that are alive."""
         failed = next((process for process in snapshot.processes if process.pid == self.failure.process.pid), None)
-        return (
-            []
-            if failed is None
-            else [process for process in (failed, *peers_of(failed, snapshot)) if not process.ending]
-        )
+        everyone = (failed, *peers_of(failed, snapshot)) if failed else ()
+        return [process for process in everyone if not process.ending]
 
     def is_over(self, snapshot: JobSnapshot, last_progress: float, failures: list[ProcessFailure]) -> bool:
         """Say whether the job has left the failure behind: it goes on without it, or has been started anew."""
@@ -79,10 +82,16 @@ class PendingFailure:
             each.pid != failed.pid and not each.ending and each.started_at < failed.started_at for each in namesakes
         )
 
+    def cannot_finish(self, graph: WaitGraph, idle_for: float, hang_timeout: float) -> Scope:
+        return "ranks" if self.may_stop(graph, idle_for, hang_timeout) else "nothing"
+
+    def needs_report(self, graph: WaitGraph, *, is_certain: bool) -> bool:
+        is_due = is_certain or (self.age > REPORT_AFTER_SECONDS and not self.may_end_by_itself(graph))
+        return is_due and not self.shown and bool(self.doomed(graph))
+
     def may_stop(self, graph: WaitGraph, idle_for: float, hang_timeout: float) -> bool:
-        """A rank that still works is left to it. The failed one gets longer to save than to compute."""
-        doomed = {process.pid for process in self.doomed(graph)}
-        if not doomed or graph.excuse or self.age < STUCK_SECONDS:
+        """A rank that still works is not stopped. The failed one gets longer to save than to compute."""
+        if not self.doomed(graph) or graph.excuse or self.age < STUCK_SECONDS:
             return False
         if self.may_end_by_itself(graph):
             return idle_for >= hang_timeout
@@ -108,7 +117,7 @@ class PendingFailure:
 
 
 def needs_no_diagnosis(snapshot: JobSnapshot, *, reader_gone: bool) -> bool:
-    """Of a command that has failed: its reader had had enough, or a `stallwart run` inside it has said why."""
+    """Of a command that has failed: the reader of its output has gone, or a `stallwart run` inside it has said why."""
     failures = principal_failures(snapshot)
     first = next((each for each in failures if each.kind != "exit"), None)
     if reader_gone and (first is None or "BrokenPipeError" in first.text):
@@ -116,7 +125,7 @@ def needs_no_diagnosis(snapshot: JobSnapshot, *, reader_gone: bool) -> bool:
     return first is None and any(each.supervises and each.ending and each.ending.status for each in snapshot.processes)
 
 
-def is_worth_telling(failure: ProcessFailure) -> bool:
+def is_worth_reporting(failure: ProcessFailure) -> bool:
     """Of a job that carried on: programs end their own workers, and scripts try things that may fail."""
     process = failure.process
     return process.rank is not None and (

@@ -1,9 +1,13 @@
 """Decides whether another attempt can help, and how long to wait before it."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from stallwart.diagnosis import Cause, Incident
+from msgspec import Struct
+
+from stallwart.diagnosis import Cause, Incident, Workaround
+from stallwart.util.hostlist import brief_hosts
 
 _VARYING = re.compile(r"0x[0-9a-f]+|/tmp/\S+|\d+")
 LONGEST_PAUSE = 60.0
@@ -14,7 +18,7 @@ _SUSPECT_THE_GPU = ("hardware.", "platform.driver_bug", "platform.wsl", "platfor
 
 @dataclass(kw_only=True)
 class Attempt:
-    """Times are Unix seconds."""
+    """What one run of the command came to. Times are Unix seconds."""
 
     began_at: float
     ended_at: float
@@ -43,6 +47,10 @@ class Attempt:
     ports: set[int] = field(default_factory=set)
     store_files: set[str] = field(default_factory=set)
     spans_nodes: bool = False
+    ended_on_purpose: str | None = None
+    """Why it seems that someone wanted the job to end."""
+    survivor: str | None = None
+    """A process of it that would not die."""
 
     @property
     def cause(self) -> Cause | None:
@@ -101,6 +109,52 @@ def _kept_until(attempt: Attempt, following: Attempt | None) -> float:
         # Its last snapshot was of no use, as when another node's part is missing.
         return began + (attempt.saved_at - began) * max(0, resumed - first) / (attempt.saved_step - first)
     return attempt.saved_at or began
+
+
+class RestartVote(Struct, kw_only=True, omit_defaults=True):
+    """One node's answer to whether the job should restart."""
+
+    veto: str | None = None
+    hopeless: str | None = None
+    """Why this node sees no use in a restart. Another may have seen the progress that it has not."""
+    workarounds: list[Workaround] = []
+    proposal: Workaround | None = None
+    replaces_gpu: bool = False
+
+
+class RestartDecision(Struct, kw_only=True, omit_defaults=True, tag="Decision"):
+    """Restart every node, with the same workarounds, or none."""
+
+    reason: str | None = None
+    """Why not to restart."""
+    workarounds: list[Workaround] = []
+    proposal: Workaround | None = None
+
+
+def decide_restart(
+    votes: Sequence[tuple[str, RestartVote]], *, lost: Sequence[str] = (), left: Sequence[str] = ()
+) -> RestartDecision:
+    """`votes` are by host; a node that is alone has the only one. The job needs the hosts that are `lost` or `left`."""
+    if lost or left:
+        hosts = brief_hosts(lost or left)
+        return RestartDecision(reason=f"{hosts} is lost" if lost else f"the supervisor on {hosts} has ended")
+    if vetoes := [(host, vote.veto) for host, vote in votes if vote.veto]:
+        host, veto = vetoes[0]
+        return RestartDecision(reason=veto if len(vetoes) == len(votes) else f"on {host}, {veto}")
+    replaces_gpu = any(vote.replaces_gpu for _, vote in votes)  # one change at a time
+    leading = next((vote for _, vote in votes if vote.proposal), votes[0][1])
+    if all(vote.hopeless for _, vote in votes) and not (replaces_gpu or leading.proposal):
+        return RestartDecision(reason=leading.hopeless)
+    return RestartDecision(workarounds=leading.workarounds, proposal=None if replaces_gpu else leading.proposal)
+
+
+def reason_to_veto(attempts: list[Attempt], max_restarts: int) -> str | None:
+    last = attempts[-1]
+    if last.ended_on_purpose:
+        return last.ended_on_purpose
+    if len(attempts) > max_restarts:
+        return f"--max-restarts {max_restarts} is used up"
+    return f"{last.survivor} of this attempt is still there" if last.survivor else None
 
 
 def reason_to_give_up(attempts: list[Attempt]) -> str | None:

@@ -12,9 +12,8 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from stallwart.callbacks import Callback, Run
+from stallwart.evidence.status import AttemptEnded, IncidentReported, JobStatus
 from stallwart.history.records import this_host
-from stallwart.policy.settings import is_trial
-from stallwart.report.steps import StepCounter
 from stallwart.report.timeline import (
     SHARED_FOLDER,
     Band,
@@ -34,9 +33,6 @@ from stallwart.util.text import printable
 if TYPE_CHECKING:
     from stallwart.diagnosis import RunReport
     from stallwart.evidence.gpu import GpuSample
-    from stallwart.supervisor.incidents import IncidentRecord
-    from stallwart.supervisor.job import Job
-    from stallwart.supervisor.monitor import JobMonitor
 
 CLOSE_UPS = 3
 _RECENT_SAMPLES = 900
@@ -47,14 +43,15 @@ _SHORTEST_RUN = 2.0
 _LAST_WAIT_SECONDS = 2.0
 
 
-def follow(run: Run) -> Callback | None:
-    return None if is_trial(run.environment) else TimelineCallback(run)
-
-
 class TimelineCallback(Callback):
+    """Samples the job once a second, and saves its timeline ever less often."""
+
     def __init__(self, run: Run) -> None:
         self._run = run
-        self._counter, self._whole = StepCounter(), Track()
+        self._whole = Track()
+        self._status: JobStatus | None = None
+        self._used: dict[int, set[int]] = {}
+        """The ranks on each GPU that the job has used."""
         self._recent: collections.deque[bytes] = collections.deque(maxlen=_RECENT_SAMPLES)
         self._close_ups: collections.deque[Callable[[], Stretch]] = collections.deque(maxlen=CLOSE_UPS)
         self._stepped_at: dict[int, float] = {}
@@ -63,19 +60,19 @@ class TimelineCallback(Callback):
         self._now = self._gpus_read_at = self._saved_at = self._shared_at = 0.0
         self._own_writer, self._shared_writer = BackgroundWriter(), BackgroundWriter()
 
-    def status_updated(self, monitor: "JobMonitor") -> None:
-        self._sample(monitor.job)
+    def status_updated(self, status: JobStatus) -> None:
+        self._sample(status)
         # Often while the run is young, so that a kill costs at most a fifth of it.
         if self._now - self._saved_at >= min(_SAVE_SECONDS, max(_SHORTEST_RUN, self._now / 5)):
             self._save(share=self._now - self._shared_at >= min(_SHARE_SECONDS, max(10, self._now / 2)))
 
-    def incident_reported(self, monitor: "JobMonitor", case: "IncidentRecord") -> None:
-        self._sample(monitor.job)
+    def incident_reported(self, status: JobStatus, event: IncidentReported) -> None:
+        self._sample(status)
         self._close_ups.append(functools.cache(functools.partial(_close_up, list(self._recent))))
         self._save(share=True)
 
-    def attempt_ended(self, monitor: "JobMonitor", status: int) -> None:
-        self._sample(monitor.job)
+    def attempt_ended(self, status: JobStatus, event: AttemptEnded) -> None:
+        self._sample(status)
 
     def run_ended(self, report: "RunReport") -> None:
         self._save(share=True)
@@ -83,29 +80,32 @@ class TimelineCallback(Callback):
         for writer in (self._own_writer, self._shared_writer):
             writer.wait(end - time.monotonic())
 
-    def _sample(self, job: "Job") -> None:
+    def _sample(self, status: JobStatus) -> None:
         now = self._now = max(self._now, time.time() - self._run.began_at)
-        slot = Slot(round(now, 1), pause=int(time.monotonic() - job.progress.last_progress))
-        new_steps = self._counter.new_steps(job)
+        slot = Slot(round(now, 1), pause=int(time.monotonic() - status.last_progress))
+        new_steps, self._status = status.steps_since(self._status), status
+        for each in status.ranks:
+            for index in each.gpus:
+                self._used.setdefault(index, set()).update([] if each.rank is None else [each.rank])
         if not any(new_steps.values()):  # during a restart the ranks are gone, and that is a pause too
             new_steps |= dict.fromkeys(self._stepped_at, 0)
         for rank, steps in new_steps.items():
             if steps:
                 self._stepped_at[rank] = now
             slot.ranks[rank] = (steps, int(now - self._stepped_at.get(rank, now)))
-        for sample in job.telemetry.latest_since(self._gpus_read_at + 1e-3):
-            if sample.index in self._counter.gpus or not self._counter.gpus:
+        for sample in [each for each in status.gpu_samples if each.time > self._gpus_read_at]:
+            if sample.index in self._used or not self._used:
                 slot.gpus[sample.index] = _bands(sample)
             self._gpus_read_at = max(self._gpus_read_at, sample.time)
         self._ranks.update(slot.ranks)
-        self._cards |= {gpu.index: gpu.name for gpu in job.telemetry.gpus}
+        self._cards |= {gpu.index: gpu.name for gpu in status.gpus}
         self._recent.append(msgspec.json.encode(slot))
         self._whole.add(slot)
 
     def _save(self, *, share: bool) -> None:
         if self._now < _SHORTEST_RUN:
             return
-        run, used = self._run, self._counter.gpus
+        run, used = self._run, self._used
         host = printable(this_host(run.environment) if run.shared_folder else socket.gethostname())  # as in a diagnosis
         cards = [
             TimelineGpu(index=index, name=name, ranks=sorted(used[index]) if index in used else None)

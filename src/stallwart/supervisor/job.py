@@ -5,6 +5,7 @@ import os
 import threading
 import time
 
+import msgspec
 import psutil
 
 from stallwart.collect import procfs
@@ -12,18 +13,23 @@ from stallwart.collect.gpus import Telemetry
 from stallwart.collect.listener import Listener
 from stallwart.collect.observer import Observer
 from stallwart.collect.progress import ProgressTracker
-from stallwart.collect.tree import ProcessTree
-from stallwart.policy.settings import DEFAULT_HANG_TIMEOUT, RunSettings
+from stallwart.collect.tree import ProcessTree, TreeProcess
+from stallwart.evidence.job import Process
+from stallwart.evidence.status import JobStatus, RankStatus
+from stallwart.settings import DEFAULT_HANG_TIMEOUT, RunSettings
 from stallwart.supervisor.console import JobConsole
 from stallwart.supervisor.launch import HELPER_VARIABLE, PROBE_VARIABLE
 from stallwart.supervisor.process import JobProcess
 
 _TELEMETRY_DELAY = 1.0
 _UNCLAIMED_SECONDS = 10.0
+_STATUSES_BETWEEN_SNAPSHOTS = 30
 
 
 class Job:
-    def __init__(self, child: JobProcess, settings: RunSettings, given_up: threading.Event) -> None:
+    """One attempt of the command, with the collectors that watch it."""
+
+    def __init__(self, child: JobProcess, settings: RunSettings, given_up: threading.Event, attempt: int = 1) -> None:
         self.child = child
         self.settings = settings
         self.given_up = given_up
@@ -37,10 +43,61 @@ class Job:
         self._zombies: dict[int, float] = {}
         self.listener = Listener(child.server, self.tree, self.progress)
         self.observer = Observer(self.tree, self.telemetry, self.listener, procfs.descriptor_target(os.getpid(), 0))
+        self._attempt, self._statuses = attempt, 0
+        self._described: dict[int, Process] = {}
+        self._python: tuple[int, str] | None = None
+        self._variables: dict[str, str] = {}
 
     @property
     def hang_timeout(self) -> float:
         return self.settings.hang_timeout or max(DEFAULT_HANG_TIMEOUT, 2 * self.progress.longest_pause)
+
+    def status(self, machine: msgspec.Raw | None, *, fresh: bool) -> JobStatus:
+        """Working out the ranks costs more than all else here, and they seldom change. `fresh` does it now."""
+        members = self.tree.everyone()
+        trainers = {each.pid for each in members if each.report and each.report.progress.steps and not each.settled}
+        self._statuses += 1
+        is_new = any(not (pid in self._described and self._described[pid].steps) for pid in trainers)
+        if fresh or is_new or self._statuses == 1 or self._statuses % _STATUSES_BETWEEN_SNAPSHOTS == 3:
+            self._describe(members)
+        described = [(member, self._described[member.pid]) for member in members if member.pid in self._described]
+        ranks = [
+            RankStatus(
+                rank=process.rank,
+                pid=member.pid,
+                started_at=member.started_at,
+                steps=member.report.progress.steps if member.report else 0,
+                step_times=tuple(member.report.step_times) if member.report else (),
+                gpus=tuple(process.gpus),
+                ended=member.ending is not None,
+            )
+            for member, process in described
+            if process.rank is not None or process.steps or process.gpus
+        ]
+        return JobStatus(
+            attempt=self._attempt,
+            began_at=self.child.began_at,
+            ended_at=next((each.ending.time for each in members if each.pid == self.child.pid and each.ending), None),
+            cancelled=self.child.cancellation is not None,
+            last_progress=self.progress.last_progress,
+            trains=self.progress.trains,
+            step_seconds=self.progress.step_seconds,
+            ranks=tuple(ranks),
+            uses_gpu=any(process.uses_gpu for _, process in described),
+            gpus=tuple(self.telemetry.gpus),
+            gpu_samples=tuple(self.telemetry.latest_since(0)),
+            python=self._python,
+            variables=tuple(self._variables.items()),
+            machine=machine,
+        )
+
+    def _describe(self, members: list[TreeProcess]) -> None:
+        known = self._described | {process.pid: process for process in self.observer.quick_snapshot().processes}
+        self._described = {member.pid: known[member.pid] for member in members if member.pid in known}
+        pythons = [member for member in members if member.python and member.command]
+        trainers = [member for member in pythons if member.report and member.report.notable]
+        if main := min(trainers or pythons, key=lambda member: member.started_at, default=None):
+            self._python, self._variables = (main.pid, main.command[0]), self.observer.rank_environment()
 
     def start_listening(self) -> None:
         threading.Thread(target=self.listener.serve, name="listener", daemon=True).start()

@@ -1,16 +1,20 @@
-"""The loop that watches a running job, and decides when it has failed, when it hangs and when to end it."""
+"""The loop that watches one attempt: snapshot, wait graph, policy, and then whatever the policy has decided."""
 
 import logging
 import signal
 import threading
 import time
+from collections.abc import Callable
+from typing import Protocol
 
 from stallwart.analysis.failures import ProcessFailure, may_be_tolerated, principal_failures
 from stallwart.analysis.frames import location
 from stallwart.analysis.parties import who
+from stallwart.analysis.wait_graph import WaitGraph
 from stallwart.evidence.job import JobSnapshot, Process
-from stallwart.policy.failure import VERDICT_SECONDS, PendingFailure, is_worth_telling, needs_no_diagnosis
-from stallwart.policy.hang import PauseHistory, Verdict
+from stallwart.policy.failure import PendingFailure, is_worth_reporting, needs_no_diagnosis
+from stallwart.policy.restart import RestartDecision, RestartVote
+from stallwart.policy.stop import Action, Decision, Policy, Reason
 from stallwart.supervisor.incidents import IncidentReporter, RunState
 from stallwart.supervisor.job import Job
 from stallwart.supervisor.sampler import PauseSampler
@@ -23,45 +27,57 @@ _CANCEL_SECONDS = 120.0
 _log = logging.getLogger(__name__)
 
 
+class OtherNodes(Protocol):
+    """The rest of a job that restarts on all its nodes or on none."""
+
+    @property
+    def prints_elsewhere(self) -> bool:
+        """Another supervisor prints the same of a restart, to the same reader."""
+
+    @property
+    def obstacle_to_restart(self) -> str | None: ...
+
+    def agree_on_restart(self, vote: RestartVote, pause: Callable[[float], None]) -> RestartDecision: ...
+
+
 class JobMonitor:
-    def __init__(self, job: Job, memory: RunState) -> None:
-        self.job = job
-        self.memory = memory
-        self.reporter = IncidentReporter(job, memory, self)
-        self.blinded = threading.Event()
-        """Something that feeds the watcher has failed."""
-        self._history = PauseHistory()
-        self._stall: PauseSampler | None = None
-        self._pending: PendingFailure | None = None
-        self._settled_stall: float | None = None
-        """The beginning of a stall whose verdict has been given, under --warn-only."""
-        self._ended_by_us_at: float | None = None
+    """Watches a job on one node. `NodeMonitor` overrides the public methods where there are more."""
+
+    def __init__(self, job: Job, state: RunState) -> None:
+        self.job, self.state = job, state
+        self.reporter = IncidentReporter(job, state)
+        self.policy = Policy(job.settings, time.monotonic)
+        self.sampler: PauseSampler | None = None
+        self.pending: PendingFailure | None = None
+        self.ended_by_us_at: float | None = None
+        self.broken = threading.Event()
+        """A thread that feeds the monitor has failed."""
         self._ended_a_trial = False
         self._scanned_at = 0.0
         self._news = -1
 
     def watch(self) -> None:
-        """Return when the command has ended and everything is said."""
+        """Return when the command has ended and everything is reported."""
+        job = self.job
         while True:
             asleep_since = time.monotonic()
-            if self.job.child.ended.wait(_TICK_SECONDS) or self.job.given_up.is_set():
+            if job.child.ended.wait(_TICK_SECONDS) or job.given_up.is_set():
                 break
-            if self.blinded.is_set():
+            if self.broken.is_set():
                 return
-            if (
-                time.monotonic() - asleep_since > _SUSPENDED_SECONDS
-                or self.job.child.continued_at > self.job.progress.last_progress
-            ):
-                self.job.progress.forgive_pause()
-            self._tick()
-        if not self.job.given_up.is_set():
-            self._conclude()
+            was_suspended = time.monotonic() - asleep_since > _SUSPENDED_SECONDS
+            if was_suspended or job.child.continued_at > job.progress.last_progress:
+                job.progress.forgive_pause()
+            self.tick()
+        if not job.given_up.is_set():
+            self._take_last_news()
+            self.conclude()
         self.reporter.say_who_survived()
 
     @property
     def stopped_the_job(self) -> bool:
         """A script that goes on to other work after we ended its ranks keeps its own exit status."""
-        moment = self._ended_by_us_at
+        moment = self.ended_by_us_at
         if moment is None or self.job.given_up.is_set():
             return moment is not None
         return self.job.progress.last_progress < moment + 3 and not (self._ended_a_trial and self.job.child.status == 0)
@@ -70,6 +86,10 @@ class JobMonitor:
     def job_failed(self) -> bool:
         """On another node, whatever became of the command here."""
         return False
+
+    @property
+    def other_nodes(self) -> OtherNodes | None:
+        return None
 
     @property
     def cancelled_by(self) -> signal.Signals | None:
@@ -84,162 +104,150 @@ class JobMonitor:
         number, moment = received or (None, 0.0)
         return number if self.job.progress.last_progress < moment + _CANCEL_SECONDS else None
 
-    def _tick(self) -> None:
+    def tick(self) -> None:
         job = self.job
         job.progress.note_output(job.child.relay.capture.last_written_at)
         if time.monotonic() - self._scanned_at >= _SCAN_SECONDS:
             self._scanned_at = time.monotonic()
             job.tree.refresh()
             job.collect_orphans()
-            self.reporter.status_updated()
-        self._follow_failures()
-        stall = self._current_stall()
-        if stall and stall.advance(urgent=self._pending is not None):
-            self._act_on(stall)
+            self.reporter.update()
+        self.follow_failures()
+        if self.sampler and self.sampler.began != job.progress.last_progress:
+            self.sampler.end()
+            self.sampler = None
+        paused_for = time.monotonic() - job.progress.last_progress
+        job.telemetry.note_pause(paused_for)
+        if self.sampler is None and paused_for > min(3.0, max(1.1, 2 * (job.progress.step_seconds or 0))):
+            self.sampler = PauseSampler(job, self.policy)
+        if (sampler := self.sampler) and sampler.advance(urgent=self.pending is not None) and sampler.graph:
+            if failures := principal_failures(sampler.graph.snapshot):  # stacks can show a failure's clean-up
+                self._note_failure(failures[0])
+            self.act(sampler, sampler.graph)
 
-    def _current_stall(self) -> PauseSampler | None:
-        job = self.job
-        if self._stall and self._stall.began != job.progress.last_progress:
-            self._stall.end()
-            self._stall = None
-        stalled_for = time.monotonic() - job.progress.last_progress
-        job.telemetry.note_pause(stalled_for)
-        if self._stall is None and stalled_for > min(3.0, max(1.1, 2 * (job.progress.step_seconds or 0))):
-            self._stall = PauseSampler(job, self._history)
-        return self._stall
+    def act(self, sampler: PauseSampler, graph: WaitGraph) -> None:
+        """Carry out what the policy makes of the latest snapshot."""
+        decision = self._decide()
+        needs_stacks = not (graph.working and graph.subjects and graph.subjects[0].main.stack)
+        is_notice = decision.action is Action.WARN and decision.reason is not Reason.GROUP_TIMEOUT
+        if decision.verdict or (is_notice and needs_stacks):  # read every rank closely before any is named or killed
+            sampler.snapshot(closely=True)
+            first, decision = decision, self._decide()
+            has_moved = self.job.progress.last_progress != sampler.began or self.job.child.ended.is_set()
+            if has_moved or (decision.action, decision.verdict) != (first.action, first.verdict):
+                return
+        while decision.action is Action.WARN:
+            self.job.console.say(self.policy.notice(decision))
+            self.policy.note_done(decision)
+            if (decision := self._decide()).action is not Action.WARN:
+                return
+        if decision.verdict:
+            self._on_hang(decision, sampler)
+        elif decision.action is not Action.WAIT and self.pending and sampler.graph:
+            self._on_failure(decision, self.pending, sampler.graph)
 
-    def _follow_failures(self) -> None:
+    def _decide(self) -> Decision:
+        return self.policy.decide(None if self.cancelled_by else self.pending)
+
+    def _on_hang(self, decision: Decision, sampler: PauseSampler) -> None:
+        if decision.action is Action.STOP:
+            sampler.take_last_snapshot(keep_idle=decision.verdict == "stall")
+        assert sampler.graph
+        assert decision.verdict
+        snapshot, reporter = sampler.graph.snapshot, self.reporter
+        if self.pending:
+            record = reporter.failure(self.pending, snapshot)
+        else:
+            record = reporter.hang(snapshot, decision.verdict, sampler)
+        if decision.action is Action.STOP:
+            self.job.console.say(f"{record.incident.headline}. Stopping the job.")
+            self.end_everything()
+            reporter.report(record)
+        else:
+            self.policy.note_done(decision)
+            reporter.report(record)
+            self.job.console.say("the job is left running (--warn-only)")
+
+    def _on_failure(self, decision: Decision, pending: PendingFailure, graph: WaitGraph) -> None:
+        job, reporter = self.job, self.reporter
+        if decision.reason is Reason.LAUNCHER_STUCK:
+            self.end_everything()
+            reporter.report(reporter.failure(pending, graph.snapshot))
+        elif decision.action is Action.STOP:
+            record = reporter.failure(pending, graph.snapshot)
+            job.console.say(f"{record.incident.headline}. The job cannot go on; stopping it.")
+            self._ended_a_trial = may_be_tolerated(pending.failure, graph.snapshot)
+            self.end_ranks(pending.doomed(graph))
+            if job.given_up.is_set():
+                reporter.report(record)
+        else:
+            pending.shown = True
+            reporter.report(reporter.failure(pending, graph.snapshot))
+            why = "--warn-only" if job.settings.warn_only else graph.excuse or "part of it is still at work"
+            job.console.say(f"the job is left running for now ({why})")
+
+    def follow_failures(self) -> None:
         news = self.job.tree.news
-        if news == self._news and self._pending is None:
+        if news == self._news and self.pending is None:
             return
         self._news = news
         snapshot = self.job.observer.quick_snapshot()
         failures = principal_failures(snapshot)
-        if self._pending and self._pending.is_over(snapshot, self.job.progress.last_progress, failures):
-            self._leave_behind(self._pending, snapshot)
+        if self.pending and self.pending.is_over(snapshot, self.job.progress.last_progress, failures):
+            self.leave_behind(self.pending, snapshot)
             self._news = -1
         elif failures:
-            self._open(failures[0])
+            self._note_failure(failures[0])
 
-    def _open(self, failure: ProcessFailure) -> None:
-        if self._pending is None:
+    def _note_failure(self, failure: ProcessFailure) -> None:
+        if self.pending is None:
             _log.debug("%s has failed: %s", who(failure.process), failure.text)
-            stall = self._stall
-            earlier = self._history.before_time_out() or (stall.earlier_than(failure.time) if stall else None)
-            self._pending = PendingFailure(failure, earlier, stall.length if stall else 0.0)
+            sampler = self.sampler
+            earlier = self.policy.before_group_timeout() or (sampler.earlier_than(failure.time) if sampler else None)
+            paused_for = sampler.length if sampler else 0.0
+            self.pending = PendingFailure(failure, earlier, paused_for, time.time(), time.monotonic)
 
-    def _leave_behind(self, pending: PendingFailure, snapshot: JobSnapshot) -> None:
+    def leave_behind(self, pending: PendingFailure, snapshot: JobSnapshot) -> None:
+        """The job has gone on after a failure."""
         snapshot.processes = [process for process in snapshot.processes if process.started_at < pending.failure.time]
-        self._tell_of_survived_failure(pending, snapshot, "the job went on")
+        self._report_survived_failure(pending, snapshot, "the job went on")
         self.job.observer.settle(pending.failure.time)
-        self._pending = None
+        self.pending = None
 
-    def _tell_of_survived_failure(self, pending: PendingFailure, snapshot: JobSnapshot, sequel: str) -> None:
+    def _report_survived_failure(self, pending: PendingFailure, snapshot: JobSnapshot, sequel: str) -> None:
         """A shell goes on whether or not it has noticed, so there the failure gets one line."""
         failure = pending.failure
         _log.debug("%s failed, but %s; incident: %s", who(failure.process), sequel, pending.is_incident)
         if pending.is_incident:
-            self.reporter.tell(self.reporter.failure(pending, snapshot), again=False)
-        elif is_worth_telling(failure) and not may_be_tolerated(failure, snapshot):
+            self.reporter.report(self.reporter.failure(pending, snapshot), again=False)
+        elif is_worth_reporting(failure) and not may_be_tolerated(failure, snapshot):
             place = f" at {found}" if (found := location(failure.stack)) else ""
             self.job.console.say(f"rank {failure.process.rank} failed{place}, but {sequel}")
 
-    def _act_on(self, stall: PauseSampler) -> None:
-        assert stall.graph
-        if failures := principal_failures(stall.graph.snapshot):  # a look can show that a clean-up is a failure's
-            self._open(failures[0])
-        if self._settled_stall == stall.began:
+    def end_ranks(self, doomed: list[Process]) -> None:
+        """End only these: a launcher or a script above them may want to start others."""
+        pids, tree = {process.pid for process in doomed}, self.job.tree
+        if tree.root in pids:
+            self.end_everything()
             return
-        if self._pending and not self.cancelled_by and self._handle_pending(self._pending, stall):
-            return
-        if (verdict := stall.verdict()) and self._still_holds(stall, verdict):
-            self._stop_hang(stall, verdict)
-            return
-        if stall.notice_due():
-            if not stall.graph.working or not stall.graph.subjects[0].main.stack:
-                stall.snapshot(closely=True)
-            if stall.notice_due() and self.job.progress.last_progress == stall.began:
-                stall.give_notice()
-        stall.warn_if_group_times_out()
-
-    def _still_holds(self, stall: PauseSampler, verdict: Verdict) -> bool:
-        """Read every rank, closely, before any is killed."""
-        stall.snapshot(closely=True)
-        if (
-            stall.verdict() != verdict
-            or self.job.progress.last_progress != stall.began
-            or self.job.child.ended.is_set()
-        ):
-            return False
-        if not self.job.settings.warn_only:
-            stall.take_last_snapshot(keep_idle=verdict == "stall")
-        return True
-
-    def _stop_hang(self, stall: PauseSampler, verdict: Verdict) -> None:
-        assert stall.graph
-        snapshot, pending = stall.graph.snapshot, self._pending
-        case = self.reporter.failure(pending, snapshot) if pending else self.reporter.hang(snapshot, verdict, stall)
-        if self.job.settings.warn_only:
-            self._settled_stall = stall.began
-            self.reporter.tell(case)
-            self.job.console.say("the job is left running (--warn-only)")
-        else:
-            self.job.console.say(f"{case.incident.headline}. Stopping the job.")
-            self._end_everything()
-            self.reporter.tell(case)
-
-    def _handle_pending(self, pending: PendingFailure, stall: PauseSampler) -> bool:
-        """Say whether anything was done about the failure."""
-        graph = stall.graph
-        assert graph
-        warn_only = self.job.settings.warn_only
-        if not warn_only and pending.launcher_is_stuck(graph, stall.idle_for):
-            self._end_everything()
-            self.reporter.tell(self.reporter.failure(pending, graph.snapshot))
-            return True
-        stop = pending.may_stop(graph, stall.idle_for, stall.hang_timeout)
-        _log.debug(
-            "%.1f s after the failure, idle for %.1f s, cannot finish: pids %s, may end by itself: %s; stop: %s",
-            pending.age, stall.idle_for, [each.pid for each in pending.doomed(graph)],
-            pending.may_end_by_itself(graph), stop,
-        )  # fmt: skip
-        if stop and not warn_only:
-            case = self.reporter.failure(pending, graph.snapshot)
-            self.job.console.say(f"{case.incident.headline}. The job cannot go on; stopping it.")
-            self._ended_a_trial = may_be_tolerated(pending.failure, graph.snapshot)
-            self._end_ranks(pending, pending.doomed(graph))
-            if self.job.given_up.is_set():
-                self.reporter.tell(case)
-            return True
-        is_due = stop or (pending.age > VERDICT_SECONDS and not pending.may_end_by_itself(graph))
-        if is_due and not pending.shown and pending.doomed(graph):
-            pending.shown = True
-            self.reporter.tell(self.reporter.failure(pending, graph.snapshot))
-            reason = "--warn-only" if warn_only else graph.excuse or "part of it is still at work"
-            self.job.console.say(f"the job is left running for now ({reason})")
-        return False
-
-    def _end_ranks(self, pending: PendingFailure | None, doomed: list[Process]) -> None:
-        """End only the attempt: a launcher or a script above it may want to start another."""
-        pids = {process.pid for process in doomed}
-        if self.job.tree.root in pids:
-            self._end_everything()
-            return
-        self._ended_by_us_at = time.monotonic()
-        self.reporter.name_survivors(end_processes(self.job.tree, lambda: self.job.tree.alive_under(pids)))
-        self._ended_by_us_at = time.monotonic()
-        if pending:
-            pending.ranks_ended_at = self._ended_by_us_at
+        self.ended_by_us_at = time.monotonic()
+        self.reporter.name_survivors(end_processes(tree, lambda: tree.alive_under(pids)))
+        self.ended_by_us_at = time.monotonic()
+        if self.pending:
+            self.pending.ranks_ended_at = self.ended_by_us_at
         self.job.progress.forgive_pause()
 
-    def _end_everything(self) -> None:
-        self._ended_by_us_at = time.monotonic()
+    def end_everything(self) -> None:
+        self.ended_by_us_at = time.monotonic()
         self.reporter.name_survivors(end_processes(self.job.tree, self.job.tree.alive))
         self.job.given_up.set()
 
-    def _conclude(self) -> None:
-        self._take_last_news()
-        self._say_last_words()
+    def end_leftovers(self) -> None:
+        """Of a command that has failed or was cancelled."""
+        tree = self.job.tree
+        if tree.alive() and not self.job.settings.warn_only:
+            wait_while_saving(tree, tree.alive, GRACE_SECONDS if self.cancelled_by else 0.3)
+            self.reporter.name_survivors(end_processes(tree, tree.alive))
 
     def _take_last_news(self) -> None:
         job = self.job
@@ -248,42 +256,32 @@ class JobMonitor:
         job.tree.record_status(job.child.pid, job.child.raw_status)
         job.tree.refresh()
         job.child.relay.drain()
-        self._follow_failures()
+        self.follow_failures()
 
-    def _say_last_words(self) -> None:
-        job = self.job
-        if self.cancelled_by:
-            self._conclude_cancelled()
+    def final_snapshot(self) -> JobSnapshot:
+        observer = self.job.observer
+        return observer.snapshot() if self.pending and self.job.tree.alive() else observer.quick_snapshot()
+
+    def conclude(self) -> None:
+        """The command has ended by itself, or by a signal from outside."""
+        job, pending, reporter, record = self.job, self.pending, self.reporter, None
+        if self.cancelled_by and job.child.cancellation:
+            # Whoever interrupts a job that has failed or stands still wants to know why it did.
+            cancelled_at, sampler = time.time() - (time.monotonic() - job.child.cancellation[1]), self.sampler
+            if pending and pending.failure.time < cancelled_at - 0.5 and is_worth_reporting(pending.failure):
+                record = reporter.failure(pending, job.observer.quick_snapshot())
+            elif sampler and (stuck := sampler.stuck_before(cancelled_at)) and not sampler.pause.reported:
+                record = reporter.hang(stuck, "stall", sampler)
         elif job.child.status != 0 or self.stopped_the_job:
-            snapshot = job.observer.snapshot() if self._pending and job.tree.alive() else job.observer.quick_snapshot()
-            is_plain = not self.stopped_the_job and needs_no_diagnosis(
-                snapshot, reader_gone=job.child.relay.reader_gone
-            )
-            case = None if is_plain else self.reporter.failure(self._pending, snapshot)
-            self._end_leftovers(grace=0.3)
-            if case:
-                self.reporter.tell(case)
-        elif self._pending:
-            self._tell_of_survived_failure(
-                self._pending, job.observer.quick_snapshot(), "the command exited with status 0"
-            )
-
-    def _conclude_cancelled(self) -> None:
-        """Whoever interrupts a job that stands still wants to know where it stood."""
-        job, stall, pending = self.job, self._stall, self._pending
-        assert job.child.cancellation
-        cancelled_at = time.time() - (time.monotonic() - job.child.cancellation[1])
-        case = None
-        if pending and pending.failure.time < cancelled_at - 0.5 and is_worth_telling(pending.failure):
-            case = self.reporter.failure(pending, job.observer.quick_snapshot())
-        elif stall and (stood := stall.stuck_before(cancelled_at)) and self._settled_stall != stall.began:
-            case = self.reporter.hang(stood, "stall", stall)
-        self._end_leftovers(grace=GRACE_SECONDS)
-        if case:
-            self.reporter.tell(case)
-
-    def _end_leftovers(self, grace: float) -> None:
-        tree = self.job.tree
-        if tree.alive() and not self.job.settings.warn_only:
-            wait_while_saving(tree, tree.alive, grace)
-            self.reporter.name_survivors(end_processes(tree, tree.alive))
+            snapshot = self.final_snapshot()
+            if self.stopped_the_job or not needs_no_diagnosis(snapshot, reader_gone=job.child.relay.reader_gone):
+                record = reporter.failure(pending, snapshot)
+        else:
+            if pending:
+                self._report_survived_failure(
+                    pending, job.observer.quick_snapshot(), "the command exited with status 0"
+                )
+            return
+        self.end_leftovers()
+        if record:
+            reporter.report(record)

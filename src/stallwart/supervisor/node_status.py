@@ -14,11 +14,11 @@ from stallwart.cluster.messages import ABORTED, CONSEQUENCE, OWN, NodeFailure, S
 from stallwart.cluster.node_snapshot import node_snapshot
 from stallwart.cluster.session import ClusterSession, Coupling
 from stallwart.evidence.job import JobSnapshot
-from stallwart.policy.failure import PendingFailure, is_worth_telling
+from stallwart.policy.failure import PendingFailure, is_worth_reporting
 from stallwart.supervisor.job import Job
 
 _URGENT_SECONDS = 12.0
-_TIES_SECONDS = 1.0
+_COUPLING_SECONDS = 1.0
 _KILLED_BY_WARNING_SECONDS = 3.0
 RENDEZVOUS_SECONDS = 12.0
 """Enough to take over from the leader of an earlier run."""
@@ -29,25 +29,25 @@ class StatusPublisher:
         self._job, self._session, self._client = job, session, client
         self.answered = 0
         self.exit_status: int | None = None
-        self.trouble: NodeFailure | None = None
+        self.failure: NodeFailure | None = None
         self.snapshot: JobSnapshot | None = None
         self.undisturbed: collections.deque[JobSnapshot] = collections.deque(maxlen=4)
         """The last looks from before any failure or signal."""
-        self._sight: bytes | None = None
+        self._snapshot: bytes | None = None
         self._paused_since: float | None = None
-        self._worked_at = self._ties_checked_at = 0.0
+        self._worked_at = self._coupling_checked_at = 0.0
         self._steps = 0
-        self._judged: tuple[PendingFailure | None, int] = None, -1
+        self._summarised: tuple[PendingFailure | None, int] = None, -1
 
     def show(self, graph: WaitGraph, *, is_pause: bool) -> None:
         job, snapshot = self._job, graph.snapshot
         wiring = self._session.network.read(each.process.pid for each in graph.subjects)
-        self.snapshot, self._sight = snapshot, encode(node_snapshot(graph, job.telemetry.gpus, wiring))
+        self.snapshot, self._snapshot = snapshot, encode(node_snapshot(graph, job.telemetry.gpus, wiring))
         self._paused_since = job.progress.last_progress if is_pause else None
         # Work beside a rank that is in a collective counts only if no rank elsewhere is late, which the leader knows.
         if graph.excuse or any(each.process.pid not in graph.calls for each, _ in graph.workers):
             self._worked_at = time.monotonic()
-        if is_pause and not (self.trouble or job.child.cancellation):
+        if is_pause and not (self.failure or job.child.cancellation):
             self.undisturbed.append(snapshot)
 
     def show_quick_snapshot(self) -> None:
@@ -60,15 +60,15 @@ class StatusPublisher:
 
     def note_failure(self, pending: PendingFailure | None, verdict: int) -> None:
         if pending is None:
-            self.trouble = None
-        elif self.trouble is None or self._judged != (pending, self._job.tree.news):
-            self._judged = pending, self._job.tree.news
-            self.trouble = self._judge(pending)
-        if self.trouble:
-            minor = self.trouble.minor and not self.exit_status
-            self.trouble = structs.replace(self.trouble, verdict=verdict, minor=minor)
+            self.failure = None
+        elif self.failure is None or self._summarised != (pending, self._job.tree.news):
+            self._summarised = pending, self._job.tree.news
+            self.failure = self._summarise(pending)
+        if self.failure:
+            minor = self.failure.minor and not self.exit_status
+            self.failure = structs.replace(self.failure, verdict=verdict, minor=minor)
 
-    def _judge(self, pending: PendingFailure) -> NodeFailure:
+    def _summarise(self, pending: PendingFailure) -> NodeFailure:
         from stallwart.collect.evidence import knowledge_for_a_job
         from stallwart.diagnose.live.first_failure import first_failure
 
@@ -80,22 +80,22 @@ class StatusPublisher:
             grade=ABORTED if is_vague else CONSEQUENCE if failure.secondary else OWN,
             rank=failure.process.rank,
             timed_out=failure.reading is not None and failure.reading.symptom == "comm_timeout",
-            minor=not is_worth_telling(failure) or may_be_tolerated(failure, snapshot),
+            minor=not is_worth_reporting(failure) or may_be_tolerated(failure, snapshot),
         )
 
     def publish(self, graph: WaitGraph | None, cancelled_by: signal.Signals | None) -> None:
-        job, ties, now = self._job, self._session.ties, time.monotonic()
-        if now - self._ties_checked_at >= _TIES_SECONDS or not (ties.ranks or self.trouble is None):
-            self._check_ties(graph)
+        job, coupling, now = self._job, self._session.coupling, time.monotonic()
+        if now - self._coupling_checked_at >= _COUPLING_SECONDS or not (coupling.ranks or self.failure is None):
+            self._check_coupling(graph)
         progress_at = job.progress.last_progress  # another thread moves it
         is_paused = self._paused_since == progress_at
         if self._paused_since is not None and not is_paused and self.exit_status is None:
-            self.snapshot = self._sight = self._paused_since = None
+            self.snapshot = self._snapshot = self._paused_since = None
         cancellation = job.child.cancellation if cancelled_by else self._fatal_warning()
         status = Status(
-            ties=ties.kind,
-            ranks=ties.ranks,
-            world_size=ties.world_size,
+            ties=coupling.kind,
+            ranks=coupling.ranks,
+            world_size=coupling.world_size,
             steps=self._steps,
             progress_at=progress_at,
             worked_at=max(self._worked_at, progress_at) if is_paused else progress_at,
@@ -107,23 +107,23 @@ class StatusPublisher:
             looked=self.snapshot.time if self.snapshot else None,
             answered=self.answered,
             obeyed=self._session.obeyed,
-            trouble=self.trouble,
+            trouble=self.failure,
             cancelled_by=cancellation[0].name if cancellation else None,
             cancelled=round(time.time() - now + cancellation[1], 1) if cancellation else 0,
             exit_status=self.exit_status,
         )
-        self._client.publish(status, self._sight, self._tempo(status, now - progress_at))
+        self._client.publish(status, self._snapshot, self._tempo(status, now - progress_at))
 
-    def _check_ties(self, graph: WaitGraph | None) -> None:
-        self._ties_checked_at = time.monotonic()
+    def _check_coupling(self, graph: WaitGraph | None) -> None:
+        self._coupling_checked_at = time.monotonic()
         snapshot, members = self._job.observer.quick_snapshot(), self._job.tree.everyone()
         has_group = any(each.report and each.report.identity.rank is not None for each in members if not each.settled)
-        self._session.ties.update(snapshot, graph, has_group=has_group)
+        self._session.coupling.update(snapshot, graph, has_group=has_group)
         self._steps = max((process.steps for process in snapshot.processes), default=0)
 
     def _fatal_warning(self) -> tuple[signal.Signals, float] | None:
         """A scheduler's warning ends a job that has no handler for it."""
-        warning, trouble = self._job.child.warning, self.trouble
+        warning, trouble = self._job.child.warning, self.failure
         if warning is None or trouble is None:
             return None
         after = (time.monotonic() - warning[1]) - (time.time() - trouble.time)
@@ -140,14 +140,14 @@ class StatusPublisher:
 
 
 class ConnectionNotices:
-    def __init__(self, client: ClusterClient, ties: Coupling, say: Callable[[str], None]) -> None:
-        self._client, self._ties, self._say = client, ties, say
+    def __init__(self, client: ClusterClient, coupling: Coupling, say: Callable[[str], None]) -> None:
+        self._client, self._coupling, self._say = client, coupling, say
         self._problem: str | None = None
         self._may_say_alone = True
 
     def say_what_has_changed(self) -> None:
-        client, ties, host = self._client, self._ties, self._client.placement.host
-        problem = client.problem if ties.kind == "coupled" else None
+        client, coupling, host = self._client, self._coupling, self._client.placement.host
+        problem = client.problem if coupling.kind == "coupled" else None
         if problem and not self._problem:
             self._say(
                 f"the job's directory {client.folder} is out of reach from {host}: {problem}. "
@@ -159,7 +159,7 @@ class ConnectionNotices:
         if client.was_wiped:
             client.was_wiped = False
             self._say(f"the job's directory {client.folder} has vanished and was made anew; no node is blamed for it")
-        is_alone = client.state.members == 1 and ties.kind == "coupled" and ties.has_group and not problem
+        is_alone = client.state.members == 1 and coupling.kind == "coupled" and coupling.has_group and not problem
         self._may_say_alone &= client.state.members == 1
         if is_alone and client.age > RENDEZVOUS_SECONDS and self._may_say_alone:
             self._may_say_alone = False

@@ -1,69 +1,59 @@
 """After an attempt, sees to it that each rank's newest snapshot is on disk, and says which step that is.
 
-A rank's keeper usually writes it. The supervisor holds the same memory, and writes it if the keeper was killed too.
+A rank's writer process usually does that. The supervisor holds the same memory, in case that was killed too.
 """
 
 import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from stallwart.callbacks import Callback, Run
-
-if TYPE_CHECKING:
-    from stallwart.collect.checkpoint_buffers import RankCheckpoint
-    from stallwart.supervisor.monitor import JobMonitor
+from stallwart.collect.checkpoint_buffers import RankCheckpoint
+from stallwart.supervisor.job import Job
 
 _QUIET_SECONDS = 3.0
 
 
-def follow(run: Run) -> Callback | None:
-    return _Rescue()
+def rescue_snapshots(job: Job) -> None:
+    job.listener.catch_up()
+    with job.tree.lock:
+        runs = job.listener.checkpoints.latest_runs()
+    if not runs:
+        return
+    job.tree.refresh()
+    running = {member.pid for member in job.tree.alive()}
+    runs = [ranks for ranks in runs if not any(each.connected and each.pid in running for each in ranks)]
+    ranks = [checkpoint for run in runs for checkpoint in run]
+    if not _wait(job, lambda: all(each.outcome or not each.connected for each in ranks)):
+        return
+    # In threads, so that a disk that hangs does not make us deaf to Ctrl-C.
+    threads = [threading.Thread(target=_write, args=(each, job), daemon=True) for each in ranks if each.memory]
+    for thread in threads:
+        thread.start()
+    if _wait(job, lambda: not any(thread.is_alive() for thread in threads)):
+        for line in filter(None, map(_describe, runs)):
+            job.console.say(line)
 
 
-class _Rescue(Callback):
-    def attempt_ended(self, monitor: "JobMonitor", status: int) -> None:
-        job = monitor.job
-        job.listener.catch_up()
-        with job.tree.lock:
-            runs = job.listener.checkpoints.latest_runs()
-        if not runs:
-            return
-        job.tree.refresh()
-        running = {member.pid for member in job.tree.alive()}
-        runs = [ranks for ranks in runs if not any(each.connected and each.pid in running for each in ranks)]
-        ranks = [checkpoint for run in runs for checkpoint in run]
-        if not _wait(monitor, lambda: all(each.outcome or not each.connected for each in ranks)):
-            return
-        # In threads, so that a disk that hangs does not make us deaf to Ctrl-C.
-        threads = [threading.Thread(target=_write, args=(each, monitor), daemon=True) for each in ranks if each.memory]
-        for thread in threads:
-            thread.start()
-        if _wait(monitor, lambda: not any(thread.is_alive() for thread in threads)):
-            for line in filter(None, map(_tell, runs)):
-                job.console.say(line)
-
-
-def _wait(monitor: "JobMonitor", done: Callable[[], bool]) -> bool:
-    """Say whether it came about before someone lost patience."""
+def _wait(job: Job, done: Callable[[], bool]) -> bool:
+    """Say whether it came about before another signal to end."""
     notice_at: float | None = time.monotonic() + _QUIET_SECONDS
     while not done():
         if notice_at and time.monotonic() > notice_at:
             notice_at = None
-            monitor.job.console.say("writing the newest snapshot to disk")
-        if not notice_at and monitor.job.child.note_pending_signals():
+            job.console.say("writing the newest snapshot to disk")
+        if not notice_at and job.child.note_pending_signals():
             return False
         time.sleep(0.002)
     return True
 
 
-def _write(checkpoint: "RankCheckpoint", monitor: "JobMonitor") -> None:
+def _write(checkpoint: RankCheckpoint, job: Job) -> None:
     from stallwart.checkpoint.errors import CheckpointError
     from stallwart.checkpoint.store import locks
     from stallwart.checkpoint.store.writer import SnapshotWriter, WriteResult
 
-    lock, say = Path(checkpoint.seat.folder, locks.WRITERS), monitor.job.console.say
+    lock, say = Path(checkpoint.seat.folder, locks.WRITERS), job.console.say
     try:
         lock.stat()  # a job in a container may mean another directory by that path
         with locks.holding(lock, shared=True):
@@ -75,7 +65,7 @@ def _write(checkpoint: "RankCheckpoint", monitor: "JobMonitor") -> None:
     checkpoint.release()
 
 
-def _tell(ranks: "list[RankCheckpoint]") -> str | None:
+def _describe(ranks: list[RankCheckpoint]) -> str | None:
     from stallwart.checkpoint.store import directory
 
     steps = [checkpoint.outcome.step if checkpoint.outcome else None for checkpoint in ranks]

@@ -1,31 +1,45 @@
 """What happens between two attempts, and the summary after the last."""
 
 import itertools
+import logging
 import signal
 import time
 
 from stallwart.collect.checkpoint_buffers import RankCheckpoint
+from stallwart.collect.evidence import knowledge_for_a_job
 from stallwart.collect.ranks import variables_of
-from stallwart.diagnosis import RunReport
+from stallwart.diagnosis import RunReport, Workaround
 from stallwart.evidence.job import REPORT_SECONDS
 from stallwart.logs.steps import last_position
 from stallwart.machine.interpreter import find_python, job_python
-from stallwart.policy import restart
-from stallwart.policy.restart import Attempt, seconds_lost
-from stallwart.policy.settings import RunSettings
+from stallwart.policy.restart import (
+    Attempt,
+    RestartDecision,
+    RestartVote,
+    casts_doubt_on_gpu,
+    decide_restart,
+    pause_before_next,
+    reason_to_give_up,
+    reason_to_veto,
+    seconds_lost,
+)
+from stallwart.settings import RunSettings
 from stallwart.supervisor import readiness, signals, workarounds
-from stallwart.supervisor.monitor import JobMonitor
+from stallwart.supervisor.monitor import JobMonitor, OtherNodes
 from stallwart.supervisor.workarounds import WorkaroundTrial, WorkaroundTrials, announce_workaround
 from stallwart.util.text import duration
 
 _READ_BYTES = 64 << 10
+_log = logging.getLogger(__name__)
 
 
 class GiveUp(Exception):
-    """With the reason."""
+    """There will be no restart, for this reason."""
 
 
 class Restarter:
+    """Gathers what the restart policy needs between two attempts, and makes the machine ready for the next."""
+
     def __init__(self, settings: RunSettings, report: RunReport) -> None:
         self._settings = settings
         self._report = report
@@ -33,67 +47,89 @@ class Restarter:
         self.trials = WorkaroundTrials(report.workarounds)
 
     def try_again(self, monitor: JobMonitor, status: int) -> bool:
-        """Take the account of an attempt, and say whether all is ready for another."""
-        self._attempts.append(summarise_attempt(monitor, status))
-        purpose = ended_on_purpose(monitor)
-        self.trials.judge(self._attempts[-1], monitor, was_cancelled=purpose is not None)
-        say = monitor.job.console.say
+        """Note how an attempt has ended, and say whether all is ready for another."""
+        console, others = monitor.job.console, monitor.other_nodes
+        last = summarise_attempt(monitor, status or int(monitor.job_failed))
+        self._attempts.append(last)
+        console.muted = others is not None and others.prints_elsewhere
         try:
-            if status:
-                self._prepare(monitor, purpose)
-                say(f"restarting: attempt {len(self._attempts) + 1} of at most {self._settings.max_restarts + 1}")
+            self.trials.judge(last, monitor, was_cancelled=last.ended_on_purpose is not None)
+            if last.status and self._prepare(monitor, others):
+                console.say(
+                    f"restarting: attempt {len(self._attempts) + 1} of at most {self._settings.max_restarts + 1}"
+                )
                 return True
+            self._report.seconds = last.ended_at - self._attempts[0].began_at
+            self._report.seconds_lost = seconds_lost(self._attempts)
+            for line in summarise(self._attempts, self._report) if len(self._attempts) > 1 else ():
+                console.say(line)
+            return False
+        finally:
+            console.muted = False
+
+    def _prepare(self, monitor: JobMonitor, others: OtherNodes | None) -> bool:
+        last, trials = self._attempts[-1], self.trials
+        try:
+            if others and others.obstacle_to_restart:
+                raise GiveUp(last.ended_on_purpose or others.obstacle_to_restart)
+            vote = self._vote(monitor, with_others=others is not None)
+            decision = others.agree_on_restart(vote, self._pause) if others else decide_restart([("", vote)])
         except GiveUp as reason:
-            self._report.gave_up = str(reason)
-            say(f"not restarting: {reason}")
-        self._report.seconds = self._attempts[-1].ended_at - self._attempts[0].began_at
-        self._report.seconds_lost = seconds_lost(self._attempts)
-        for line in summarise(self._attempts, self._report) if len(self._attempts) > 1 else ():
-            say(line)
-        return False
+            decision = RestartDecision(reason=str(reason))
+        _log.debug(
+            "after attempt %d: %s", len(self._attempts), f"stop: {decision.reason}" if decision.reason else "restart"
+        )
+        if decision.reason:
+            self._report.gave_up = decision.reason
+            monitor.job.console.say(f"not restarting: {decision.reason}")
+            return False
+        for own in self._report.workarounds:
+            own.helped = next((each.helped for each in decision.workarounds if each.change == own.change), own.helped)
+        if not (trials.proposed and _is_local(trials.proposed.workaround)):
+            proposal = decision.proposal
+            trials.proposed = WorkaroundTrial(proposal, last, monitor.reporter.last_record) if proposal else None
+        if trials.proposed:
+            monitor.job.console.say(announce_workaround(trials.proposed.workaround, last))
+        trials.begin()
+        return True
 
-    def _prepare(self, monitor: JobMonitor, purpose: str | None) -> None:
-        gpus = self._check(monitor, purpose)
-        if hopeless := self._choose_workaround(monitor):
-            raise GiveUp(hopeless)
-        self._get_ready(monitor, gpus, pause=True)
-        self._begin(monitor)
-
-    def _check(self, monitor: JobMonitor, purpose: str | None) -> list[int]:
-        """Return the GPUs of the next attempt."""
-        if purpose:
-            raise GiveUp(purpose)
-        if len(self._attempts) > self._settings.max_restarts:
-            raise GiveUp(f"--max-restarts {self._settings.max_restarts} is used up")
-        monitor.job.tree.refresh()
-        if survivors := monitor.job.tree.alive():
-            raise GiveUp(f"{survivors[0].name} (pid {survivors[0].pid}) of this attempt is still there")
-        return self._prepare_gpus(monitor) if self._attempts[-1].uses_gpu else []
+    def _vote(self, monitor: JobMonitor, *, with_others: bool) -> RestartVote:
+        last = self._attempts[-1]
+        try:
+            if veto := reason_to_veto(self._attempts, self._settings.max_restarts):
+                raise GiveUp(veto)
+            gpus = self._prepare_gpus(monitor) if last.uses_gpu else []
+            hopeless = self._choose_workaround(monitor)
+            if with_others or not hopeless:  # another node may see a use in a restart
+                self._get_ready(monitor, gpus, pause=hopeless is None)
+                readiness.remove_stale_stores(last, all_nodes_ended=with_others)
+        except GiveUp as reason:
+            return RestartVote(veto=str(reason))
+        proposal = self.trials.proposed.workaround if self.trials.proposed else None
+        return RestartVote(
+            hopeless=hopeless,
+            workarounds=[each for each in self._report.workarounds if not _is_local(each)],
+            proposal=None if proposal is None or _is_local(proposal) else proposal,
+            replaces_gpu=proposal is not None and _is_local(proposal),
+        )
 
     def _choose_workaround(self, monitor: JobMonitor) -> str | None:
         """Return the reason why, with none to try, a restart is of no use."""
         last = self._attempts[-1]
         switch = self.trials.untried_switch(last, monitor)
         if switch and self._settings.workarounds:
-            self.trials.propose(WorkaroundTrial(switch, last, monitor.reporter.last_case))
-        reason = None if self.trials.proposed else restart.reason_to_give_up(self._attempts)
+            self.trials.propose(WorkaroundTrial(switch, last, monitor.reporter.last_record))
+        reason = None if self.trials.proposed else reason_to_give_up(self._attempts)
         return f"{reason}. With --workarounds, {switch.text} would be tried" if reason and switch else reason
 
     def _get_ready(self, monitor: JobMonitor, gpus: list[int], *, pause: bool) -> None:
-        last = self._attempts[-1]
         self._test_gpus(monitor, gpus)
-        if seconds := restart.pause_before_next(self._attempts) if pause and not self.trials.proposed else 0:
+        if seconds := pause_before_next(self._attempts) if pause and not self.trials.proposed else 0:
             monitor.job.console.say(f"the last attempt did not get to train; waiting {duration(seconds)}")
             self._pause(seconds)
-        if port := readiness.busy_port(last, self._pause):
+        if port := readiness.busy_port(self._attempts[-1], self._pause):
             raise GiveUp(f"another program holds port {port}")
-        readiness.remove_stale_stores(last)
         self._pause(0)
-
-    def _begin(self, monitor: JobMonitor) -> None:
-        if self.trials.proposed:
-            monitor.job.console.say(announce_workaround(self.trials.proposed.workaround, self._attempts[-1]))
-        self.trials.begin()
 
     def _prepare_gpus(self, monitor: JobMonitor) -> list[int]:
         """Return the GPUs of the next attempt."""
@@ -113,7 +149,7 @@ class Restarter:
             if not self._settings.workarounds:
                 hint = f". With --workarounds, GPU {spare} would take its place"
             elif self.trials.propose(
-                WorkaroundTrial(workaround, last, monitor.reporter.last_case, needed=fault is not None)
+                WorkaroundTrial(workaround, last, monitor.reporter.last_record, needed=fault is not None)
             ):
                 return [spare if index == bad else index for index in gpus]
         if fault:
@@ -123,7 +159,7 @@ class Restarter:
     def _test_gpus(self, monitor: JobMonitor, indices: list[int]) -> None:
         """Loading PyTorch takes seconds, so this is kept for faults that cast doubt on a GPU."""
         job, last = monitor.job, self._attempts[-1]
-        if not (last.uses_gpu and (restart.casts_doubt_on_gpu(last) or indices != last.gpus)):
+        if not (last.uses_gpu and (casts_doubt_on_gpu(last) or indices != last.gpus)):
             return
         gpus = [gpu for gpu in job.telemetry.gpus if gpu.index in indices]
         python = job_python(job.child.command, job.child.environment) or find_python(None)
@@ -144,8 +180,22 @@ class Restarter:
                 raise GiveUp(f"{self._report.cancelled_by} has arrived")
 
 
+def prepare_for_a_restart() -> None:
+    """Load now what a failure needs, at the price of some memory, so that the GPUs will not wait for it."""
+    import stallwart.diagnose.live.assess
+    import stallwart.supervisor.archive
+    import stallwart.terminal.diagnosis  # noqa: F401
+
+    knowledge_for_a_job()
+
+
+def _is_local(workaround: Workaround) -> bool:
+    return "CUDA_VISIBLE_DEVICES" in workaround.change
+
+
 def summarise_attempt(monitor: JobMonitor, status: int) -> Attempt:
     job, incidents = monitor.job, monitor.reporter.incidents
+    job.tree.refresh()
     members, processes = job.tree.everyone(), job.observer.quick_snapshot().processes
     reports = [member.report for member in members if member.report]
     saves = [report.saved for report in reports if report.saved]
@@ -167,6 +217,8 @@ def summarise_attempt(monitor: JobMonitor, status: int) -> Attempt:
         uses_gpu=any(process.uses_gpu for process in processes),
         store_files={report.identity.store_file for report in reports if report.identity.store_file},
         spans_nodes=any((process.world_size or 0) > len(ranks) for process in ranks),
+        ended_on_purpose=ended_on_purpose(monitor),
+        survivor=next((f"{each.name} (pid {each.pid})" for each in job.tree.alive()), None),
     )
     attempt.uses_gpu |= attempt.symptom == "cuda_fault"
     # Only rank 0's node serves the store.

@@ -1,4 +1,4 @@
-"""Follows one pause in the progress of this node's processes, and chooses when to look at them."""
+"""Takes the snapshots of one pause on this node, as often as is useful and affordable, and shows them to the policy."""
 
 import collections
 import time
@@ -6,96 +6,94 @@ import time
 from stallwart.analysis.wait_graph import WaitGraph, analyse
 from stallwart.collect.procfs import counts_io_by_thread
 from stallwart.evidence.job import JobSnapshot
-from stallwart.policy.hang import Pause, PauseHistory
+from stallwart.policy.stop import Policy, Timing
 from stallwart.supervisor.job import Job
 
-_QUICK_LOOKS_SECONDS = 10.0
-_EYES_SHARE = 0.02
-"""Of one core: what looking may cost in a long pause."""
+_FREQUENT_SECONDS = 10.0
+_CPU_SHARE = 0.02
+"""Of one core: what snapshots may cost in a long pause."""
 
 
-class PauseSampler(Pause):
-    def __init__(self, job: Job, history: PauseHistory) -> None:
-        super().__init__(job.settings, history, job.console.say)
+class PauseSampler:
+    """Samples one pause."""
+
+    def __init__(self, job: Job, policy: Policy) -> None:
         self.began = job.progress.last_progress
-        self._job, self._observer, self._relay = job, job.observer, job.child.relay
-        job.observer.set_baseline()
-        self._next_snapshot = self._idle_since + 1
-        self._recent: collections.deque[tuple[WaitGraph, float]] = collections.deque(maxlen=3)
-        self._was_active = False
+        self.graph: WaitGraph | None = None
         self.decided_at: float | None = None
         """When it was established that the job is to be stopped, in Unix seconds."""
+        self._job, self._policy = job, policy
+        self.pause = policy.begin_pause(self._timing)
+        job.observer.set_baseline()
+        self._next_snapshot = self.pause.idle_since + 1
+        self._recent: collections.deque[tuple[JobSnapshot, bool]] = collections.deque(maxlen=3)
+        """Each with whether the job was stuck by then."""
+        self._was_active = False
 
     @property
     def length(self) -> float:
         return time.monotonic() - self.began
 
     @property
-    def hang_timeout(self) -> float:
-        return self._job.hang_timeout
-
-    @property
-    def step_seconds(self) -> float | None:
-        return self._job.progress.step_seconds
+    def _timing(self) -> Timing:
+        return Timing(self.length, self._job.hang_timeout, self._job.progress.step_seconds)
 
     def end(self) -> None:
-        self._observer.forget()
-        super().end()
+        self._job.observer.forget()
+        if notice := self._policy.end_pause(self.length):
+            self._job.console.say(notice)
 
     def advance(self, *, urgent: bool) -> bool:
-        """Look if it is time to, and say whether it did."""
+        """Take a snapshot if it is time to, and say whether it was."""
         if time.monotonic() < self._next_snapshot:
             return False
         cpu_before = time.thread_time()
         if self._was_active:
-            self._observer.meter.restart()
+            self._job.observer.meter.restart()
+            self._was_active = False
         self.snapshot()
-        active, proven = self._weigh_snapshot()
-        self._was_active, pause = active, 1.0
-        if not (urgent or proven) and (self.idle_for > _QUICK_LOOKS_SECONDS or (active and self.length > 5)):
-            affordable = (time.thread_time() - cpu_before) / _EYES_SHARE
-            pause = max(1.0, min(max(2.0, affordable), 4.0 if active else 10.0, self.hang_timeout / 8))
-        ahead = [limit - self.idle_for for limit in (self._notice_after, self.hang_timeout) if limit > self.idle_for]
-        self._next_snapshot = time.monotonic() + max(0.2, min([pause, *ahead]))
+        idle_for, timeout, interval = self._policy.idle_for, self._job.hang_timeout, 1.0
+        is_long = idle_for > _FREQUENT_SECONDS or (self._was_active and self.length > 5)
+        if is_long and not (urgent or self.pause.proven_since):
+            affordable = (time.thread_time() - cpu_before) / _CPU_SHARE
+            interval = max(1.0, min(max(2.0, affordable), 4.0 if self._was_active else 10.0, timeout / 8))
+        ahead = [limit - idle_for for limit in (self._policy.notice_after, timeout) if limit > idle_for]
+        self._next_snapshot = time.monotonic() + max(0.2, min([interval, *ahead]))
         return True
 
-    def snapshot(self, *, closely: bool = False, last: bool = False) -> None:
-        """The `last` look may disturb the job, so it is only for one that is to be stopped."""
-        thorough = suspects(self.graph) if closely and self.graph else None
-        # Only the line that issued an operation shows whether the rank waits for it.
-        held = self.graph
-        is_unproven = held is not None and bool(held.mismatch or held.departed) and _on_nccl(held) and not held.working
-        snapshot = self._observer.snapshot(
-            thorough=set() if is_unproven and not closely else thorough, may_interrupt=last
-        )
-        snapshot.output_blocked = self._relay.blocked
-        snapshot.unattributed_output = (
-            self._relay.capture.last_written_at > self._idle_since and not counts_io_by_thread()
-        )
-        self.graph = analyse(snapshot)
-        self._recent.append((self.graph, self.idle_for))
-        if closely and not last:  # it reads stacks anew, so it may be the only one to see that the job has moved
-            self._was_active |= self._weigh_snapshot()[0]
+    def snapshot(self, *, closely: bool = False) -> None:
+        graph = self.graph = self._read(closely=closely)
+        self._policy.observe(graph, self._timing)
+        self._was_active |= graph.working or bool(graph.excuse)
+        self._recent.append((graph.snapshot, self._policy.is_stuck))
 
     def take_last_snapshot(self, *, keep_idle: bool) -> None:
-        """Add native frames, and the stack of a rank that holds the GIL. The reading itself can look like work."""
+        """Add native frames, and the stack of a rank that holds the GIL. That can disturb it, and look like work."""
         held = self.graph
         assert held
         self.decided_at = time.time()
         if suspects(held) or any(each.process.probed and not each.main.stack for each in held.subjects):
-            self.snapshot(closely=True, last=True)
-            assert self.graph
-            self.graph = held if self.graph.working and keep_idle else self.graph
+            graph = self._read(closely=True, may_interrupt=True)
+            self.graph = held if graph.working and keep_idle else graph
+
+    def _read(self, *, closely: bool, may_interrupt: bool = False) -> WaitGraph:
+        held, relay = self.graph, self._job.child.relay
+        thorough = suspects(held) if closely and held else None
+        if held and not closely and (held.mismatch or held.departed) and _on_nccl(held) and not held.working:
+            thorough = set()  # only the line that issued an operation shows whether the rank waits for it
+        snapshot = self._job.observer.snapshot(thorough=thorough, may_interrupt=may_interrupt)
+        snapshot.output_blocked = relay.blocked
+        has_printed = relay.capture.last_written_at > self.pause.idle_since
+        snapshot.unattributed_output = has_printed and not counts_io_by_thread()
+        return analyse(snapshot)
 
     def earlier_than(self, moment: float) -> JobSnapshot | None:
-        """Return the last look from before a Unix time."""
-        return next((past.snapshot for past, _ in reversed(self._recent) if past.snapshot.time < moment), None)
+        """Return the last snapshot from before a Unix time."""
+        return next((past for past, _ in reversed(self._recent) if past.time < moment), None)
 
     def stuck_before(self, moment: float) -> JobSnapshot | None:
-        """Return that look if by then the job had been idle for long enough to deserve a notice."""
-        past, idle_for = next((pair for pair in reversed(self._recent) if pair[0].snapshot.time < moment), (None, 0.0))
-        stuck = past and not (past.working or past.excuse or past.out_of_sight) and idle_for >= self._notice_after
-        return past.snapshot if past and stuck else None
+        """Return that snapshot if by then the job had been idle for long enough to deserve a notice."""
+        return next((past if stuck else None for past, stuck in reversed(self._recent) if past.time < moment), None)
 
 
 def _on_nccl(graph: WaitGraph) -> bool:

@@ -105,7 +105,7 @@ class WorkaroundTrials:
         return {name: value for each in kept for name, value in each.change.items()}
 
     def untried_switch(self, failed: Attempt, monitor: JobMonitor) -> Workaround | None:
-        case, environment = monitor.reporter.last_case, monitor.job.child.environment
+        case, environment = monitor.reporter.last_record, monitor.job.child.environment
         switches = switches_for(failed, case.evidence.machine if case else None, knowledge_for_a_job()[0])
         unset = (each for each in switches if not each.change.keys() & environment.keys())  # the user's choice stands
         return next(filter(self._is_new, unset), None)

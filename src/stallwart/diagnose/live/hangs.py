@@ -8,8 +8,10 @@ from stallwart.analysis.parties import Parties, blame, who, who_first
 from stallwart.analysis.remote import RemoteProcess
 from stallwart.analysis.wait_graph import RENDEZVOUS, WaitGraph, is_loader_worker, other_python_threads
 from stallwart.assessment import DECISIVE, HINT, STRONG, Assessment, Clue
+from stallwart.diagnose.live.nodes import describe_missing
 from stallwart.diagnosis import Citation
 from stallwart.evidence.job import Frame, JobEvidence, Process
+from stallwart.util.text import name_ranks, shorten
 
 _EARLY_COLLECTIVES = 3
 _ROOTED = ("broadcast", "reduce", "gather", "scatter")
@@ -315,3 +317,32 @@ def _by_kind(focus: Activity, sentence: str, evidence: list[Citation]) -> list[C
         ]
     remedy = "Find what that line waits for. If the pause is intended, raise --hang-timeout."
     return [clue("code.deadlock", 2 * HINT, "", remedy, _SAME_LINE)]
+
+
+def describe_graph(graph: WaitGraph) -> str:
+    """Say in a sentence who is being waited for, and what that one does."""
+    calls = [calls[0] for calls in graph.calls.values()]
+    waiters = " and ".join(
+        f"{who(*waiting)} {'waits' if len(waiting) == 1 else 'wait'} in {text}"
+        for text, waiting in group_calls(calls, with_place=not graph.awaited).items()
+    )
+    waiters = shorten(waiters, 600)
+    if graph.nodes and (missing := describe_missing(graph, graph.nodes)):
+        return f"{missing}; {waiters}" if waiters else missing
+    if not graph.awaited:
+        unseen = f"; {name_ranks(graph.unseen_ranks)} cannot be seen from here" if graph.unseen_ranks else ""
+        return waiters + unseen
+    awaited = next((each for each in graph.awaited if each.light_work), graph.awaited[0])
+    focus = graph.focus(awaited)
+    place = location(focus.stack) or location(awaited.stack)
+    state = describe(focus) + (f" at {place}" if place else "")
+    if focus is not awaited:
+        below = f"its worker (pid {focus.process.pid})" if is_loader_worker(focus) else who(focus.process)
+        state = f"{awaited.wait.text}: {below} is {state}"
+    others = [(worker, work) for worker, work in graph.workers if worker not in (awaited, focus)]
+    if others and len(others) == len(graph.workers):
+        state += f", while {who(others[0][0].process)} is {others[0][1]}"
+    name = who(awaited.process)
+    if isinstance(awaited.process, RemoteProcess) and awaited.process.rank is not None:
+        name += f" on {awaited.process.node.host}"
+    return f"{waiters} for {name}, which is {state}" if calls else f"{name} is {state}"

@@ -1,12 +1,9 @@
 """Reasons about logs, and about single errors that a live job reports."""
 
-from msgspec import Struct
-
 from stallwart.assessment import ErrorReading
 from stallwart.diagnose.knowledge import Knowledge
 from stallwart.diagnose.logs.assess import assess_logs
 from stallwart.diagnose.logs.failures import ClueCounter, LoggedFailure, judge
-from stallwart.diagnosis import Symptom
 from stallwart.evidence.log import LineSource, LogEvent, LogEvidence
 
 __all__ = ["ErrorReading", "assess_logs", "read_error"]
