@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, TypeVar
 from msgspec import structs
 
 from stallwart.evidence.gpu import GpuIdentity
-from stallwart.evidence.history import Fingerprint, PastFailure
+from stallwart.evidence.history import Fingerprint, Outcome, PastFailure
 from stallwart.evidence.job import REPORT_SECONDS, JobEvidence, Process
 from stallwart.evidence.machine import Machine
 from stallwart.history.commands import command_key, program_of
 from stallwart.history.environment import EnvironmentCollector, ObservedEnvironment
-from stallwart.history.records import Kind, RunRecord, this_host
+from stallwart.history.records import Kind, RunRecord, new_id, this_host
 from stallwart.logs.steps import last_position
 from stallwart.privacy import gate
 from stallwart.privacy.secrets import Scrubber
@@ -20,6 +20,7 @@ from stallwart.privacy.structures import map_text
 
 if TYPE_CHECKING:
     from stallwart.evidence.bundle import Evidence
+    from stallwart.evidence.stress import StressEvidence
 
 _MOST_WORDS, _LONGEST_WORD = 400, 2000
 Stored = TypeVar("Stored")
@@ -63,6 +64,29 @@ def working_directory() -> str | None:
         return os.getcwd()
     except OSError:  # it has been deleted
         return None
+
+
+def stress_record(stress: "StressEvidence", host: str | None, exit_status: int) -> RunRecord:
+    """A self-test says nothing of the machine."""
+    passed: Outcome = "cancelled" if stress.stopped else "worked"
+    tests = sorted({test for run in stress.runs for test in run.tests})
+    options = ["--self-test"] * stress.self_test + ["--only", ",".join(tests)] * (0 < len(tests) < 4)
+    record = RunRecord(
+        id=new_id("stress", stress.started_at),
+        kind="stress",
+        outcome="unknown" if stress.self_test or exit_status > 1 else "failed" if exit_status else passed,
+        command=["stallwart", "stress", *options],
+        host=host,
+        began_at=stress.started_at,
+        ended_at=stress.started_at + stress.seconds,
+        exit_status=exit_status,
+        seconds=stress.seconds,
+        uses_gpu=bool(stress.gpus),
+        gpus=[gpu.identity.uuid for gpu in stress.gpus if gpu.identity.uuid],
+    )
+    if record.outcome == "failed":
+        record.failures = [PastFailure(time=stress.started_at + stress.seconds, symptom="none", host=record.host)]
+    return record
 
 
 def how_far(evidence: "Evidence", time: float, host: str | None) -> PastFailure:

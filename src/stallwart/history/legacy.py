@@ -1,7 +1,7 @@
 """Makes records of the incidents and stress results that were saved before there was a database."""
 
 import contextlib
-import os
+import glob
 import re
 import time
 from pathlib import Path
@@ -10,7 +10,7 @@ import msgspec
 
 from stallwart.diagnosis import Incident, RunReport
 from stallwart.evidence.bundle import Evidence
-from stallwart.history.drafts import gpus_of, how_far
+from stallwart.history.drafts import gpus_of, how_far, stress_record
 from stallwart.history.fingerprint import fingerprint_of
 from stallwart.history.records import RunRecord
 from stallwart.privacy import gate
@@ -23,18 +23,11 @@ def unrecorded(home: Path, known: set[str]) -> list[RunRecord]:
     """`known` holds the ids of records, and the names of directories and files that have had one."""
     records = []
     for folder, read in (("runs", _run), ("stress", _stress)):
-        for name in _names(home / folder):
+        for name in glob.glob("*", root_dir=home / folder):
             if _STAMPED.fullmatch(name) and name not in known:
                 with contextlib.suppress(*_UNREADABLE):
                     records.append(gate.clean(read(home / folder / name)))
     return sorted(records, key=lambda record: record.began_at)
-
-
-def _names(folder: Path) -> list[str]:
-    try:
-        return os.listdir(folder)
-    except OSError:
-        return []
 
 
 def _began_at(path: Path) -> float:
@@ -55,9 +48,8 @@ def _run(folder: Path) -> RunRecord:
         evidence = Evidence()
         with contextlib.suppress(*_UNREADABLE):
             evidence = msgspec.json.decode((each / "evidence.json").read_bytes(), type=Evidence)
-        record.failures.append(
-            how_far(evidence, incident.detected_at, evidence.job.host if evidence.job else None).diagnosed_as(incident)
-        )
+        failure = how_far(evidence, incident.detected_at, evidence.job.host if evidence.job else None)
+        record.failures.append(failure.diagnosed_as(incident))
         record.incident_folders.append(str(each))
         record.machine = evidence.machine or record.machine
         if job := evidence.job:
@@ -74,7 +66,6 @@ def _run(folder: Path) -> RunRecord:
 def _stress(file: Path) -> RunRecord:
     from stallwart.diagnose.engine import diagnose
     from stallwart.diagnose.knowledge import built_in_knowledge
-    from stallwart.history.stress import stress_record
 
     evidence = msgspec.json.decode(file.read_bytes(), type=Evidence)
     if evidence.stress is None:

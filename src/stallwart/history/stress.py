@@ -3,14 +3,14 @@
 import os
 
 from stallwart.diagnosis import Diagnosis
-from stallwart.evidence.history import HistoryEvidence, Outcome, PastFailure
+from stallwart.evidence.history import HistoryEvidence
 from stallwart.evidence.machine import Machine
 from stallwart.evidence.stress import StressEvidence
 from stallwart.findings import Finding
-from stallwart.history.drafts import Draft
+from stallwart.history.drafts import Draft, stress_record
 from stallwart.history.environment import ObservedEnvironment
 from stallwart.history.recall import recall_in_time
-from stallwart.history.records import RunRecord, new_id, this_host
+from stallwart.history.records import this_host
 from stallwart.history.store import save_if_possible
 
 
@@ -30,30 +30,3 @@ class StressEntry:
         self._record.add_diagnosis(diagnosis)
         self._record.findings, self._record.incident_folders = findings, [evidence_file] if evidence_file else []
         save_if_possible(self._draft.finish(self._record, None))
-
-
-def stress_record(stress: StressEvidence, host: str | None, exit_status: int) -> RunRecord:
-    """A self-test says nothing of the machine."""
-    passed: Outcome = "cancelled" if stress.stopped else "worked"
-    tests = sorted({test for run in stress.runs for test in run.tests})
-    record = RunRecord(
-        id=new_id("stress", stress.started_at),
-        kind="stress",
-        outcome="unknown" if stress.self_test or exit_status > 1 else "failed" if exit_status else passed,
-        command=[
-            "stallwart",
-            "stress",
-            *["--self-test"] * stress.self_test,
-            *["--only", ",".join(tests)] * (0 < len(tests) < 4),
-        ],
-        host=host,
-        began_at=stress.started_at,
-        ended_at=stress.started_at + stress.seconds,
-        exit_status=exit_status,
-        seconds=stress.seconds,
-        uses_gpu=bool(stress.gpus),
-        gpus=[gpu.identity.uuid for gpu in stress.gpus if gpu.identity.uuid],
-    )
-    if record.outcome == "failed":
-        record.failures = [PastFailure(time=stress.started_at + stress.seconds, symptom="none", host=record.host)]
-    return record
