@@ -22,7 +22,7 @@ from stallwart.alerts.message import Alert, Receivers, compose
 from stallwart.privacy import gate
 from stallwart.supervisor import signals
 from stallwart.terminal.console import to_json
-from stallwart.util.process import python_running
+from stallwart.util.process import end_helper, python_running, start_helper
 from stallwart.util.text import duration, printable, shorten
 
 URL_DEADLINE = 60.0
@@ -105,6 +105,33 @@ def _without_parts_of(url: str, text: str) -> str:
     return text
 
 
+def feed(command: list[str], data: bytes, deadline: float, variables: Mapping[str, str]) -> tuple[int | None, str]:
+    """Return the status and the last line of output, or None and why there is no status."""
+    try:
+        # No pipe: what the command leaves running must neither hold us up nor lose its output's reader.
+        with _scratch_file() as output:
+            environment = {**os.environ, **variables}
+            child = start_helper(command, stdin=subprocess.PIPE, stdout=output, stderr=output, env=environment)
+            try:
+                child.communicate(data, timeout=deadline)
+            except subprocess.TimeoutExpired:
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(child.pid, signal.SIGKILL)  # the group also holds what is no longer its descendant
+                end_helper(child)
+                return None, f"it was stopped after {duration(deadline)}"
+            output.seek(max(0, output.seek(0, os.SEEK_END) - _LAST_WORDS))
+            return child.returncode, output.read(_LAST_WORDS).decode(errors="replace").strip().rpartition("\n")[2]
+    except OSError as error:
+        return None, str(error)
+
+
+def _scratch_file() -> IO[bytes]:
+    try:
+        return tempfile.TemporaryFile()
+    except OSError:  # a full disk may be the very incident
+        return open(os.devnull, "r+b")
+
+
 def main() -> None:
     # A scheduler signals every process of a job. Unlike the mask that we inherit, a handler does not reach children.
     for number in (signal.SIGTERM, *signals.WARNING):
@@ -121,36 +148,3 @@ def main() -> None:
     if not delivered:
         courier.check()
     courier.finish()
-
-
-def feed(command: list[str], data: bytes, deadline: float, variables: Mapping[str, str]) -> tuple[int | None, str]:
-    """Return the status and the last line of output, or None and why there is no status."""
-    try:
-        # No pipe: what the command leaves running must neither hold us up nor lose its output's reader.
-        with _scratch_file() as output:
-            child = subprocess.Popen(
-                command,
-                stdin=subprocess.PIPE,
-                stdout=output,
-                stderr=output,
-                env={**os.environ, **variables},
-                start_new_session=True,
-            )
-            try:
-                child.communicate(data, timeout=deadline)
-            except subprocess.TimeoutExpired:
-                with contextlib.suppress(ProcessLookupError):
-                    os.killpg(child.pid, signal.SIGKILL)
-                child.wait()
-                return None, f"it was stopped after {duration(deadline)}"
-            output.seek(max(0, output.seek(0, os.SEEK_END) - _LAST_WORDS))
-            return child.returncode, output.read(_LAST_WORDS).decode(errors="replace").strip().rpartition("\n")[2]
-    except OSError as error:
-        return None, str(error)
-
-
-def _scratch_file() -> IO[bytes]:
-    try:
-        return tempfile.TemporaryFile()
-    except OSError:  # a full disk may be the very incident
-        return open(os.devnull, "r+b")

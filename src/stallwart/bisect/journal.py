@@ -20,7 +20,7 @@ from stallwart.bisect.search import BisectSettings
 from stallwart.errors import UserError
 from stallwart.privacy import gate
 from stallwart.terminal.console import to_json
-from stallwart.util.files import state_home, write_whole
+from stallwart.util.files import make_folder, state_home, write_whole
 from stallwart.util.text import printable
 
 SCHEMA = 1
@@ -77,8 +77,7 @@ class SearchJournal:
 
     def __init__(self, key: str, command: list[str], *, fresh: bool) -> None:
         home = state_home() / "bisect"
-        home.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        home.mkdir(mode=0o700, exist_ok=True)
+        make_folder(home)
         latest = max((file.parent for file in home.glob(f"*-{key}/{_FILE}")), default=None)
         if latest and not _lock(latest):
             raise UserError(f"another `stallwart bisect` is at work on this command, in {latest}")
@@ -93,7 +92,10 @@ class SearchJournal:
         shown = [printable(word, keep_lines=True) for word in gate.clean_command(command)]
         self.contents = Contents(command=shown, began_at=now, seed=secrets.randbits(48))
         self.save()
-        _prune(home)
+        for old in sorted(path for path in home.iterdir() if _FOLDER_NAME.fullmatch(path.name))[:-KEPT_SEARCHES]:
+            with contextlib.suppress(OSError):
+                if _lock(old):
+                    shutil.rmtree(old)
 
     def save(self) -> None:
         """Durably, since the next trial may take the machine down."""
@@ -111,11 +113,3 @@ def _lock(folder: Path) -> bool:
     except OSError:  # a file system without locks
         pass
     return True
-
-
-def _prune(home: Path) -> None:
-    folders = sorted(path for path in home.iterdir() if _FOLDER_NAME.fullmatch(path.name))
-    for old in folders[:-KEPT_SEARCHES]:
-        with contextlib.suppress(OSError):
-            if _lock(old):
-                shutil.rmtree(old)

@@ -24,13 +24,13 @@ from stallwart.diagnosis import RunReport
 from stallwart.errors import UserError
 from stallwart.privacy import gate
 from stallwart.probe import switches as probe
-from stallwart.probe.switches import FOLDER_VARIABLE
 from stallwart.settings import DEFAULT_HANG_TIMEOUT
 from stallwart.supervisor import launch
 from stallwart.supervisor.attempts import OWN_ERROR
 from stallwart.supervisor.relay import KEPT_HEAD, KEPT_TAIL
 from stallwart.supervisor.teardown import KILL_SECONDS, LONGEST_GRACE_SECONDS, end_processes
 from stallwart.util.files import write_whole
+from stallwart.util.process import start_helper
 from stallwart.util.text import shorten
 
 OUTPUT_FILE, _REPORT_FILE = "output.log", "report.json"
@@ -189,9 +189,7 @@ def started(
     launch.adopt_orphans()
     elders = {member.pid for member in _descendants().alive()}
     with open(output, "ab", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-        process = subprocess.Popen(
-            call, env=environment, stdin=subprocess.DEVNULL, stdout=file, stderr=file, start_new_session=True
-        )
+        process = start_helper(call, env=environment, stdin=subprocess.DEVNULL, stdout=file, stderr=file)
     try:
         yield process
     finally:
@@ -220,7 +218,8 @@ def end_leftovers(search_folder: Path) -> list[int]:
     survivors = []
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error):
-            if Path(process.environ().get(FOLDER_VARIABLE, "")).parent == search_folder and process.pid != os.getpid():
+            trial = Path(process.environ().get(probe.FOLDER_VARIABLE, ""))
+            if trial.parent == search_folder and process.pid != os.getpid():
                 tree = ProcessTree(process.pid)
                 tree.refresh()
                 survivors += [member.pid for member in end_processes(tree, tree.alive)]

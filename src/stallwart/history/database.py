@@ -24,6 +24,7 @@ KEPT_RECORDS, KEPT_TRIALS, KEPT_LANDMARKS = 3000, 200, 500
 KEPT_SECONDS = 2 * 366 * 86400
 KEPT_DETAIL_BYTES = 32 << 20
 _PRUNE_EVERY = 20
+_STALE_LOCK_SECONDS, _EMPTY_LOCK_SECONDS = 60.0, 5.0
 _OUTLINE = rb'\{"schema":1,"id":[^\x00-\x1f]{0,4000}?"writer":(?:null|"[^"]*")\}'
 _TABLES = (
     """CREATE TABLE runs (
@@ -34,8 +35,6 @@ _TABLES = (
     # What an earlier release saved is taken in only once, also if its record is deleted later.
     "CREATE TABLE known_files (name TEXT PRIMARY KEY)",
 )
-_ABANDONED_SECONDS = 60.0
-_UNSIGNED_SECONDS = 5.0
 
 
 class NewerStore(UserError):
@@ -189,14 +188,12 @@ def saved_name(path: str) -> str:
 @contextlib.contextmanager
 def locked(path: Path, patience: float) -> Iterator[bool]:
     """Hold the lock, and say whether the file system has locks for SQLite too. Raises OSError, or TimeoutError."""
-    descriptor = _create(path, patience)
+    descriptor = _create_lock(path, patience)
     mark = own_mark().encode()
     try:
-        try:
-            os.write(descriptor, mark)
+        with open(descriptor, "wb", buffering=0) as file:
+            file.write(mark)
             has_locks = _has_locks(descriptor)
-        finally:
-            os.close(descriptor)
         yield has_locks
     finally:
         with contextlib.suppress(OSError):
@@ -204,23 +201,23 @@ def locked(path: Path, patience: float) -> Iterator[bool]:
                 path.unlink()
 
 
-def _create(path: Path, patience: float) -> int:
+def _create_lock(path: Path, patience: float) -> int:
     end = time.monotonic() + patience
     while True:
         try:
             return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
         except FileExistsError:
-            if _break_if_abandoned(path):
+            if _remove_if_stale(path):
                 continue
             if time.monotonic() > end:
                 raise TimeoutError(errno.ETIMEDOUT, "another process holds its lock") from None
             time.sleep(random.uniform(0.002, 0.03))
 
 
-def _break_if_abandoned(path: Path) -> bool:
+def _remove_if_stale(path: Path) -> bool:
     try:
         mark, age = path.read_bytes(), time.time() - path.stat().st_mtime
-        too_old = abs(age) > (_ABANDONED_SECONDS if mark else _UNSIGNED_SECONDS)
+        too_old = abs(age) > (_STALE_LOCK_SECONDS if mark else _EMPTY_LOCK_SECONDS)
         if (too_old or is_alive(mark.decode(errors="replace")) is False) and path.read_bytes() == mark:
             path.unlink()
             return True

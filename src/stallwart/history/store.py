@@ -14,8 +14,8 @@ import msgspec
 from stallwart.errors import UserError
 from stallwart.history.database import Database, NewerStore, is_damage, opened, opened_to_read, saved_name
 from stallwart.history.records import SCHEMA, RunRecord, is_alive, new_id
+from stallwart.util import files
 from stallwart.util.background import BackgroundCall
-from stallwart.util.files import state_home
 
 MOST_WAITING = 3000
 PATIENCE = 2.0
@@ -31,18 +31,9 @@ class Inbox:
 
     def put(self, record: RunRecord) -> None:
         """Each copy has its own name, so whoever takes in an older one cannot delete a newer one."""
-        self._folder.mkdir(mode=0o700, exist_ok=True)
         path = self._folder / f"{record.id}@{record.written_at:.6f}.json"
-        draft = path.with_suffix(".tmp")
-        try:
-            with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
-                file.write(msgspec.json.encode(record))
-                if record.outcome == "running":  # if the machine freezes, this copy is the last
-                    file.flush()
-                    os.fsync(file.fileno())
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
+        # If the machine freezes, a running job's copy is its last.
+        files.replace(path, msgspec.json.encode(record), durably=record.outcome == "running")
         names = self._names()
         outdated = [name for name in names if name.startswith(f"{record.id}@") and name < path.name]
         self.remove([self._folder / name for name in outdated + names[:-MOST_WAITING]])
@@ -62,8 +53,7 @@ class Inbox:
     @staticmethod
     def remove(paths: list[Path]) -> None:
         for path in paths:
-            with contextlib.suppress(OSError):
-                path.unlink()
+            files.remove(path)
 
     def _names(self) -> list[str]:
         try:
@@ -81,7 +71,7 @@ class StoredRuns:
 
 
 def database_path() -> Path:
-    return state_home() / "history" / "history.sqlite"
+    return files.state_home() / "history" / "history.sqlite"
 
 
 def _inbox() -> Inbox:
@@ -131,7 +121,7 @@ def _make_folder() -> None:
 
 
 def _old_files(known: set[str], recorded: list[RunRecord]) -> list[RunRecord]:
-    home = state_home()
+    home = files.state_home()
     if not any(os.path.exists(home / folder) for folder in ("runs", "stress")):
         return []
     from stallwart.history.legacy import unrecorded

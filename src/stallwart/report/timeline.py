@@ -18,11 +18,11 @@ SHARED_FOLDER = "timelines"
 METRICS = ("utilisation", "power", "memory", "temperature")
 """In percent, watts, MiB and degrees Celsius."""
 KEPT_TIMELINES = 200
+MOST_SLOTS = 640
 _LIVE_SECONDS = 600
 
 Band = tuple[int, int, int, int]
 """The lowest and the highest reading, their sum and their number."""
-MOST_SLOTS = 640
 
 
 class Slot(Struct, array_like=True):
@@ -86,6 +86,10 @@ class Timeline(Struct, kw_only=True):
     """The minutes before the latest incidents."""
 
 
+class _Header(Struct):
+    schema: int
+
+
 def file_of(run_id: str) -> Path:
     return state_home() / SHARED_FOLDER / f"{run_id}.json"
 
@@ -103,17 +107,12 @@ def read_timeline(file: Path) -> Timeline:
         raise UserError(f"{file} is a damaged timeline: {error}") from None
 
 
-class _Header(Struct):
-    schema: int
-
-
 def prune(files: Iterable[Path]) -> None:
-    """A run that is still going keeps its file fresh, and so never loses it."""
-    if len(files := list(files)) > KEPT_TIMELINES:
-        with contextlib.suppress(OSError):  # another supervisor is at it too
-            for changed_at, file in sorted((os.path.getmtime(file), file) for file in files)[:-KEPT_TIMELINES]:
-                if time.time() - changed_at > _LIVE_SECONDS:
-                    file.unlink()
+    """Delete the oldest timelines. A run that is still going rewrites its file, and so never loses it."""
+    with contextlib.suppress(OSError):  # another supervisor is pruning too
+        for changed_at, file in sorted((os.path.getmtime(file), file) for file in files)[:-KEPT_TIMELINES]:
+            if time.time() - changed_at > _LIVE_SECONDS:
+                file.unlink()
 
 
 class Track:
