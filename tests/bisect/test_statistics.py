@@ -7,8 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stallwart.bisect.search import Move, Search
-from stallwart.bisect.statistics import FALSE_VERDICTS, TrialCounts, belief, payoff, stake_needed
+from stallwart.bisect.search import FALSE_VERDICTS, Move, Search, TrialCounts, belief, payoff, stake_needed
 
 BENCHMARK = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "bisect_trials.py"))
 simulate, USELESS = BENCHMARK["simulate"], BENCHMARK["USELESS"]

@@ -5,8 +5,8 @@ import statistics
 from collections.abc import Iterator
 
 from stallwart.bisect.records import BisectReport, Ending, Status, SwitchResult, Trial, Verdict
+from stallwart.bisect.search import FALSE_VERDICTS, highest_rate
 from stallwart.bisect.session import BisectSession
-from stallwart.bisect.statistics import FALSE_VERDICTS, highest_rate
 from stallwart.bisect.switches import BLOCKING, Switch
 from stallwart.diagnose.knowledge import Knowledge
 from stallwart.probe.switches import OVERRIDDEN

@@ -17,18 +17,18 @@ from stallwart.diagnose.knowledge import Knowledge
 from stallwart.errors import UserError
 from stallwart.probe.switches import LOADED, NO_CUDNN, NO_PINNING, NO_WORKERS
 
-_WEIGHTS = {"confirmed": 8.0, "likely": 4.0, "possible": 2.0}
-_UNREACHED = {
-    NO_CUDNN: "the probe saw no import of PyTorch",
-    NO_PINNING: "the job pins no memory",
-    NO_WORKERS: "the job has no DataLoader with workers",
-}
 if sys.version_info >= (3, 11):
     import tomllib
 else:
     import tomli as tomllib
 
 SCHEMA = 1
+_WEIGHTS = {"confirmed": 8.0, "likely": 4.0, "possible": 2.0}
+_UNREACHED = {
+    NO_CUDNN: "the probe saw no import of PyTorch",
+    NO_PINNING: "the job pins no memory",
+    NO_WORKERS: "the job has no DataLoader with workers",
+}
 _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 
 

@@ -13,6 +13,32 @@ from stallwart.errors import UserError
 _UNITS = {"s": 1, "m": 60, "h": 3600}
 
 
+class Option(NamedTuple):
+    name: str
+    """That of its field in `Settings`."""
+    metavar: str | None
+    """None for a switch."""
+    read: Callable[[str], Any]
+    """Raises ValueError."""
+    help: str
+    default: str | None = None
+    """In words, for the help."""
+    repeats: bool = False
+    panel: str | None = None
+
+    @property
+    def flag(self) -> str:
+        return "--" + self.name.replace("_", "-")
+
+    @property
+    def opposite(self) -> str:
+        return "--" + (self.flag[5:] if self.flag.startswith("--no-") else f"no-{self.flag[2:]}")
+
+    @property
+    def variable(self) -> str:
+        return "STALLWART_" + self.name.upper()
+
+
 def read_seconds(text: str | float) -> float:
     """Read "90", "90s", "10m" or "2h". Raises ValueError."""
     word = str(text).strip()
@@ -62,32 +88,6 @@ def _count(text: str) -> int:
 
 def _path(text: str) -> Path:
     return Path(os.path.expanduser(text))
-
-
-class Option(NamedTuple):
-    name: str
-    """That of its field in `Settings`."""
-    metavar: str | None
-    """None for a switch."""
-    read: Callable[[str], Any]
-    """Raises ValueError."""
-    help: str
-    default: str | None = None
-    """In words, for the help."""
-    repeats: bool = False
-    panel: str | None = None
-
-    @property
-    def flag(self) -> str:
-        return "--" + self.name.replace("_", "-")
-
-    @property
-    def opposite(self) -> str:
-        return "--" + (self.flag[5:] if self.flag.startswith("--no-") else f"no-{self.flag[2:]}")
-
-    @property
-    def variable(self) -> str:
-        return "STALLWART_" + self.name.upper()
 
 
 OPTIONS = (

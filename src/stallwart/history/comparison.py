@@ -38,6 +38,36 @@ class ComparedItem(Struct, kw_only=True):
     run: RunRecord | None = None
 
 
+class Side(Struct, kw_only=True):
+    name: str
+    host: str | None
+    time: float | None
+    command: list[str] | None = None
+    outcome: Outcome | None = None
+    summary: str | None = None
+    unknown: list[str] = []
+    """What only the other side has seen."""
+    findings: list[Finding] = []
+    """What `doctor` objects to on this side, and has found in order on the other."""
+
+
+class ComparisonRow(Struct, kw_only=True):
+    name: str
+    first: str | None
+    second: str | None
+    importance: Level
+    why: str | None = None
+
+
+class Comparison(Struct, kw_only=True):
+    schema: int = 1
+    first: Side
+    second: Side
+    differences: list[ComparisonRow]
+    """Those that matter most first."""
+    same: list[str]
+
+
 def choose(names: list[str], python: str | None) -> tuple[ComparedItem, ComparedItem]:
     """Fill in what is not named: the last run that failed, and for a run the one in which its command last worked."""
     if len(names) > 2:
@@ -149,36 +179,6 @@ def _now(other: ComparedItem | None, python: str | None) -> ComparedItem:
         described = Draft(run.command, run.directory, os.environ).finish(run, ObservedEnvironment())
         subject.fingerprint = described.fingerprint | subject.fingerprint
     return subject
-
-
-class Side(Struct, kw_only=True):
-    name: str
-    host: str | None
-    time: float | None
-    command: list[str] | None = None
-    outcome: Outcome | None = None
-    summary: str | None = None
-    unknown: list[str] = []
-    """What only the other side has seen."""
-    findings: list[Finding] = []
-    """What `doctor` objects to on this side, and has found in order on the other."""
-
-
-class ComparisonRow(Struct, kw_only=True):
-    name: str
-    first: str | None
-    second: str | None
-    importance: Level
-    why: str | None = None
-
-
-class Comparison(Struct, kw_only=True):
-    schema: int = 1
-    first: Side
-    second: Side
-    differences: list[ComparisonRow]
-    """Those that matter most first."""
-    same: list[str]
 
 
 def compare_subjects(first: ComparedItem, second: ComparedItem, knowledge: Knowledge) -> Comparison:

@@ -109,6 +109,12 @@ def salvage(path: Path) -> list[RunRecord]:
     return sorted(found.values(), key=lambda record: (record.number is None, record.number, record.began_at))
 
 
+def saved_name(path: str) -> str:
+    """Return the name of the run's directory for one of its incidents, or of the file of a stress result."""
+    saved = Path(path)
+    return saved.name if saved.suffix == ".json" else saved.parent.name
+
+
 class Database:
     def __init__(self, connection: sqlite3.Connection) -> None:
         self._connection = connection
@@ -177,12 +183,6 @@ class Database:
         self._execute(
             "DELETE FROM known_files WHERE rowid <= (SELECT max(rowid) FROM known_files) - ?", (KEPT_RECORDS,)
         )
-
-
-def saved_name(path: str) -> str:
-    """Return the name of the run's directory for one of its incidents, or of the file of a stress result."""
-    saved = Path(path)
-    return saved.name if saved.suffix == ".json" else saved.parent.name
 
 
 @contextlib.contextmanager

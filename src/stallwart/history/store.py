@@ -5,6 +5,7 @@ import os
 import sqlite3
 import sys
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,8 +13,19 @@ from typing import Any
 import msgspec
 
 from stallwart.errors import UserError
-from stallwart.history.database import Database, NewerStore, is_damage, opened, opened_to_read, saved_name
-from stallwart.history.records import SCHEMA, RunRecord, is_alive, new_id
+from stallwart.history.database import (
+    Database,
+    NewerStore,
+    damage_in,
+    is_damage,
+    locked,
+    opened,
+    opened_to_read,
+    salvage,
+    saved_name,
+)
+from stallwart.history.records import SCHEMA, RunRecord, is_alive, new_id, this_host
+from stallwart.privacy import gate
 from stallwart.util import files
 from stallwart.util.background import BackgroundCall
 
@@ -23,6 +35,7 @@ TROUBLE = (OSError, sqlite3.Error, NewerStore)
 """All that a locked, damaged, newer, read-only or full store raises."""
 _SILENT_SECONDS = 300.0
 """A supervisor writes at least once a minute."""
+_LONGEST_NOTE = 300
 
 
 class Inbox:
@@ -230,3 +243,62 @@ def record_bisection(command: list[str], began_at: float, summary: str, report: 
     record = draft.begin(new_id("bisect", began_at), "bisect", began_at)
     record.ended_at, record.summary, record.bisection = time.time(), summary, report
     save_if_possible(draft.finish(record, None))
+
+
+@contextlib.contextmanager
+def _explained(action: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, sqlite3.Error) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise UserError(f"cannot {action} in {database_path().parent}: {reason}", 1) from None
+
+
+def add_note(text: str, host: str | None, moment: float | None) -> RunRecord:
+    if not 0 < len(text := " ".join(text.split())) <= _LONGEST_NOTE:
+        raise UserError(f'--note takes up to {_LONGEST_NOTE} characters, such as "swapped the RAM"')
+    known = {record.host for record in survey_runs().records}
+    if host and host not in {*known, this_host()}:
+        raise UserError(f"--host {host}: the history knows no host of that name")
+    moment = time.time() if moment is None else moment
+    note = RunRecord(id=new_id("note", moment), kind="note", began_at=moment, ended_at=moment, summary=text)
+    note.host = host or this_host()
+    with _explained("save the note"):
+        save(note := gate.clean(note))
+    return find_run(note.id)
+
+
+def forget(record: RunRecord) -> None:
+    """Delete the record, and its incidents unless they were saved in a directory of the user's choice."""
+    import shutil
+
+    if record.outcome == "running":
+        raise UserError(f"run {record.name} is still running")
+    with _explained("delete the record"):
+        with opened(database_path(), PATIENCE) as database:
+            database.delete(record)
+        for path in map(Path, record.incident_folders):
+            if path.parent.parent == files.state_home() / "runs":
+                shutil.rmtree(path.parent, ignore_errors=True)
+            elif path.parent == files.state_home() / "stress":
+                path.unlink(missing_ok=True)
+
+
+def repair() -> tuple[Path, int] | None:
+    """Set a damaged database aside, and start another with what it still yields. Return its new name and that count."""
+    path = database_path()
+    if not read(in_full=True).trouble and not (path.exists() and damage_in(path)):
+        return None
+    aside = path.with_name(f"damaged-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.sqlite")
+    with _explained("repair the database"):
+        with locked(path.with_suffix(".lock"), PATIENCE):
+            if not damage_in(path):
+                raise UserError(f"{path} is not damaged, but it cannot be read now", 1)
+            path.rename(aside)
+            with contextlib.suppress(FileNotFoundError):
+                Path(f"{path}-journal").rename(f"{aside}-journal")
+        records = salvage(aside)
+        with opened(path, PATIENCE) as database:
+            for record in records:
+                database.put(record)
+    return aside, len(records)

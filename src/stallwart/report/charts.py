@@ -10,19 +10,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stallwart.report.blocks import moment, span
-from stallwart.report.data import IncidentEntry
+from stallwart.report.gather import IncidentEntry
 from stallwart.report.timeline import METRICS, Slot, Stretch, Timeline
 from stallwart.util.text import name_ranks
 
 Values = NDArray[np.float64]
 """NaN stands for no reading."""
-MOST_COLUMNS = 320
+MOST_COLUMNS, MOST_ROWS = 320, 20
 WHOLE_JOB = -1
 """The lane of a job that makes no optimizer steps."""
 _SHORTEST_STALL = 3
 _READING_LASTS = 15.0
 _NO_BAND = (np.nan, np.nan, 0, 0)
-MOST_ROWS = 20
 _MOST_SINGLED_OUT = 6
 _MOST_MARKS = 300
 _GPU_CHARTS = (("GPU utilisation", "%", 1), ("Power", "W", 1), ("GPU memory", "GiB", 1024), ("Temperature", "°C", 1))

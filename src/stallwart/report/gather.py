@@ -7,21 +7,65 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import msgspec
-from msgspec import structs
+from msgspec import Struct, structs
 
 from stallwart.diagnose.engine import diagnose
 from stallwart.diagnosis import Incident
 from stallwart.errors import UserError
 from stallwart.evidence.bundle import Evidence
+from stallwart.evidence.machine import Machine
 from stallwart.history.records import RunRecord
 from stallwart.history.store import TROUBLE, find_run, list_runs
 from stallwart.logs import documents
-from stallwart.report.data import IncidentEntry, ReportData
-from stallwart.report.timeline import SHARED_FOLDER, file_of, read_timeline
+from stallwart.report.timeline import SHARED_FOLDER, Timeline, file_of, read_timeline
 
 _REMEDY_SECONDS = 30 * 86400
 _MOST_REMEDIES = 12
 _DEPTHS = ("", "*/", "*/*/")
+
+
+class IncidentEntry(Struct, kw_only=True):
+    number: int
+    """From 1, in the order of time."""
+    incident: Incident
+    evidence: Evidence | None = None
+    output: str = ""
+
+
+class ReportData(Struct, kw_only=True):
+    run: RunRecord | None = None
+    entries: list[IncidentEntry] = []
+    """The oldest first. The report is about the last."""
+    timelines: list[Timeline] = []
+    """One for each supervisor."""
+    remedies: list[RunRecord] = []
+    """The bisections, stress tests and notes that bear on the run."""
+    gaps: list[str] = []
+    """What could not be read."""
+    names_kept: bool = True
+
+    @property
+    def main(self) -> IncidentEntry | None:
+        return self.entries[-1] if self.entries else None
+
+    @property
+    def evidence(self) -> Evidence:
+        return (self.main and self.main.evidence) or Evidence()
+
+    @property
+    def ranks_by_host(self) -> dict[str, set[int]]:
+        job = self.evidence.job
+        parts = [(each.host, each.ranks) for each in self.timelines]
+        parts += [(each.host, each.ranks) for each in job.nodes.members] if job and job.nodes else []
+        host = job.host if job else self.run.host if self.run else None
+        found: dict[str, set[int]] = {host: set()} if host and not parts else {}
+        for host, ranks in parts:
+            found.setdefault(host, set()).update(ranks)
+        return found
+
+    @property
+    def machine(self) -> Machine | None:
+        return self.evidence.machine or (self.run.machine if self.run else None)
 
 
 def gather(name: str | None, *, in_depth: int) -> ReportData:
@@ -45,16 +89,6 @@ def gather(name: str | None, *, in_depth: int) -> ReportData:
         raise UserError("; ".join(dossier.gaps) or f"{name} holds no incident and no timeline")
     dossier.remedies = _remedies(dossier, records)
     return dossier
-
-
-@contextlib.contextmanager
-def _noting_gaps(dossier: ReportData) -> Iterator[None]:
-    try:
-        yield
-    except UserError as error:
-        dossier.gaps.append(str(error))
-    except OSError as error:
-        dossier.gaps.append(f"cannot read {error.filename}: {error.strerror}")
 
 
 def _records(dossier: ReportData) -> list[RunRecord]:
@@ -204,3 +238,13 @@ def read_evidence(file: Path) -> Evidence:
     if evidence is None:
         raise UserError(f"{file} is damaged, or is no saved evidence; `stallwart explain` reads logs")
     return evidence
+
+
+@contextlib.contextmanager
+def _noting_gaps(dossier: ReportData) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        dossier.gaps.append(str(error))
+    except OSError as error:
+        dossier.gaps.append(f"cannot read {error.filename}: {error.strerror}")

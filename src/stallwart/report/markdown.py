@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator
 
 from stallwart.diagnosis import Incident
-from stallwart.report import content
 from stallwart.report.blocks import Block, Code, Listing, Section, Table, quote
-from stallwart.report.data import ReportData
+from stallwart.report.gather import ReportData
+from stallwart.report.sections import footnote, headline, overview, sections
 from stallwart.terminal.naming import describe_culprit, name_party
 from stallwart.util.text import count, printable, shorten
 
@@ -22,9 +22,9 @@ _PIECE = re.compile(r"`([^`]+)`|(\S+)|\s+")
 
 
 def render_markdown(dossier: ReportData) -> str:
-    sections = content.sections(dossier)
+    body = sections(dossier)
     for most_lines, most_characters in _ALLOWANCES:
-        text = "\n\n".join(_Writer(most_lines, most_characters).report(dossier, sections)) + "\n"
+        text = "\n\n".join(_Writer(most_lines, most_characters).report(dossier, body)) + "\n"
         if len(text.encode()) <= LIMIT:
             break
     return text
@@ -34,18 +34,18 @@ class _Writer:
     def __init__(self, most_lines: int, most_characters: int) -> None:
         self._most_lines, self._most_characters = most_lines, most_characters
 
-    def report(self, dossier: ReportData, sections: list[Section]) -> Iterator[str]:
-        yield f"## {self._prose(content.headline(dossier))}"
+    def report(self, dossier: ReportData, parts: list[Section]) -> Iterator[str]:
+        yield f"## {self._prose(headline(dossier))}"
         if dossier.main:
             yield from self._diagnosis(dossier.main.incident)
-        yield self._table(content.overview(dossier))
-        for section in sections:
+        yield self._table(overview(dossier))
+        for section in parts:
             body = "\n\n".join(map(self._block, section.blocks))
             if section.folded or body.count("\n") > _FOLDED_LINES:
                 yield f"<details>\n<summary><b>{section.title}</b></summary>\n\n{body}\n\n</details>"
             else:
                 yield f"### {section.title}\n\n{body}"
-        yield f"---\n\n{prose(content.footnote(dossier))}"
+        yield f"---\n\n{prose(footnote(dossier))}"
 
     def _diagnosis(self, incident: Incident) -> Iterator[str]:
         if incident.culprit and (culprit := describe_culprit(incident.culprit)):

@@ -10,10 +10,10 @@ from markupsafe import Markup
 
 from stallwart.diagnosis import Incident
 from stallwart.errors import UserError
-from stallwart.report import blocks, content
+from stallwart.report import blocks, sections
 from stallwart.report.blocks import Code, Listing, Table
 from stallwart.report.charts import Chart, make_chart, make_grid
-from stallwart.report.data import IncidentEntry, ReportData
+from stallwart.report.gather import IncidentEntry, ReportData
 from stallwart.terminal.naming import name_party
 from stallwart.util.text import count, name_ranks, printable, shorten
 
@@ -47,11 +47,11 @@ def render_page(dossier: ReportData) -> str:
         dossier.gaps.append(str(error))
     return environment.get_template("page.html").render(
         dossier=dossier,
-        headline=content.headline(dossier),
-        mood=content.mood(dossier),
-        overview=content.overview(dossier),
-        sections=content.sections(dossier),
-        footnote=content.footnote(dossier),
+        headline=sections.headline(dossier),
+        mood=sections.mood(dossier),
+        overview=sections.overview(dossier),
+        sections=sections.sections(dossier),
+        footnote=sections.footnote(dossier),
         earlier=shown[-2::-1] if len(shown) > 1 else [],
         whole=whole,
         close_ups=close_ups,

@@ -21,8 +21,7 @@ from stallwart.logs.archives import FOLDER, MANIFEST, Manifest
 from stallwart.privacy import gate
 from stallwart.privacy.names import Anonymiser
 from stallwart.privacy.structures import labelled_text, map_labelled
-from stallwart.report.data import ReportData
-from stallwart.report.gather import gather
+from stallwart.report.gather import ReportData, gather
 from stallwart.report.markdown import render_markdown
 from stallwart.report.page import render_page
 from stallwart.report.sections import installed

@@ -40,7 +40,7 @@ def command(
 
     Examples: stallwart history; stallwart history 12; stallwart history --note "swapped the RAM"
     """
-    from stallwart.history import maintenance, store
+    from stallwart.history import store
     from stallwart.history.recall import overview
     from stallwart.terminal.console import make_console, print_json, show
     from stallwart.terminal.history import show_overview, show_record
@@ -54,11 +54,11 @@ def command(
         raise UserError("--forget needs the run: stallwart history --forget 12")
     console = make_console()
     if repair:
-        repaired = maintenance.repair()
+        repaired = store.repair()
         told = "Kept {1} records. The damaged file is now {0}".format(*repaired) if repaired else "Nothing is damaged."
         show(make_console(sys.stderr) if as_json else console, printable(told))
     if note is not None:
-        maintenance.add_note(note, host, _moment(when))
+        store.add_note(note, host, _moment(when))
     if run is None:
         listing = overview(store.survey_runs(), last=None if everything else last, host=host)
         print_json(listing) if as_json else show_overview(console, listing)
@@ -67,7 +67,7 @@ def command(
         return
     record = store.find_run(run)
     if forget:
-        maintenance.forget(record)
+        store.forget(record)
     if as_json:
         print_json(record)
     elif forget:

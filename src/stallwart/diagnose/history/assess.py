@@ -13,7 +13,39 @@ from stallwart.diagnose.history.wording import Calendar, count, describe_changes
 from stallwart.diagnosis import Citation, Diagnosis
 from stallwart.evidence.history import Difference, HistoryEvidence, LastWorked, PastRun
 
+
+class _Suspect(NamedTuple):
+    changed: tuple[str, ...]
+    """How the names of the differences begin."""
+    cause: str
+    symptoms: tuple[str, ...]
+    stands_alone: bool = False
+    """The change is reason enough to list the cause. Otherwise it only adds to other evidence."""
+    unset: bool = False
+    """It is a workaround's switch, and what counts is that it has gone."""
+
+
 _START = ("startup_failure",)
+_SUSPECTS = (
+    _Suspect(("driver", "iommu", "acs", "boot_options", "bios", "p2p"), "platform.p2p", HANGS),
+    _Suspect(("driver",), "platform.driver_bug", HANGS + CRASHES, stands_alone=True),
+    _Suspect(("driver", "cuda", "kernel"), "install.driver_mismatch", _START),
+    _Suspect(("driver",), "platform.fabric_manager", _START),
+    _Suspect(("gpus", "torch"), "install.arch_unsupported", _START + CRASHES),
+    _Suspect(("torch", "cud", "nccl", "cublas", "library", "package"), "install.library_conflict", _START + CRASHES),
+    _Suspect(("torch", "cudnn", "package"), "code.kernel_bug", ("cuda_fault",)),
+    _Suspect(("setting.NCCL_",), "config.nccl", HANGS, stands_alone=True),
+    _Suspect(("setting.NCCL_P2P_DISABLE",), "platform.p2p", HANGS, stands_alone=True, unset=True),
+    _Suspect(("setting.NCCL_IB_DISABLE",), "network.fabric", HANGS, stands_alone=True, unset=True),
+    _Suspect(("setting.NCCL_SHM_DISABLE",), "resource.shared_memory", HANGS, unset=True),
+    _Suspect(("setting.CUDA_LAUNCH_BLOCKING",), "platform.wsl", HANGS, unset=True),
+    _Suspect(("setting.NCCL_SOCKET_IFNAME",), "config.network_interface", HANGS),
+    _Suspect(("kernel", "driver"), "platform.wsl", HANGS + CRASHES + _START),
+    _Suspect(("clocks",), "hardware.overclock", HANGS + CRASHES),
+    _Suspect(("bios", "microcode", "memory", "cpu"), "hardware.host", CRASHES),
+)
+_STRIKE_AT_ONCE = ("platform.p2p", "config.", "install.")
+_NEED_NO_GPU = ("install.library_conflict", "hardware.host")
 
 
 def assess_history(history: HistoryEvidence, situation: Assessment, diagnosis: Diagnosis) -> Assessment:
@@ -106,39 +138,6 @@ def _beside_a_stress_run(history: HistoryEvidence, diagnosis: Diagnosis, calenda
         caution = " A stress test that passes does not count towards that." * (diagnosis.symptom == "none")
         notes.append(_describe(trend, calendar) + (caution if trend.needed else ""))
     return Assessment(notes=notes)
-
-
-class _Suspect(NamedTuple):
-    changed: tuple[str, ...]
-    """How the names of the differences begin."""
-    cause: str
-    symptoms: tuple[str, ...]
-    stands_alone: bool = False
-    """The change is reason enough to list the cause. Otherwise it only adds to other evidence."""
-    unset: bool = False
-    """It is a workaround's switch, and what counts is that it has gone."""
-
-
-_SUSPECTS = (
-    _Suspect(("driver", "iommu", "acs", "boot_options", "bios", "p2p"), "platform.p2p", HANGS),
-    _Suspect(("driver",), "platform.driver_bug", HANGS + CRASHES, stands_alone=True),
-    _Suspect(("driver", "cuda", "kernel"), "install.driver_mismatch", _START),
-    _Suspect(("driver",), "platform.fabric_manager", _START),
-    _Suspect(("gpus", "torch"), "install.arch_unsupported", _START + CRASHES),
-    _Suspect(("torch", "cud", "nccl", "cublas", "library", "package"), "install.library_conflict", _START + CRASHES),
-    _Suspect(("torch", "cudnn", "package"), "code.kernel_bug", ("cuda_fault",)),
-    _Suspect(("setting.NCCL_",), "config.nccl", HANGS, stands_alone=True),
-    _Suspect(("setting.NCCL_P2P_DISABLE",), "platform.p2p", HANGS, stands_alone=True, unset=True),
-    _Suspect(("setting.NCCL_IB_DISABLE",), "network.fabric", HANGS, stands_alone=True, unset=True),
-    _Suspect(("setting.NCCL_SHM_DISABLE",), "resource.shared_memory", HANGS, unset=True),
-    _Suspect(("setting.CUDA_LAUNCH_BLOCKING",), "platform.wsl", HANGS, unset=True),
-    _Suspect(("setting.NCCL_SOCKET_IFNAME",), "config.network_interface", HANGS),
-    _Suspect(("kernel", "driver"), "platform.wsl", HANGS + CRASHES + _START),
-    _Suspect(("clocks",), "hardware.overclock", HANGS + CRASHES),
-    _Suspect(("bios", "microcode", "memory", "cpu"), "hardware.host", CRASHES),
-)
-_STRIKE_AT_ONCE = ("platform.p2p", "config.", "install.")
-_NEED_NO_GPU = ("install.library_conflict", "hardware.host")
 
 
 def assess_regression(
