@@ -10,7 +10,7 @@ from stallwart.bisect.session import BisectSession
 from stallwart.bisect.switches import BLOCKING, Switch
 from stallwart.diagnose.knowledge import Knowledge
 from stallwart.probe.switches import OVERRIDDEN
-from stallwart.util.text import duration, printable
+from stallwart.util.text import count, duration, printable
 
 REASONS: dict[Status, str] = {
     "confirmed": "helps",
@@ -92,7 +92,7 @@ def _status(switch: Switch, trials: list[Trial], session: BisectSession) -> Stat
 
 
 def _summary(session: BisectSession, ending: Ending, verdict: Verdict | None) -> str:
-    search, done = session.search, f"{len(session.trials)} trial{'' if len(session.trials) == 1 else 's'}"
+    search, done = session.search, count(len(session.trials), "trial")
     baseline, budget = f"{search.baseline.failed} of {search.baseline.trials}", duration(session.settings.budget)
     if verdict:
         partly = any(trial.outcome == "failed" for trial in session.trials if trial.switch == verdict.switch)
@@ -202,8 +202,5 @@ def _in_words(slowdown: float | None) -> str:
         return "Not measured: the job did not run long enough to be timed both ways."
     if 1 / _NOISE < slowdown < _NOISE:
         return "The job ran at the same speed, within 10%."
-    return (
-        f"The job took {slowdown:.2g} times as long."
-        if slowdown < 10
-        else f"The job took {slowdown:.0f} times as long."
-    )
+    precision = ".2g" if slowdown < 10 else ".0f"
+    return f"The job took {slowdown:{precision}} times as long."

@@ -5,8 +5,6 @@ import shlex
 from collections.abc import Iterator
 
 from rich.console import Console, RenderableType
-from rich.padding import Padding
-from rich.table import Table
 from rich.text import Text
 
 from stallwart.bisect.conclusion import resumes, true_location
@@ -15,7 +13,7 @@ from stallwart.bisect.search import BisectSettings, Move
 from stallwart.bisect.session import BisectSession
 from stallwart.bisect.switches import Switch
 from stallwart.privacy import gate
-from stallwart.terminal.console import labelled, show
+from stallwart.terminal.console import aligned, labelled, show
 from stallwart.util.text import duration, printable, shorten
 
 _OUTCOMES: dict[Outcome, tuple[str, str]] = {
@@ -26,8 +24,8 @@ _OUTCOMES: dict[Outcome, tuple[str, str]] = {
     "too_slow": ("too slow", "yellow"),
     "not_applied": ("not applied", "yellow"),
 }
-_LEAST_ROOM, _NUMBER_WIDTH = 30, 6
-_NAME_WIDTH = 16
+_LEAST_ROOM = 30
+_NUMBER_WIDTH, _NAME_WIDTH = 6, 16
 
 
 def show_plan(console: Console, settings: BisectSettings, switches: list[Switch]) -> None:
@@ -36,7 +34,7 @@ def show_plan(console: Console, settings: BisectSettings, switches: list[Switch]
         Text(printable(f"Bisecting: {shlex.join(gate.clean_command(settings.command))}"), style="bold"),
         "First unchanged, to see how often it fails. Then with one of these at a time:",
         "",
-        _table([[switch.name, switch.change, _skip_note(switch)] for switch in switches]),
+        aligned([[each.name, each.change, f"skipped: {each.skipped}" if each.skipped else ""] for each in switches]),
         "",
         labelled(
             Text("Warning:", style="bold yellow"),
@@ -45,10 +43,6 @@ def show_plan(console: Console, settings: BisectSettings, switches: list[Switch]
             "search, and the same command goes on with it.",
         ),
     )
-
-
-def _skip_note(switch: Switch) -> str:
-    return f"skipped: {switch.skipped}" if switch.skipped else ""
 
 
 class SearchDisplay:
@@ -151,23 +145,13 @@ def _report_parts(report: BisectReport) -> Iterator[RenderableType]:
 def _switch_parts(switches: list[SwitchResult]) -> Iterator[RenderableType]:
     yield ""
     if tried := [switch for switch in switches if switch.trials]:
-        yield _table([[each.change, f"{each.passed} of {each.trials} passed", each.reason] for each in tried])
+        yield aligned([[each.change, f"{each.passed} of {each.trials} passed", each.reason] for each in tried])
     untried: dict[str, list[str]] = {}
     for switch in switches:
         if not switch.trials:
             untried.setdefault(switch.reason, []).append(switch.name)
     for reason, names in untried.items():
         yield labelled("", Text(printable(f"{', '.join(names)}: {reason}"), style="dim"), indent=1)
-
-
-def _table(rows: list[list[str]]) -> RenderableType:
-    columns = [column for column in zip(*rows, strict=True) if any(column)]
-    table = Table.grid(padding=(0, 3))
-    for _ in columns:
-        table.add_column(overflow="fold")
-    for row in zip(*columns, strict=True):
-        table.add_row(*map(printable, row))
-    return Padding(table, (0, 0, 0, 2), expand=False)
 
 
 def _show(console: Console, *parts: RenderableType) -> None:

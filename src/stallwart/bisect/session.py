@@ -8,7 +8,6 @@ from stallwart.bisect.journal import SearchJournal
 from stallwart.bisect.plan import Plan
 from stallwart.bisect.progress import Baseline
 from stallwart.bisect.records import Ending, Outcome, Reach, Trial
-from stallwart.bisect.runner import end_leftovers
 from stallwart.bisect.search import BisectSettings, Move, Search
 from stallwart.bisect.switches import Switch
 from stallwart.settings import DEFAULT_HANG_TIMEOUT
@@ -34,7 +33,7 @@ class BisectSession:
         return [trial for trial in self.trials if trial.switch is None]
 
     def run(self, before_trial: Callable[[Move], None], after_trial: Callable[[Trial], None]) -> Ending:
-        self.survivors = end_leftovers(self.journal.folder)
+        self.survivors = runner.end_leftovers(self.journal.folder)
         while isinstance(move := self._next(), Move):
             before_trial(move)
             if trial := self._try(move):

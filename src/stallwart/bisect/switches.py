@@ -193,16 +193,11 @@ def _pytorch(machine: Machine) -> Iterator[Switch]:
         "or a buffer is reused before its non_blocking copy has ended.",
         cost="Copies to the GPU no longer overlap with its work.",
     )
+    exhausted = ("resource.host_memory", "resource.limits")
     yield Switch(
         name=NO_WORKERS,
         in_pytorch="num_workers=0",
-        causes=(
-            "code.dataloader",
-            "resource.shared_memory",
-            "code.cuda_fork",
-            "resource.host_memory",
-            "resource.limits",
-        ),
+        causes=("code.dataloader", "resource.shared_memory", "code.cuda_fork", *exhausted),
         symptoms=("hang", "killed", "exception", "native_crash"),
         implies="The job fails only when worker processes load its data.",
         cost="The training process loads its own data.",

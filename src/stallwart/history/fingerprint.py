@@ -78,11 +78,9 @@ def _software(machine: Machine, python: PythonInstall | None) -> dict[str, str |
     found = {"cuda_toolkit": machine.cuda_toolkit}
     if python:
         found |= {"python": python.version, "torch": python.torch, "cuda": python.cuda}
-    for name, wheel in _WHEELS.items():
-        versions = (
-            [v for each, v in python.packages.items() if re.fullmatch(rf"{wheel}(-cu\d+)?", each)] if python else []
-        )
-        found[name] = ", ".join(sorted(set(versions))) or None
+        for name, wheel in _WHEELS.items():
+            versions = {v for each, v in python.packages.items() if re.fullmatch(rf"{wheel}(-cu\d+)?", each)}
+            found[name] = ", ".join(sorted(versions)) or None
     for library in reversed(machine.libraries):  # the loader takes the first
         if library.name in _WHEELS:
             found[f"library.{library.name}"] = library.version

@@ -69,31 +69,29 @@ def mood(dossier: ReportData) -> str:
 
 
 def overview(dossier: ReportData) -> Table:
-    return Table((), list(_overview(dossier)))
-
-
-def _overview(dossier: ReportData) -> Iterator[tuple[str, str]]:
+    rows: list[tuple[str, str]] = []
     if run := dossier.run:
         if run.command:
-            yield "Command", Code(shorten(shlex.join(run.command), 2000))
+            rows.append(("Command", Code(shorten(shlex.join(run.command), 2000))))
         status = "" if run.exit_status is None else f", with status {run.exit_status}"
         attempts = f", after {run.attempts} attempts" if run.attempts > 1 else ""
-        yield "Outcome", f"Run {run.name} {_OUTCOMES[run.outcome]}{status}{attempts}"
+        rows.append(("Outcome", f"Run {run.name} {_OUTCOMES[run.outcome]}{status}{attempts}"))
         if run.report and run.report.stopped_by:
-            yield "Ended by Slurm", run.report.stopped_by.replace("_", " ")
+            rows.append(("Ended by Slurm", run.report.stopped_by.replace("_", " ")))
         if run.report and run.report.gave_up:
-            yield "Not restarted", run.report.gave_up
+            rows.append(("Not restarted", run.report.gave_up))
         seconds = (run.ended_at or run.written_at) - run.began_at
-        yield "Began", moment(run.began_at) + (f"; ran for {span(seconds)}" if seconds > 0 else "")
+        rows.append(("Began", moment(run.began_at) + (f"; ran for {span(seconds)}" if seconds > 0 else "")))
     if dossier.main:
         which = f"; the last of {len(dossier.entries)}" if len(dossier.entries) > 1 else ""
-        yield "Incident", moment(dossier.main.incident.detected_at) + which
+        rows.append(("Incident", moment(dossier.main.incident.detected_at) + which))
     hosts = dossier.ranks_by_host
     ranks = set().union(*hosts.values())
     ranks.update(rank for party in (dossier.main.incident.parties if dossier.main else []) for rank in party.ranks)
     if hosts:
         where = count(len(hosts), "host") if len(hosts) > 1 else next(iter(hosts))
-        yield "Ran on", where + (f", with {count(len(ranks), 'rank')}" if len(ranks) > 1 else "")
+        rows.append(("Ran on", where + (f", with {count(len(ranks), 'rank')}" if len(ranks) > 1 else "")))
+    return Table((), rows)
 
 
 def sections(dossier: ReportData) -> list[Section]:
@@ -182,10 +180,6 @@ def _changes(dossier: ReportData) -> Section | None:
 
 
 def first_error(entry: IncidentEntry) -> Section:
-    return Section("First error", list(_first_error(entry)))
-
-
-def _first_error(entry: IncidentEntry) -> Iterator[Block]:
     incident, culprit = entry.incident, entry.incident.culprit
     processes = _processes(entry)
     blamed = [each for each in processes if culprit and (each.pid, each.rank) == (culprit.pid, culprit.rank)]
@@ -196,17 +190,18 @@ def _first_error(entry: IncidentEntry) -> Iterator[Block]:
     if raised:
         error, process = min(raised, key=lambda pair: (pair[0].fate == "thread", pair[0].time))
         caption = f"In {_name(process)}, at {moment(error.time)}{_FATES.get(error.fate, '')}"
-        yield Listing(list(_traceback(error)), caption, end_matters=True)
+        block: Block = Listing(list(_traceback(error)), caption, end_matters=True)
     elif incident.symptom == "hang":
-        yield "None was seen: the job stopped making progress."
+        block = "None was seen: the job stopped making progress."
     elif cited and (lines := lines_of(entry.output)):
         number = cited[0].line or 0
         excerpt = lines[max(0, number - _LINES_BEFORE) : number + _LINES_AFTER]
-        yield Listing(excerpt, f"The output around line {number}", end_matters=True)
+        block = Listing(excerpt, f"The output around line {number}", end_matters=True)
     elif cited:
-        yield Listing([each.text for each in cited])
+        block = Listing([each.text for each in cited])
     else:
-        yield f"No error message is on record. {incident.headline}."
+        block = f"No error message is on record. {incident.headline}."
+    return Section("First error", [block])
 
 
 def _traceback(error: Error) -> Iterator[str]:

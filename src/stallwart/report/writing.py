@@ -9,8 +9,7 @@ import sys
 import tarfile
 import time
 import zipfile
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from collections.abc import Iterator
 
 import msgspec
 
@@ -73,10 +72,8 @@ def as_zip(dossier: ReportData) -> bytes:
 def _members(dossier: ReportData) -> Iterator[tuple[str, bytes]]:
     """The manifest and the evidence that it names come first, so that a reader can stop there."""
     latest = [entry for entry in reversed(dossier.entries[-MOST_INCIDENTS:]) if entry.evidence]
-    yield (
-        MANIFEST,
-        to_json(Manifest(evidence=f"incident-{latest[0].number}/evidence.json" if latest else "evidence.json")),
-    )
+    evidence = f"incident-{latest[0].number}/evidence.json" if latest else "evidence.json"
+    yield MANIFEST, to_json(Manifest(evidence=evidence))
     if not latest:
         yield "evidence.json", msgspec.json.encode(Evidence(machine=dossier.machine))
     for entry in latest:
@@ -89,35 +86,25 @@ def _members(dossier: ReportData) -> Iterator[tuple[str, bytes]]:
     yield "report.md", render_markdown(dossier).encode()
 
 
-class _Format(NamedTuple):
-    endings: tuple[str, ...]
-    render: Callable[[ReportData], bytes]
-    is_archive: bool = False
-
-
-_FORMATS = (
-    _Format((".md", ".markdown"), lambda dossier: render_markdown(dossier).encode()),
-    _Format((".html", ".htm"), lambda dossier: render_page(dossier).encode()),
-    _Format((".tar.gz", ".tgz"), as_tar, is_archive=True),
-    _Format((".zip",), as_zip, is_archive=True),
-)
+_ARCHIVES = {".tar.gz": as_tar, ".tgz": as_tar, ".zip": as_zip}
+_DOCUMENTS = {".md": render_markdown, ".markdown": render_markdown, ".html": render_page, ".htm": render_page}
 
 
 def make_report(run: str | None, file_name: str, *, keep_names: bool) -> tuple[bytes, list[str]]:
     """Return the report, and what the user should know of it."""
-    chosen = next((each for each in _FORMATS if file_name.lower().endswith(each.endings)), None)
-    if chosen is None:
+    ending = next(filter(file_name.lower().endswith, (*_ARCHIVES, *_DOCUMENTS)), None)
+    if ending is None:
         raise UserError(f"the name {file_name} shows no format; end it with .md, .html, .tar.gz or .zip")
-    real = gather(run, in_depth=MOST_INCIDENTS if chosen.is_archive else 1)
+    real = gather(run, in_depth=MOST_INCIDENTS if ending in _ARCHIVES else 1)
     shared = conceal(real, keep_names=keep_names)
     warnings = list(real.gaps)
-    if chosen.is_archive and _verdict(real.evidence) != _verdict(shared.evidence):
+    if ending in _ARCHIVES and _verdict(real.evidence) != _verdict(shared.evidence):
         advice = "" if keep_names else "; --keep-names may help"
         warnings.append(f"without its names and secrets, the evidence leads to another diagnosis{advice}")
     hosts = [each.main.incident.culprit.host for each in (shared, real) if each.main and each.main.incident.culprit]
     if len(set(hosts)) > 1 and len(real.ranks_by_host) > 1:
         warnings.append(f"in the report, {hosts[0]} stands for {hosts[1]}")
-    return chosen.render(shared), warnings
+    return _ARCHIVES[ending](shared) if ending in _ARCHIVES else _DOCUMENTS[ending](shared).encode(), warnings
 
 
 def _verdict(evidence: Evidence) -> object:

@@ -3,11 +3,13 @@
 import contextlib
 import os
 import sys
+from collections.abc import Container, Sequence
 from typing import IO, TYPE_CHECKING
 
 import msgspec
 
 from stallwart.privacy import gate
+from stallwart.util.text import printable
 
 if TYPE_CHECKING:
     from rich.console import Console, RenderableType
@@ -46,13 +48,23 @@ def show(console: "Console", *parts: "RenderableType") -> None:
 def labelled(label: "Text | str", body: "Text | str", indent: int = 0) -> "RenderableType":
     """Return a paragraph whose later lines hang under its first."""
     from rich.padding import Padding
-    from rich.table import Table
+    from rich.table import Column, Table
 
-    grid = Table.grid(padding=(0, 1))
-    grid.add_column(no_wrap=True)
-    grid.add_column(overflow="fold")
+    grid = Table.grid(Column(no_wrap=True), Column(overflow="fold"), padding=(0, 1))
     grid.add_row(label, body)
     return Padding(grid, (0, 0, 0, indent), expand=False)
+
+
+def aligned(rows: Sequence[Sequence[str]], bold: Container[int] = ()) -> "RenderableType":
+    """Return an indented table without a heading or empty columns. `bold` holds the indices of rows."""
+    from rich.padding import Padding
+    from rich.table import Column, Table
+
+    columns = [column for column in zip(*rows, strict=True) if any(column)]
+    table = Table.grid(*(Column(overflow="fold") for _ in columns), padding=(0, 3))
+    for index, row in enumerate(zip(*columns, strict=True)):
+        table.add_row(*map(printable, row), style="bold" if index in bold else None)
+    return Padding(table, (0, 0, 0, 2), expand=False)
 
 
 def to_json(value: object) -> bytes:

@@ -3,13 +3,11 @@
 from collections.abc import Iterator
 
 from rich.console import Console, RenderableType
-from rich.padding import Padding
-from rich.table import Table
 from rich.text import Text
 
 from stallwart.diagnosis import Cause, Citation, Diagnosis, Party
 from stallwart.privacy import gate
-from stallwart.terminal.console import labelled, show
+from stallwart.terminal.console import aligned, labelled, show
 from stallwart.terminal.naming import describe_culprit, name_party, source_of
 from stallwart.util.text import printable, shorten
 
@@ -47,15 +45,9 @@ def party_table(parties: list[Party]) -> RenderableType:
         [name_party(party), party.place or "", shorten(party.state, 200), party.location or ""]
         for party in parties[:MOST_PARTIES]
     ]
-    used = [column for column in range(4) if any(row[column] for row in rows)]
-    table = Table.grid(padding=(0, 3))
-    for _ in used:
-        table.add_column(overflow="fold")
-    for party, row in zip(parties, rows, strict=False):
-        table.add_row(*(printable(row[column]) for column in used), style="bold" if party.role == "culprit" else None)
     if len(parties) > MOST_PARTIES:
-        table.add_row(f"and {len(parties) - MOST_PARTIES} more")
-    return Padding(table, (0, 0, 0, 2), expand=False)
+        rows.append([f"and {len(parties) - MOST_PARTIES} more", "", "", ""])
+    return aligned(rows, bold={at for at, party in enumerate(parties[:MOST_PARTIES]) if party.role == "culprit"})
 
 
 def _culprit_stack(parties: list[Party]) -> Iterator[RenderableType]:

@@ -7,20 +7,13 @@ from collections.abc import Iterator, Mapping
 
 from rich.console import Console, RenderableType
 from rich.padding import Padding
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
+from stallwart.diagnose.history import wording
 from stallwart.diagnose.history.aspects import aspect_of, title_of
 from stallwart.diagnose.history.rates import Trend
-from stallwart.diagnose.history.wording import (
-    Calendar,
-    count,
-    describe_changes,
-    describe_period,
-    listed,
-    program_name,
-    verdict,
-)
+from stallwart.diagnose.history.wording import Calendar, describe_changes, describe_period, listed, verdict
 from stallwart.history.comparison import Comparison, ComparisonRow, Level, Side
 from stallwart.history.recall import Overview
 from stallwart.history.records import RunRecord
@@ -28,7 +21,7 @@ from stallwart.privacy import gate
 from stallwart.terminal.console import labelled, show
 from stallwart.terminal.diagnosis import show_diagnosis
 from stallwart.terminal.findings import show_findings
-from stallwart.util.text import duration, printable, shorten
+from stallwart.util.text import count, duration, printable, shorten
 
 _MOST_TRENDS = 4
 _NARROW = 70
@@ -71,9 +64,8 @@ def _table(overview: Overview, width: int) -> RenderableType:
     columns = [name for name in ("Run", "Began", "Took", "Host", "Result", "") if name not in hidden]
     table = Table(box=None, padding=(0, 2, 0, 0), header_style="dim")
     for name in columns:
-        table.add_column(
-            name, justify="right" if name in ("Run", "Took") else "left", no_wrap=bool(name), overflow="fold"
-        )
+        is_number = name in ("Run", "Took")
+        table.add_column(name, justify="right" if is_number else "left", no_wrap=bool(name), overflow="fold")
     for *_, row in sorted(rows, key=lambda each: each[:2]):
         table.add_row(*(row.get(name, "") for name in columns))
     return table
@@ -118,7 +110,9 @@ def _gist(record: RunRecord) -> str:
 
 def _trend(trend: Trend, calendar: Calendar) -> Iterator[RenderableType]:
     kind = "Crashes" if trend.family == "crash" else "Hangs"
-    yield Text(printable(f"{kind} of {listed(map(program_name, trend.programs))} on {trend.host}"), style="bold")
+    yield Text(
+        printable(f"{kind} of {listed(map(wording.program_name, trend.programs))} on {trend.host}"), style="bold"
+    )
     if trend.since is None:
         yield labelled("So far:", describe_period(trend.before, trend), indent=2)
         yield labelled("", f'{verdict(trend)} Tell of a fix that is not seen here: stallwart history --note "TEXT"', 1)
@@ -152,7 +146,7 @@ def _facts(record: RunRecord) -> dict[str, object]:
     saved = [path if os.path.exists(path) else f"{path} (no longer there)" for path in record.incident_folders]
     return {
         "command": shlex.join(record.command),
-        "folder": record.directory,
+        "directory": record.directory,
         "host": record.host,
         "began": timestamp(record.began_at),
         "took": record.kind != "note" and duration(_length(record)),
@@ -170,9 +164,7 @@ def _facts(record: RunRecord) -> dict[str, object]:
 
 
 def _grid(facts: Mapping[str, object]) -> RenderableType:
-    grid = Table.grid(padding=(0, 2))
-    grid.add_column(style="dim", overflow="fold")
-    grid.add_column(overflow="fold")
+    grid = Table.grid(Column(style="dim", overflow="fold"), Column(overflow="fold"), padding=(0, 2))
     for name, value in facts.items():
         if value:
             grid.add_row(f"  {printable(name)}", printable(str(value), keep_lines=True))

@@ -9,9 +9,10 @@ from stallwart.diagnose.history.aspects import MAJOR, NOTABLE, aspect_of, descri
 from stallwart.diagnose.history.events import CRASHES, HANGS, FailureEvent, events_of
 from stallwart.diagnose.history.patterns import assess_repeats, assess_scatter, may_be_hardware
 from stallwart.diagnose.history.rates import WANTED_CONFIDENCE, Trend, trend_of
-from stallwart.diagnose.history.wording import Calendar, count, describe_changes, describe_period, listed, verdict
+from stallwart.diagnose.history.wording import Calendar, describe_changes, describe_period, listed, verdict
 from stallwart.diagnosis import Citation, Diagnosis
 from stallwart.evidence.history import Difference, HistoryEvidence, LastWorked, PastRun
+from stallwart.util.text import count
 
 
 class _Suspect(NamedTuple):

@@ -6,9 +6,10 @@ import itertools
 from stallwart.assessment import HINT, STRONG, Assessment, Clue
 from stallwart.diagnose.history.events import FailureEvent, at_different_steps, at_same_step, without_repeats
 from stallwart.diagnose.history.rates import at_most
-from stallwart.diagnose.history.wording import Calendar, count, listed, program_name
+from stallwart.diagnose.history.wording import Calendar, listed, program_name
 from stallwart.diagnosis import Citation
 from stallwart.evidence.history import PastFailure, PastRun
+from stallwart.util.text import count
 
 RANDOM_HARDWARE = ("hardware.host", "hardware.gpu", "hardware.overclock", "hardware.thermal_power")
 _USUAL_BUGS = {"cuda_fault": "code.kernel_bug", "native_crash": "code.exception"}

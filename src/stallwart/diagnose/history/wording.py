@@ -7,11 +7,10 @@ from collections.abc import Iterable
 from stallwart.diagnose.history.aspects import describe, importance
 from stallwart.diagnose.history.rates import WANTED_CONFIDENCE, Period, Trend
 from stallwart.evidence.history import HostChange
-from stallwart.util.text import duration
+from stallwart.util.text import count, duration
 
 _MONTHS = "January February March April May June July August September October November December"
 _MOST_LISTED = 3
-_PLURALS = {"crash": "crashes"}
 
 
 class Calendar:
@@ -28,10 +27,6 @@ class Calendar:
         if then.tm_year != self._today.tm_year:
             return f"{day} {then.tm_year}"
         return f"{day} at {then.tm_hour:02}:{then.tm_min:02}" if then.tm_yday == self._today.tm_yday else day
-
-
-def count(number: float, noun: str) -> str:
-    return f"{number:.0f} {noun if number == 1 else _PLURALS.get(noun, noun + 's')}"
 
 
 def listed(clauses: Iterable[str], most: int = _MOST_LISTED) -> str:
