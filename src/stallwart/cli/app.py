@@ -3,22 +3,21 @@
 A command's docstring ends in "Examples:" and its calls, one a line or joined by "; ".
 """
 
-import importlib
 import inspect
-import pkgutil
 import re
 import shutil
 import textwrap
 from collections.abc import Iterator
+from types import ModuleType
 from typing import Annotated, Any
 
 import typer
 from typer.core import TyperCommand, TyperGroup
 
 from stallwart import __version__
-from stallwart.cli import commands
 from stallwart.privacy import gate
 
+COMMANDS = ("attach", "bisect", "diff", "doctor", "explain", "history", "report", "run", "stress")
 _WIDEST = 100
 _SIDE_BY_SIDE = 64
 """In fewer columns, an option's text goes under its name."""
@@ -51,14 +50,36 @@ def _top_level(
 def build_app(arguments: list[str]) -> typer.Typer:
     app = typer.Typer(cls=PlainHelpGroup, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
     app.callback()(_top_level)
-    names = [module.name for module in pkgutil.iter_modules(commands.__path__)]
     # Start-up time counts, so a call that names a command loads only that one.
-    for name in [name for name in names if name in arguments[:1]] or names:
-        module = importlib.import_module(f"{commands.__name__}.{name}")
-        app.command(name, cls=PlainHelpCommand, context_settings=getattr(module, "CONTEXT_SETTINGS", None))(
-            module.command
-        )
+    for name in [name for name in COMMANDS if name in arguments[:1]] or COMMANDS:
+        module = _load(name)
+        settings = getattr(module, "CONTEXT_SETTINGS", None)
+        app.command(name, cls=PlainHelpCommand, context_settings=settings)(module.command)
     return app
+
+
+def _load(name: str) -> ModuleType:
+    module: ModuleType
+    match name:
+        case "attach":
+            from stallwart.cli.commands import attach as module
+        case "bisect":
+            from stallwart.cli.commands import bisect as module
+        case "diff":
+            from stallwart.cli.commands import diff as module
+        case "doctor":
+            from stallwart.cli.commands import doctor as module
+        case "explain":
+            from stallwart.cli.commands import explain as module
+        case "history":
+            from stallwart.cli.commands import history as module
+        case "report":
+            from stallwart.cli.commands import report as module
+        case "run":
+            from stallwart.cli.commands import run as module
+        case "stress":
+            from stallwart.cli.commands import stress as module
+    return module
 
 
 class PlainHelpCommand(TyperCommand):

@@ -5,13 +5,12 @@ import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from stallwart.cli.options import CONFIG, OPTIONS, Option
+from stallwart.cli.options import BY_NAME, CONFIG, OPTIONS, Option
 from stallwart.errors import UserError
 from stallwart.settings import RunSettings, is_trial
 from stallwart.terminal.stderr import say
 
 _LARGEST_FILE = 1 << 20
-_BY_NAME = {option.name: option for option in OPTIONS}
 
 Layer = dict[str, Any]
 """Values by the name of their option. None restores the default."""
@@ -68,8 +67,8 @@ def _usual_file(environment: Mapping[str, str]) -> str:
 def _from_file(named: str) -> Layer:
     layer: Layer = {}
     for key, value in (_load(named) if named else {}).items():
-        option = _BY_NAME.get(key.replace("-", "_"))
-        if option is None:
+        option = BY_NAME.get(key.replace("-", "_"))
+        if option is None or option is CONFIG:
             raise UserError(f"{named}: there is no option {key!r}; {_hint(key, value)}")
         if option.name in layer:
             raise UserError(f"{named}: {key} is set twice")

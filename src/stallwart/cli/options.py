@@ -4,7 +4,7 @@ import math
 import os
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,9 +15,9 @@ _UNITS = {"s": 1, "m": 60, "h": 3600}
 
 class Option(NamedTuple):
     name: str
-    """That of its field in `Settings`."""
+    """That of its field in `RunSettings`."""
     metavar: str | None
-    """None for a switch."""
+    """None for a flag that takes no value."""
     read: Callable[[str], Any]
     """Raises ValueError."""
     help: str
@@ -37,6 +37,13 @@ class Option(NamedTuple):
     @property
     def variable(self) -> str:
         return "STALLWART_" + self.name.upper()
+
+    def for_typer(self, **changes: str) -> Any:
+        """Return its declaration for Typer, which leaves the value as text for `read_flags`."""
+        import typer
+
+        texts: dict[str, Any] = {"help": self.help, "show_default": self.default or False, **changes}
+        return typer.Option(self.flag, metavar=self.metavar, rich_help_panel=self.panel, **texts)
 
 
 def read_seconds(text: str | float) -> float:
@@ -74,7 +81,7 @@ def require_linux(command: str) -> None:
         raise UserError(f"`stallwart {command}` needs Linux or WSL; explain, report, history and diff read files here")
 
 
-def _switch(text: str) -> bool:
+def _boolean(text: str) -> bool:
     if text.lower() not in ("1", "true", "yes", "on", "0", "false", "no", "off"):
         raise ValueError(f"{text!r} is neither true nor false")
     return text.lower() in ("1", "true", "yes", "on")
@@ -99,8 +106,8 @@ OPTIONS = (
         default="5m or twice the job's longest pause, if nothing could end its wait",
     ),
     Option("hard_timeout", "S", read_seconds, "Stop the job after this long with no progress, even if it is busy."),
-    Option("warn_only", None, _switch, "Diagnose, but never stop anything."),
-    Option("no_probe", None, _switch, "Run nothing inside the job. It is watched from outside, which shows less."),
+    Option("warn_only", None, _boolean, "Diagnose, but never stop anything."),
+    Option("no_probe", None, _boolean, "Run nothing inside the job. It is watched from outside, which shows less."),
     Option(
         "max_restarts",
         "N",
@@ -108,9 +115,9 @@ OPTIONS = (
         "Start a failed job again, if that can help. It must resume from its checkpoint.",
         default="0",
     ),
-    Option("workarounds", None, _switch, "Let a restart change the job's environment to get past the fault."),
+    Option("workarounds", None, _boolean, "Let a restart change the job's environment to get past the fault."),
     Option("job_dir", "DIR", _path, "Save incidents here. Supervisors that share it form one job."),
-    Option("requeue", None, _switch, "Under Slurm, requeue the job without the host at fault."),
+    Option("requeue", None, _boolean, "Under Slurm, requeue the job without the host at fault."),
     Option("exclude_file", "FILE", _path, "Add hosts at fault to this list, for sbatch --exclude."),
     Option("report", "FILE", _path, "Write the outcome as JSON when the job ends."),
     Option("notify", "URL", str, "Send each incident to this Apprise URL. Repeatable.", repeats=True, panel="Alerts"),
@@ -124,3 +131,20 @@ CONFIG = Option(
     "Read options from this TOML file. Variables such as STALLWART_HANG_TIMEOUT override it, and flags override both.",
     default="~/.config/stallwart/config.toml",
 )
+BY_NAME = {option.name: option for option in (*OPTIONS, CONFIG)}
+
+
+def read_flags(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Parse the values that Typer has collected, and leave out the options that were not given."""
+    import typer
+
+    given: dict[str, Any] = {}
+    for name, option in BY_NAME.items():
+        try:
+            if values.get(f"no_{name}"):
+                given[name] = False
+            elif (value := values.get(name)) is not None and value is not False:
+                given[name] = [option.read(each) for each in value] if option.repeats else option.read(str(value))
+        except ValueError as error:
+            raise typer.BadParameter(str(error), param_hint=f"'{option.flag}'") from None
+    return given

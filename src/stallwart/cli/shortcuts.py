@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from stallwart.cli.options import require_place_for
+from stallwart.cli.options import BY_NAME, require_place_for
 from stallwart.errors import UserError
 from stallwart.privacy import gate
 from stallwart.settings import RunSettings
@@ -26,9 +26,8 @@ def take_shortcut(command: str, arguments: list[str]) -> int | None:
 
 def _run(arguments: list[str]) -> int | None:
     from stallwart.cli.configuration import configure
-    from stallwart.cli.options import CONFIG, OPTIONS
 
-    options = {option.flag: option for option in (*OPTIONS, CONFIG)}
+    options = {option.flag: option for option in BY_NAME.values()}
     given: dict[str, Any] = {}
     words = iter(arguments)
     for word in words:
@@ -48,7 +47,6 @@ def _run(arguments: list[str]) -> int | None:
 
 
 def _explain(arguments: list[str]) -> int | None:
-
     inputs = [word for word in arguments if word not in ("--hung", "--json")]
     if os.name == "nt" or any(word.startswith("-") and word != "-" for word in inputs):
         return None  # on Windows, Typer expands wildcards
@@ -57,9 +55,9 @@ def _explain(arguments: list[str]) -> int | None:
 
 
 def run_job(job: list[str], settings: RunSettings) -> int:
-    for option, file in (("--report", settings.report), ("--prometheus", settings.prometheus)):
-        if file:
-            require_place_for(option, file)
+    for name in ("report", "prometheus"):
+        if file := getattr(settings, name):
+            require_place_for(BY_NAME[name].flag, file)
     if settings.max_restarts and settings.warn_only:
         raise UserError("--warn-only never ends a process, so it cannot be combined with --max-restarts")
     if settings.workarounds and not settings.max_restarts:

@@ -6,27 +6,19 @@ from typing import Annotated
 
 import typer
 
-from stallwart.cli.options import require_linux, require_place_for, seconds
+from stallwart.cli.options import BY_NAME, read_flags, require_linux, require_place_for, seconds
 from stallwart.errors import UserError
 
 CONTEXT_SETTINGS = {"allow_interspersed_args": False}
 _SWITCHES = "Switches"
+_HUNG = "A trial has hung after this long with no progress and nobody working. Seconds, or 10m, 2h."
+_AS_FOR_RUN = "as for run"
 
 
 def command(
     job: Annotated[list[str], typer.Argument(metavar="-- COMMAND...", help="The failing command, unchanged.")],
-    hang_timeout: Annotated[
-        float | None,
-        typer.Option(
-            parser=seconds,
-            metavar="S",
-            help="A trial has hung after this long with no progress and nobody working. Seconds, or 10m, 2h.",
-            show_default="as for run",
-        ),
-    ] = None,
-    hard_timeout: Annotated[
-        float | None, typer.Option(parser=seconds, metavar="S", help="The same, even if it is busy.")
-    ] = None,
+    hang_timeout: Annotated[str | None, BY_NAME["hang_timeout"].for_typer(help=_HUNG, show_default=_AS_FOR_RUN)] = None,
+    hard_timeout: Annotated[str | None, BY_NAME["hard_timeout"].for_typer(help="The same, even if it is busy.")] = None,
     budget: Annotated[
         float | None,
         typer.Option(
@@ -90,11 +82,11 @@ def command(
         require_place_for("--report", report)
     if min_rate is not None and not 0.001 <= min_rate < 1:
         raise UserError(f"--min-rate is a share from 0.001 to below 1, such as 0.1, not {min_rate:g}")
-    standing = configure({})
+    as_for_run = configure(read_flags({"hang_timeout": hang_timeout, "hard_timeout": hard_timeout}))
     settings = BisectSettings(
         command=job,
-        hang_timeout=hang_timeout or standing.hang_timeout,
-        hard_timeout=hard_timeout or standing.hard_timeout,
+        hang_timeout=as_for_run.hang_timeout,
+        hard_timeout=as_for_run.hard_timeout,
         budget=budget or BisectSettings.budget,
         min_rate=min_rate or BisectSettings.min_rate,
         reset=reset,

@@ -5,11 +5,12 @@ from typing import Annotated, Any
 import typer
 
 from stallwart.cli.configuration import configure
-from stallwart.cli.options import CONFIG, OPTIONS, Option, require_linux
+from stallwart.cli.options import BY_NAME, read_flags, require_linux
 from stallwart.cli.shortcuts import run_job
 
 CONTEXT_SETTINGS = {"allow_interspersed_args": False}
 _BY_POSITION = ("hang_timeout", "hard_timeout", "warn_only", "max_restarts", "workarounds", "job_dir", "report")
+"""The order in which `command` has always taken its options from a Python caller."""
 
 
 def command(job: list[str], *by_position: Any, **options: Any) -> None:
@@ -24,21 +25,7 @@ def command(job: list[str], *by_position: Any, **options: Any) -> None:
     """
     require_linux("run")
     options |= dict(zip(_BY_POSITION, by_position, strict=False))
-    given: dict[str, Any] = {}
-    for option in (*OPTIONS, CONFIG):
-        value = options.get(option.name)
-        if options.get(f"no_{option.name}"):
-            given[option.name] = False
-        elif value is not None and value is not False:
-            given[option.name] = _read(option, value)
-    raise typer.Exit(run_job(job, configure(given)))
-
-
-def _read(option: Option, value: Any) -> Any:
-    try:
-        return [option.read(each) for each in value] if option.repeats else option.read(str(value))
-    except ValueError as error:
-        raise typer.BadParameter(str(error), param_hint=f"'{option.flag}'") from None
+    raise typer.Exit(run_job(job, configure(read_flags(options))))
 
 
 def _parameters() -> Iterator[inspect.Parameter]:
@@ -49,14 +36,8 @@ def _parameters() -> Iterator[inspect.Parameter]:
 
     job = typer.Argument(metavar="-- COMMAND...", help="The training command, unchanged.")
     yield parameter("job", list[str], job, inspect.Parameter.empty)
-    for option in (*OPTIONS, CONFIG):
-        info = typer.Option(
-            option.flag,
-            metavar=option.metavar,
-            help=option.help,
-            show_default=option.default or False,
-            rich_help_panel=option.panel,
-        )
+    for option in BY_NAME.values():
+        info = option.for_typer()
         if option.metavar:
             yield parameter(option.name, list[str] | None if option.repeats else str | None, info, None)
         else:
