@@ -5,7 +5,7 @@ import itertools
 
 import pytest
 
-from stallwart.bisect.display import show_report
+from stallwart.bisect.program import show_report
 from stallwart.bisect.records import Reach, TrialFailure
 from stallwart.bisect.runner import TrialResult
 from stallwart.evidence.machine import NcclFile, blank_machine

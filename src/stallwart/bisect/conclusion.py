@@ -202,5 +202,4 @@ def _in_words(slowdown: float | None) -> str:
         return "Not measured: the job did not run long enough to be timed both ways."
     if 1 / _NOISE < slowdown < _NOISE:
         return "The job ran at the same speed, within 10%."
-    precision = ".2g" if slowdown < 10 else ".0f"
-    return f"The job took {slowdown:{precision}} times as long."
+    return f"The job took {slowdown:{'.2g' if slowdown < 10 else '.0f'}} times as long."

@@ -2,28 +2,44 @@
 
 import contextlib
 import os
+import shlex
 import signal
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 import msgspec
+from rich.console import Console, RenderableType
+from rich.text import Text
 
-from stallwart.bisect.conclusion import conclude
-from stallwart.bisect.display import SearchDisplay, show_plan, show_report
+from stallwart.bisect.conclusion import conclude, resumes, true_location
 from stallwart.bisect.journal import SearchJournal, identify
 from stallwart.bisect.plan import Plan
-from stallwart.bisect.records import BisectReport
-from stallwart.bisect.search import BisectSettings
+from stallwart.bisect.records import BisectReport, Outcome, SwitchResult, Trial
+from stallwart.bisect.search import BisectSettings, Move
 from stallwart.bisect.session import BisectSession
+from stallwart.bisect.switches import Switch
 from stallwart.diagnose.knowledge import Knowledge
 from stallwart.errors import UserError
 from stallwart.machine.nccl_files import steering_variables
+from stallwart.privacy import gate
 from stallwart.supervisor.attempts import OWN_ERROR
 from stallwart.supervisor.signals import CANCELLING
-from stallwart.terminal.console import make_console, to_json
+from stallwart.terminal.console import aligned, labelled, make_console, show, to_json
 from stallwart.util.files import write_whole
+from stallwart.util.text import duration, printable, shorten
 
 UNFINISHED = 3
+_OUTCOMES: dict[Outcome, tuple[str, str]] = {
+    "passed": ("passed", "green"),
+    "failed": ("failed", "red"),
+    "failed_otherwise": ("failed otherwise", "red"),
+    "ended_early": ("ended early", "yellow"),
+    "too_slow": ("too slow", "yellow"),
+    "not_applied": ("not applied", "yellow"),
+}
+_LEAST_ROOM = 30
+_NUMBER_WIDTH, _NAME_WIDTH = 6, 16
 
 
 def bisect(
@@ -46,7 +62,10 @@ def bisect(
     report = conclude(session, ending, knowledge)
     show_report(make_console(), report)
     if journal.contents.finished:
-        _remember(settings.command, journal.contents.began_at, report)
+        with contextlib.suppress(Exception):  # an error in the history must not cost the report
+            from stallwart.history.store import record_bisection
+
+            record_bisection(settings.command, journal.contents.began_at, report.summary, msgspec.to_builtins(report))
     with contextlib.suppress(OSError):
         write_whole(journal.folder / "report.json", to_json(report))
     if report_file:
@@ -80,8 +99,132 @@ def _stop_on_signals(session: BisectSession) -> None:
             signal.signal(number, stop)
 
 
-def _remember(command: list[str], began_at: float, report: BisectReport) -> None:
-    with contextlib.suppress(Exception):  # the history is a convenience, and its faults must not cost the report
-        from stallwart.history.store import record_bisection
+def show_plan(console: Console, settings: BisectSettings, switches: list[Switch]) -> None:
+    _show(
+        console,
+        Text(printable(f"Bisecting: {shlex.join(gate.clean_command(settings.command))}"), style="bold"),
+        "First unchanged, to see how often it fails. Then with one of these at a time:",
+        "",
+        aligned([[each.name, each.change, f"skipped: {each.skipped}" if each.skipped else ""] for each in switches]),
+        "",
+        labelled(
+            Text("Warning:", style="bold yellow"),
+            f"The command will run many times, for up to {duration(settings.budget)}: about 20 if it always fails, "
+            "about 100 if it fails one time in three. It will write its usual files each time. Ctrl-C stops the "
+            "search, and the same command goes on with it.",
+        ),
+    )
 
-        record_bisection(command, began_at, report.summary, msgspec.to_builtins(report))
+
+class SearchDisplay:
+    def __init__(self, console: Console, session: BisectSession) -> None:
+        self._console, self._session = console, session
+        self._said: set[str] = set()
+        self._planned = [switch.name for switch in session.plan.arrange([]) if not switch.skipped]
+        resumed = f"Going on after trial {len(session.trials)}. " if session.trials else ""
+        _show(console, "", printable(f"{resumed}Each trial's output goes to {session.journal.folder}"), "")
+
+    def before_trial(self, move: Move) -> None:
+        if move.phase == "screen":
+            self._say_once(self._revised_plan())
+        if move.candidate:
+            self._say_once(f"Confirming {move.candidate} on fresh trials. A coin decides whether each has it.")
+        if self._console.is_terminal:
+            running = f"{self._label(len(self._session.trials) + 1, move.switch)} running"
+            self._write(running[: self._console.width - 1] + "\r")
+
+    def after_trial(self, trial: Trial) -> None:
+        word, style = _OUTCOMES[trial.outcome]
+        line = Text.assemble(self._label(trial.number, trial.switch), " ", (word, style), " ")
+        room = self._console.width - len(line)
+        if room < _LEAST_ROOM:
+            line.append("\n" + " " * _NUMBER_WIDTH)
+            room = self._console.width - _NUMBER_WIDTH
+        line.append(_details(trial, room))
+        self.clear()
+        _show(self._console, line)
+        if location := true_location(self._session):
+            self._say_once(f"With blocking launches, the CUDA error arises at {location}.")
+        if not self._session.settings.reset and resumes(self._session.trials):
+            self._say_once("The job seems to resume from a checkpoint. Consider stopping, and adding --reset.")
+
+    def clear(self) -> None:
+        if self._console.is_terminal:
+            self._write(" " * (self._console.width - 1) + "\r")
+
+    def _write(self, text: str) -> None:
+        with contextlib.suppress(OSError, UnicodeError):
+            print(text, end="", file=self._console.file, flush=True)
+
+    def _label(self, number: int, switch: str | None) -> str:
+        return f"{number:4}  {printable(switch or 'unchanged'):{_NAME_WIDTH}}"
+
+    def _revised_plan(self) -> str | None:
+        """Once, and only if the failures have changed it."""
+        order, planned, self._planned = self._session.search.order, self._planned, []
+        if not planned or order == planned:
+            return None
+        ruled_out = [name for name in planned if name not in order]
+        cannot = f" These cannot apply: {', '.join(ruled_out)}." if ruled_out else ""
+        return f"For this failure the order is {', '.join(order)}.{cannot}"
+
+    def _say_once(self, text: str | None) -> None:
+        if text and text not in self._said:
+            self._said.add(text)
+            _show(self._console, Text(printable(text), style="bold"))
+
+
+def _details(trial: Trial, room: int) -> str:
+    steps = trial.reach.steps or trial.reach.printed_steps
+    text = f"after {duration(trial.seconds)}" + (f" and {steps} steps" if steps > 1 else "")
+    if trial.failure:
+        text += f" at {trial.failure.location}" if trial.failure.location else ""
+        text += f": {trial.failure.headline}"
+    elif trial.outcome == "passed" and trial.exit_status is None:
+        text += ", well beyond the failure point"
+    return shorten(printable(text), max(room, 12))
+
+
+def show_report(console: Console, report: BisectReport) -> None:
+    _show(console, *_report_parts(gate.clean(report)))
+
+
+def _report_parts(report: BisectReport) -> Iterator[RenderableType]:
+    yield from ("", Text(printable(report.summary), style="bold"))
+    if report.ending != "not_reproduced":
+        yield from _switch_parts(report.switches)
+    paragraphs = []
+    if verdict := report.verdict:
+        also = "; ".join(verdict.also_passed)
+        paragraphs += [
+            ("Evidence:", verdict.evidence),
+            ("Implies:", verdict.implies + (f" [{verdict.cause}]" if verdict.cause else "")),
+            ("Also passed:", also and f"{also}. The change above is the narrowest that works."),
+            ("Cost:", verdict.cost),
+            ("Fix:", verdict.fix),
+        ]
+    if report.true_location:
+        paragraphs.append(("True line:", f"With blocking launches, the CUDA error arises at {report.true_location}."))
+    paragraphs += [("Note:", note) for note in report.notes]
+    yield ""
+    for label, text in paragraphs:
+        if text:
+            yield labelled(Text(label, style="bold"), printable(text))
+    yield Text(printable(f"The trials are in {report.folder}"), style="dim")
+
+
+def _switch_parts(switches: list[SwitchResult]) -> Iterator[RenderableType]:
+    yield ""
+    if tried := [switch for switch in switches if switch.trials]:
+        yield aligned([[each.change, f"{each.passed} of {each.trials} passed", each.reason] for each in tried])
+    untried: dict[str, list[str]] = {}
+    for switch in switches:
+        if not switch.trials:
+            untried.setdefault(switch.reason, []).append(switch.name)
+    for reason, names in untried.items():
+        yield labelled("", Text(printable(f"{', '.join(names)}: {reason}"), style="dim"), indent=1)
+
+
+def _show(console: Console, *parts: RenderableType) -> None:
+    with contextlib.suppress(OSError):  # a closed terminal or pipe must not cost the search or its report
+        show(console, *parts)

@@ -170,15 +170,13 @@ def _kept(output: Path) -> Iterator[None]:
             if (left_out := output.stat().st_size - KEPT_HEAD - KEPT_TAIL) > 0:
                 head = file.read(KEPT_HEAD)
                 file.seek(-KEPT_TAIL, os.SEEK_END)
-                write_whole(output, gate.clean_output(_join_ends(head, file.read(), left_out)))
+                tail = file.read()
+                # The rest of the line that was cut goes too, since it may be a secret without its label.
+                cut = tail.find(b"\n", 0, _LONGEST_CUT_LINE) + 1
+                gap = f"\n[{left_out + cut} bytes not kept]\n".encode()
+                write_whole(output, gate.clean_output(head + gap + tail[cut:]))
             elif (cleaned := gate.clean_output(whole := file.read())) != whole:
                 write_whole(output, cleaned)
-
-
-def _join_ends(head: bytes, tail: bytes, left_out: int) -> bytes:
-    """The rest of a line that was cut goes too, since it may be a secret without its label."""
-    cut = tail.find(b"\n", 0, _LONGEST_CUT_LINE) + 1
-    return head + f"\n[{left_out + cut} bytes not kept]\n".encode() + tail[cut:]
 
 
 @contextlib.contextmanager

@@ -21,7 +21,13 @@ def take_shortcut(command: str, arguments: list[str]) -> int | None:
     """Return the exit status, or None if the call is not plain."""
     if command == "run" and sys.platform == "linux":
         return _run(arguments)
-    return _explain(arguments) if command == "explain" else None
+    if command != "explain" or os.name == "nt":  # on Windows, Typer expands wildcards
+        return None
+    inputs = [word for word in arguments if word not in ("--hung", "--json")]
+    if any(word.startswith("-") and word != "-" for word in inputs):
+        return None
+    explain(inputs, [], hung="--hung" in arguments, as_json="--json" in arguments)
+    return 0
 
 
 def _run(arguments: list[str]) -> int | None:
@@ -44,14 +50,6 @@ def _run(arguments: list[str]) -> int | None:
             break
         given[option.name] = [*given.get(option.name, []), value] if option.repeats else value
     return None
-
-
-def _explain(arguments: list[str]) -> int | None:
-    inputs = [word for word in arguments if word not in ("--hung", "--json")]
-    if os.name == "nt" or any(word.startswith("-") and word != "-" for word in inputs):
-        return None  # on Windows, Typer expands wildcards
-    explain(inputs, [], hung="--hung" in arguments, as_json="--json" in arguments)
-    return 0
 
 
 def run_job(job: list[str], settings: RunSettings) -> int:

@@ -8,7 +8,7 @@ from msgspec import structs
 
 from stallwart.evidence.gpu import GpuIdentity
 from stallwart.evidence.history import Fingerprint, Outcome, PastFailure
-from stallwart.evidence.job import REPORT_SECONDS, JobEvidence, Process
+from stallwart.evidence.job import REPORT_SECONDS, Process
 from stallwart.evidence.machine import Machine
 from stallwart.history.commands import command_key, program_of
 from stallwart.history.environment import EnvironmentCollector, ObservedEnvironment
@@ -90,29 +90,22 @@ def stress_record(stress: "StressEvidence", host: str | None, exit_status: int) 
 
 
 def how_far(evidence: "Evidence", time: float, host: str | None) -> PastFailure:
-    """Return what is known before the diagnosis, which `Failure.diagnosed_as` adds.
+    """Return what is known before the diagnosis, which `PastFailure.diagnosed_as` adds.
 
     The failure is that of `host`, unless some of the job's ranks are elsewhere.
     """
-    failure = PastFailure(time=time, symptom="none", printed=_printed_position(evidence))
-    if evidence.job:
-        _add_job(failure, evidence.job, host)
+    lines = [mark.text for log in evidence.logs for mark in log.progress if not mark.finished]
+    failure = PastFailure(time=time, symptom="none", printed=last_position(lines))
+    if job := evidence.job:
+        processes = job.look.processes
+        ranks = [process for process in processes if process.rank is not None]
+        if all((process.world_size or 0) <= len(ranks) for process in ranks):
+            failure.host = host
+        failure.steps = max((process.steps for process in processes if process.probed), default=None)
+        reported_at_exit = any(error.fate != "thread" for each in processes if each.steps for error in each.errors)
+        if failure.steps and job.occasion == "failure" and not reported_at_exit:
+            failure.uncounted_steps = int(REPORT_SECONDS / (job.step_seconds or 1)) + 1
     return failure
-
-
-def _printed_position(evidence: "Evidence") -> tuple[int, int] | None:
-    return last_position([mark.text for log in evidence.logs for mark in log.progress if not mark.finished])
-
-
-def _add_job(failure: PastFailure, job: JobEvidence, host: str | None) -> None:
-    processes = job.look.processes
-    ranks = [process for process in processes if process.rank is not None]
-    if all((process.world_size or 0) <= len(ranks) for process in ranks):
-        failure.host = host
-    failure.steps = max((process.steps for process in processes if process.probed), default=None)
-    told_of_its_end = any(error.fate != "thread" for process in processes if process.steps for error in process.errors)
-    if failure.steps and job.occasion == "failure" and not told_of_its_end:
-        failure.uncounted_steps = int(REPORT_SECONDS / (job.step_seconds or 1)) + 1
 
 
 def gpus_of(processes: list[Process], gpus: list[GpuIdentity]) -> list[str]:

@@ -30,10 +30,6 @@ def unrecorded(home: Path, known: set[str]) -> list[RunRecord]:
     return sorted(records, key=lambda record: record.began_at)
 
 
-def _began_at(path: Path) -> float:
-    return time.mktime(time.strptime(path.name[:15], "%Y%m%d-%H%M%S"))
-
-
 def _run(folder: Path) -> RunRecord:
     saved: list[tuple[Incident, Path]] = []
     for each in folder.glob("incident-*"):
@@ -43,7 +39,8 @@ def _run(folder: Path) -> RunRecord:
         raise ValueError("no incident")
     saved.sort(key=lambda pair: pair[0].detected_at)
     last = saved[-1][0]
-    record = RunRecord(id=folder.name, kind="run", outcome="failed", began_at=_began_at(folder), summary=last.headline)
+    began_at = time.mktime(time.strptime(folder.name[:15], "%Y%m%d-%H%M%S"))
+    record = RunRecord(id=folder.name, kind="run", outcome="failed", began_at=began_at, summary=last.headline)
     for incident, each in saved:
         evidence = Evidence()
         with contextlib.suppress(*_UNREADABLE):

@@ -44,20 +44,17 @@ def recall(present: RunRecord, records: list[RunRecord]) -> HistoryEvidence:
     hosts = {present.host, *(record.host for record in records if record.job == present.job)}
     related = _related([record for record in recent if is_past_run(record)], present, hosts)[-MOST_RUNS:]
     since = min((record.began_at for record in related), default=present.began_at)
-    worked = last_worked(present, others)
-    return HistoryEvidence(
+    history = HistoryEvidence(
         present=past_run(present),
         fingerprint=present.fingerprint,
         earlier=[past_run(record) for record in related],
         changes=[each for each in changes_on(present.host, [*others, present]) if each.time > since],
-        last_worked=_compared(worked, present) if worked else None,
         utc_offset=time.localtime().tm_gmtoff,
     )
-
-
-def _compared(worked: RunRecord, present: RunRecord) -> LastWorked:
-    both_seen = bool(worked.fingerprint and present.fingerprint)
-    return LastWorked(run=past_run(worked), differences=compare(worked, present), compared=both_seen)
+    if worked := last_worked(present, others):
+        both_seen = bool(worked.fingerprint and present.fingerprint)
+        history.last_worked = LastWorked(run=past_run(worked), differences=compare(worked, present), compared=both_seen)
+    return history
 
 
 def is_past_run(record: RunRecord) -> bool:
@@ -98,22 +95,9 @@ def _got_well_beyond(record: RunRecord, present: RunRecord) -> bool:
 
 
 def past_run(record: RunRecord) -> PastRun:
-    assert record.kind in ("run", "attach", "stress")
-    return PastRun(
-        name=record.name,
-        kind=record.kind,
-        host=record.host,
-        job=record.job,
-        command=record.command_key,
-        program=record.program,
-        began_at=record.began_at,
-        outcome=record.outcome,
-        seconds=record.seconds,
-        steps=record.steps,
-        uses_gpu=record.uses_gpu,
-        gpus=record.gpus,
-        failures=record.failures,
-    )
+    """Reduce a record to the fields that a diagnosis uses."""
+    fields = {name: getattr(record, name) for name in PastRun.__struct_fields__}
+    return PastRun(**fields | {"command": record.command_key})
 
 
 class Overview(Struct, kw_only=True):

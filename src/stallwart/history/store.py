@@ -14,7 +14,6 @@ import msgspec
 
 from stallwart.errors import UserError
 from stallwart.history.database import (
-    Database,
     NewerStore,
     damage_in,
     is_damage,
@@ -176,19 +175,15 @@ def _read_database(in_full: bool, only: str | None, patience: float) -> tuple[St
     for opening in (opened, opened_to_read):
         try:
             with opening(path, patience / 2) as database:
-                return reading, _fill(reading, database, in_full, only)
+                reading = StoredRuns()
+                for record in database.records(in_full=in_full, only=only):  # those before a damaged page are kept
+                    reading.records.append(record)
+                if database.unreadable:
+                    reading.trouble = _describe(sqlite3.DatabaseError(f"unreadable records: {database.unreadable}"))
+                return reading, database.known_files()
         except (OSError, sqlite3.Error) as error:
             reading.trouble = _describe(error)
     return reading, set()
-
-
-def _fill(reading: StoredRuns, database: Database, in_full: bool, only: str | None) -> set[str]:
-    reading.records, reading.trouble = [], None
-    for record in database.records(in_full=in_full, only=only):  # those before a damaged page are kept
-        reading.records.append(record)
-    if database.unreadable:
-        reading.trouble = _describe(sqlite3.DatabaseError(f"unreadable records: {database.unreadable}"))
-    return database.known_files()
 
 
 def _describe(error: Exception) -> str:

@@ -100,9 +100,8 @@ def _add(grid: Grid, timeline: Timeline, slots: list[Slot], columns: _Columns, e
         grid.lanes[WHOLE_JOB] = _lane(moved, _stalls(moved, pauses), np.zeros(len(slots), bool), columns)
     stalls = {rank: _stalls(*count) for rank, count in counts.items()}
     # Where no rank steps although batches or collectives go on, the job evaluates.
-    evaluating = np.all([stall > 0 for stall in stalls.values()], axis=0) & ~_without_progress(
-        pauses, columns.times[1:]
-    )
+    none_steps = np.all([stall > 0 for stall in stalls.values()], axis=0)
+    evaluating = none_steps & ~_without_progress(pauses, columns.times[1:])
     for rank, (steps, _) in counts.items():
         finishing = ended_well & (np.cumsum(steps) == steps.sum())
         lane = _lane(steps, stalls[rank], evaluating | finishing, columns)

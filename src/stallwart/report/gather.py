@@ -3,7 +3,7 @@
 import contextlib
 import math
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 import msgspec
@@ -71,7 +71,11 @@ class ReportData(Struct, kw_only=True):
 def gather(name: str | None, *, in_depth: int) -> ReportData:
     """Only the last `in_depth` incidents come with their evidence and output."""
     dossier = ReportData()
-    records = _records(dossier)
+    try:
+        records = list_runs(in_full=False)
+    except (*TROUBLE, UserError) as error:
+        records = []
+        dossier.gaps.append(f"the history cannot be read: {error}")
     # A directory that happens to be called 12 does not hide run 12; ./12 names the directory.
     if name and os.path.exists(name) and not any(name == record.name for record in records):
         path = Path(name).resolve()
@@ -91,14 +95,6 @@ def gather(name: str | None, *, in_depth: int) -> ReportData:
     return dossier
 
 
-def _records(dossier: ReportData) -> list[RunRecord]:
-    try:
-        return list_runs(in_full=False)
-    except (*TROUBLE, UserError) as error:
-        dossier.gaps.append(f"the history cannot be read: {error}")
-        return []
-
-
 def _find_for(run: RunRecord, records: list[RunRecord], dossier: ReportData) -> tuple[list[Path], list[Path]]:
     """Return the places of the run's incidents, and its timelines."""
     peers = [each for each in records if run.shared_folder and each.shared_folder == run.shared_folder]
@@ -116,7 +112,8 @@ def _find_for(run: RunRecord, records: list[RunRecord], dossier: ReportData) -> 
 def _find_in(path: Path, records: list[RunRecord], dossier: ReportData) -> tuple[list[Path], list[Path]]:
     if path.name in ("diagnosis.json", "evidence.json", "output.log") and is_incident(path.parent):
         path = path.parent
-    owners = (each for each in records if _is_within(path, [*each.incident_folders, each.shared_folder]))
+    saved = ((each, place) for each in records for place in (*each.incident_folders, each.shared_folder) if place)
+    owners = (each for each, place in saved if Path(os.path.realpath(place)).is_relative_to(path))
     if owner := next(owners, None):
         dossier.run = find_run(owner.id)
         places, timelines = _find_for(dossier.run, records, dossier)
@@ -125,10 +122,6 @@ def _find_in(path: Path, records: list[RunRecord], dossier: ReportData) -> tuple
             dossier.run.report.incidents = []
         return [path] if is_one else places, timelines
     return find_in_folder(path)
-
-
-def _is_within(folder: Path, paths: Iterable[str | None]) -> bool:
-    return any(Path(os.path.realpath(path)).is_relative_to(folder) for path in paths if path)
 
 
 def _add_incidents(dossier: ReportData, places: list[Path], in_depth: int) -> None:

@@ -216,9 +216,8 @@ def _traceback(error: Error) -> Iterator[str]:
 
 def stacks(entry: IncidentEntry) -> Section:
     parties = [party for party in entry.incident.parties if party.stack]
-    blocks: list[Block] = [
-        Listing(party.stack, f"{name_party(party)} ({party.state})") for party in parties[:_MOST_STACKS]
-    ]
+    shown = parties[:_MOST_STACKS]
+    blocks: list[Block] = [Listing(party.stack, f"{name_party(party)} ({party.state})") for party in shown]
     if len(parties) > _MOST_STACKS:
         blocks.append(f"The archive has {count(len(parties) - _MOST_STACKS, 'more stack')}.")
     blocks += list(_other_threads(entry))[:_MOST_THREADS]
@@ -251,9 +250,8 @@ def kernel_lines(dossier: ReportData) -> Section:
     if not (machine and machine.kernel_logs):
         why = next((reason for part, reason in machine.unread.items() if "kernel" in part), None) if machine else None
         blocks.append(f"The whole kernel log was not read{f' ({why})' if why else ''}. `sudo dmesg -T` shows it.")
-    return Section(
-        "Kernel lines", blocks or ["The kernel log has no line on GPUs, memory or crashes."], folded=not blocks
-    )
+    nothing = "The kernel log has no line on GPUs, memory or crashes."
+    return Section("Kernel lines", blocks or [nothing], folded=not blocks)
 
 
 def _texts(logs: list[LogEvidence]) -> list[str]:

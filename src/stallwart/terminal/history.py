@@ -88,6 +88,11 @@ def _row(records: list[RunRecord]) -> dict[str, Text | str]:
     }
 
 
+def _abridge(command: str) -> str:
+    """Keep mostly the end: a launcher's options come first, and are alike from run to run."""
+    return command if len(command) <= 100 else f"{command[:30]}...{command[-67:]}"
+
+
 def _length(record: RunRecord) -> float:
     end = time.time() if record.outcome == "running" else record.ended_at or record.written_at
     return max(0, end - record.began_at)
@@ -169,11 +174,6 @@ def _grid(facts: Mapping[str, object]) -> RenderableType:
         if value:
             grid.add_row(f"  {printable(name)}", printable(str(value), keep_lines=True))
     return grid
-
-
-def _abridge(command: str) -> str:
-    """A launcher's options come first, and are alike from run to run."""
-    return command if len(command) <= 100 else f"{command[:30]}...{command[-67:]}"
 
 
 def show_comparison(console: Console, comparison: Comparison) -> None:

@@ -68,9 +68,8 @@ def command(
         stallwart bisect --plan -- python train.py
     """
     require_linux("bisect")
-    from stallwart.bisect.display import show_plan
     from stallwart.bisect.plan import make_plan, users_switches
-    from stallwart.bisect.program import bisect
+    from stallwart.bisect.program import bisect, show_plan
     from stallwart.bisect.search import BisectSettings
     from stallwart.bisect.switches import built_in_switches
     from stallwart.cli.configuration import configure

@@ -73,7 +73,10 @@ def _assess_failure(
     runs, present, worked = [*history.earlier, run], FailureEvent(run, run.failures[-1]), history.last_worked
     earlier = [event for event in events_of(runs) if event.failure is not present.failure]
     trend = trend_of(run.host, present.family, runs, history.changes) if present.family else None
-    recent = [event for event in earlier if event.run.host != run.host or event.run.began_at >= _last_cure(trend)]
+    cured_at = 0.0  # failures from before the last fix say nothing about this one
+    if trend:
+        cured_at = trend.changes[0].time if trend.confidence >= WANTED_CONFIDENCE else trend.began_at
+    recent = [event for event in earlier if event.run.host != run.host or event.run.began_at >= cured_at]
     pattern = assess_repeats(present, earlier, situation, since=worked.run.began_at if worked else 0)
     parts = [
         worked and assess_regression(worked, present, earlier, situation, calendar),
@@ -83,13 +86,6 @@ def _assess_failure(
     if trend and trend.since and trend.since.failures and trend.last_failed_at == present.failure.time:
         parts.append(Assessment(notes=[_describe(trend, calendar)]))
     return [part for part in parts if part]
-
-
-def _last_cure(trend: Trend | None) -> float:
-    """Failures from before it say nothing of the present one."""
-    if trend is None:
-        return 0
-    return trend.changes[0].time if trend.confidence >= WANTED_CONFIDENCE else trend.began_at
 
 
 def _describe(trend: Trend, calendar: Calendar) -> str:

@@ -13,7 +13,7 @@ from stallwart.util.text import count
 
 RANDOM_HARDWARE = ("hardware.host", "hardware.gpu", "hardware.overclock", "hardware.thermal_power")
 _USUAL_BUGS = {"cuda_fault": "code.kernel_bug", "native_crash": "code.exception"}
-_AILMENTS = ("hardware.gpu_memory", "hardware.overclock", "hardware.thermal_power")
+_GPU_FAULTS = ("hardware.gpu_memory", "hardware.overclock", "hardware.thermal_power")
 _HANGS_OF_HARDWARE = ("hardware.", "platform.driver_bug", "code.kernel_bug")
 _BEYOND_CHANCE, _WORTH_SAYING, _ONLY_CARD = 0.07, 0.3, 0.9
 _ENOUGH = 3
@@ -61,11 +61,11 @@ def _step(failure: PastFailure) -> str:
 
 
 def _likeliest_bug(situation: Assessment) -> str | None:
-    totals: dict[str, float] = {}
+    totals: dict[str, float] = collections.defaultdict(float)
     for clue in situation.clues:
-        if clue.cause.startswith("code."):
-            totals[clue.cause] = totals.get(clue.cause, 0) + clue.weight
-    return max((cause for cause in totals if totals[cause] > 0), key=totals.__getitem__, default=None)
+        totals[clue.cause] += clue.weight
+    bugs = (cause for cause, total in totals.items() if cause.startswith("code.") and total > 0)
+    return max(bugs, key=totals.__getitem__, default=None)
 
 
 def _against_hardware(weight: float) -> list[Clue]:
@@ -146,10 +146,8 @@ def _blame_the_gpu(
 def _for_the_card(weight: float, evidence: list[Citation], situation: Assessment) -> list[Clue]:
     """History tells the card and not what ails it. An undervolt that other evidence shows must stay ahead."""
     supported = {clue.cause for clue in situation.clues if clue.weight > 0}
-    ailments = [
-        Clue(cause=cause, weight=weight * 2 / 3, evidence=evidence) for cause in _AILMENTS if cause in supported
-    ]
-    return [Clue(cause="hardware.gpu", weight=weight, evidence=evidence), *ailments]
+    weights = {"hardware.gpu": weight} | {cause: weight * 2 / 3 for cause in _GPU_FAULTS if cause in supported}
+    return [Clue(cause=cause, weight=each, evidence=evidence) for cause, each in weights.items()]
 
 
 def _blame_the_host(
@@ -194,7 +192,7 @@ def _one_program(
     hosts = {each.failure.host for each in elsewhere if each.run.program == present.run.program}
     if len(hosts) > 1:
         note = f"This program has also failed on {len(hosts)} other hosts, which speaks against a fault of this one."
-        return Assessment(clues=[Clue(cause=cause, weight=-HINT) for cause in RANDOM_HARDWARE], notes=[note])
+        return Assessment(clues=_against_hardware(HINT), notes=[note])
     if len(own) < 2 or hosts:
         return None
     fact = f"failed {len(own)} times since {calendar.day(own[0].failure.time)}, and not at one step"

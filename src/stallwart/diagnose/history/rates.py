@@ -100,9 +100,8 @@ def _periods(runs: list[PastRun], events: list[FailureEvent], changes: list[Host
     # Several supervisors of one job may share a host.
     for run in {run.job: run for run in runs}.values():
         got_going = run.outcome == "worked" or run.steps > 0
-        periods[bisect.bisect_right(times, run.began_at)].exposure += (
-            run.seconds / 3600 if unit == "hours" else got_going
-        )
+        period = periods[bisect.bisect_right(times, run.began_at)]
+        period.exposure += run.seconds / 3600 if unit == "hours" else got_going
     return periods
 
 
