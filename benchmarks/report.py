@@ -30,19 +30,19 @@ def cpu_seconds(work):
     return sum(os.times()[2:4]) + time.process_time() - before
 
 
-def large(folder):
+def large(directory):
     from tests.report.invented import large_job
 
-    large_job(folder / "job", hosts=125, samples=600)
-    peer = cpu_seconds(lambda: [len(json.loads(file.read_bytes())) for file in folder.glob("job/timelines/*")])
+    large_job(directory / "job", hosts=125, samples=600)
+    peer = cpu_seconds(lambda: [len(json.loads(file.read_bytes())) for file in directory.glob("job/timelines/*")])
     for name in ("a.html", "a.md", "a.tar.gz"):
-        command = [*STALLWART, "report", folder / "job", "--output", folder / name]
+        command = [*STALLWART, "report", directory / "job", "--output", directory / name]
         seconds = cpu_seconds(lambda command=command: subprocess.run(command, check=True, capture_output=True))
-        size = (folder / name).stat().st_size >> 10
+        size = (directory / name).stat().st_size >> 10
         print(f"{name}: {size} KiB in {seconds:.1f} s, {seconds / peer:.1f} times json.loads of the timelines")
 
 
-def recorder(_folder):
+def recorder(_directory):
     def record(seconds):
         track = Track()
         for now in range(1, seconds):
@@ -61,7 +61,7 @@ def recorder(_folder):
         tracemalloc.stop()
 
 
-def secrets(_folder):
+def secrets(_directory):
     def conceal(text):
         return cpu_seconds(lambda: Anonymiser([("output", scrub_text(text))]).text(text))
 
@@ -74,12 +74,12 @@ def secrets(_folder):
     print(f"the slowest text: {0.4 / times[slowest][1]:.2f} MB/s ({slowest!r})")
 
 
-def alerts(folder):
+def alerts(directory):
     job = ["sh", "-c", '[ "$STALLWART_ATTEMPT" = 2 ] || { sleep 2; date +%s.%N; kill -9 $$; }; date +%s.%N']
 
     def once(options):
         command = [*STALLWART, "run", "--max-restarts", "1", *options, "--", *job]
-        killed, restarted = map(float, subprocess.run(command, capture_output=True, cwd=folder).stdout.split())
+        killed, restarted = map(float, subprocess.run(command, capture_output=True, cwd=directory).stdout.split())
         return restarted - killed, time.time() - restarted
 
     with socket.create_server(("127.0.0.1", 0)) as silent:

@@ -24,7 +24,7 @@ def test_the_longest_name_can_be_written(tmp_path):
     assert file.read_bytes() == b"whole"
 
 
-def test_an_errand_that_works_is_waited_for_and_one_that_is_blocked_is_not():
+def test_a_background_call_that_works_is_waited_for_and_one_that_is_blocked_is_not():
     def work():
         end = time.monotonic() + 1
         while time.monotonic() < end:

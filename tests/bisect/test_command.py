@@ -53,7 +53,7 @@ def test_finds_a_cure_by_variable_among_switches_that_only_seem_to_help(bench, s
     assert outcome.leftovers == []
 
 
-def test_finds_a_cure_by_a_loader_switch_and_the_probe_applies_the_others_too(bench, warm):
+def test_finds_a_cure_by_a_dataloader_switch_and_the_probe_applies_the_others_too(bench, warm):
     outcome = bench.run([*warm, JOBS / "loading.py"], "--only no-pinning,no-workers")
     verdict, first = outcome.report["verdict"], outcome.report["trials"][0]
     assert "the handle belongs to another process" in Path(outcome.report["folder"], first["output"]).read_text()

@@ -23,9 +23,9 @@ KEY = "0123456789abcdef"
 
 @pytest.fixture
 def stored(state_home):
-    folder = state_home / "bisect" / f"20260101-000000-000000-{KEY}"
-    folder.mkdir(parents=True)
-    return Path(shutil.copy(STORED, folder / "journal.json"))
+    directory = state_home / "bisect" / f"20260101-000000-000000-{KEY}"
+    directory.mkdir(parents=True)
+    return Path(shutil.copy(STORED, directory / "journal.json"))
 
 
 def test_the_stored_journal_opens_whole_and_gives_its_verdict(stored, plan_for):
@@ -39,7 +39,7 @@ def test_the_stored_journal_opens_whole_and_gives_its_verdict(stored, plan_for):
 
 def test_a_finished_search_is_not_taken_up_again_and_one_under_way_is_not_shared(stored):
     journal = SearchJournal(KEY, ["job"], fresh=False)
-    assert (journal.contents.trials, journal.folder != stored.parent) == ([], True)
+    assert (journal.contents.trials, journal.directory != stored.parent) == ([], True)
     with pytest.raises(UserError, match="another `stallwart bisect`"):
         SearchJournal(KEY, ["job"], fresh=True)
 
@@ -55,7 +55,7 @@ def test_a_newer_or_damaged_journal_is_refused_and_left_alone(stored, text, mess
 def test_old_searches_are_removed_unless_they_are_under_way(stored, monkeypatch):
     monkeypatch.setattr(journals, "KEPT_SEARCHES", 1)
     running, newest = SearchJournal("a" * 16, ["job"], fresh=False), SearchJournal("b" * 16, ["job"], fresh=False)
-    assert sorted(stored.parents[1].iterdir()) == [running.folder, newest.folder]
+    assert sorted(stored.parents[1].iterdir()) == [running.directory, newest.directory]
 
 
 def test_an_edited_script_begins_a_new_search_but_another_budget_does_not(tmp_path, plan_for):

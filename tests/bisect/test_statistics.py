@@ -11,10 +11,10 @@ from stallwart.bisect.search import FALSE_VERDICTS, Move, Search, TrialCounts, b
 
 BENCHMARK = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "bisect_trials.py"))
 simulate, USELESS = BENCHMARK["simulate"], BENCHMARK["USELESS"]
-tallies = st.builds(TrialCounts, st.integers(0, 3000), st.integers(0, 3000))
+counts = st.builds(TrialCounts, st.integers(0, 3000), st.integers(0, 3000))
 
 
-@given(tallies, tallies, st.booleans())
+@given(counts, counts, st.booleans())
 def test_the_bet_is_fair_whatever_came_before_and_an_unclear_trial_never_helps_a_verdict(baseline, switch, failed):
     before = belief(baseline, switch)
     sides = [payoff(before, switched=switched, failed=failed) for switched in (True, False)]

@@ -13,11 +13,11 @@ def failing_at(*reaches, seconds=15.0):
 
 
 def test_a_switch_that_slows_the_job_must_still_make_the_steps():
-    yardstick = failing_at(*[Reach(steps=100, seconds=10, first_step_after=8)] * 3)
-    assert not yardstick.has_outlasted(Reach(steps=299, seconds=500, first_step_after=8), 500)
-    assert yardstick.has_outlasted(Reach(steps=300, seconds=12, first_step_after=8), 12)
-    assert not yardstick.has_outlasted(Reach(steps=300, seconds=11, first_step_after=8), 11)
-    assert [yardstick.is_too_slow(seconds) for seconds in (500, 1000)] == [False, True]
+    baseline = failing_at(*[Reach(steps=100, seconds=10, first_step_after=8)] * 3)
+    assert not baseline.has_outlasted(Reach(steps=299, seconds=500, first_step_after=8), 500)
+    assert baseline.has_outlasted(Reach(steps=300, seconds=12, first_step_after=8), 12)
+    assert not baseline.has_outlasted(Reach(steps=300, seconds=11, first_step_after=8), 11)
+    assert [baseline.is_too_slow(seconds) for seconds in (500, 1000)] == [False, True]
 
 
 def test_few_or_scattered_failures_move_the_goal_out():
@@ -27,9 +27,9 @@ def test_few_or_scattered_failures_move_the_goal_out():
 
 
 def test_a_job_that_shows_no_progress_passes_only_once_a_hang_would_have_been_seen():
-    yardstick = failing_at(*[Reach(seconds=1)] * 3, seconds=1)
-    assert [yardstick.has_outlasted(Reach(), seconds) for seconds in (60, 80)] == [False, True]
-    assert yardstick.has_outlasted(Reach(steps=20, seconds=4), 4)
+    baseline = failing_at(*[Reach(seconds=1)] * 3, seconds=1)
+    assert [baseline.has_outlasted(Reach(), seconds) for seconds in (60, 80)] == [False, True]
+    assert baseline.has_outlasted(Reach(steps=20, seconds=4), 4)
     after_banners = failing_at(*[Reach(repeated_lines=8, seconds=1)] * 3, seconds=1)
     assert after_banners.has_outlasted(Reach(repeated_lines=8, seconds=1), 80)
     assert not after_banners.has_outlasted(Reach(repeated_lines=7, seconds=70), 80)

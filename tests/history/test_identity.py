@@ -19,9 +19,9 @@ def begun(command, directory="/project", **environment):
     return Draft(words, directory, environment).begin("id", "run", 0)
 
 
-def fingerprint(command, directory, sighting=None, **environment):
+def fingerprint(command, directory, observed=None, **environment):
     draft = Draft(list(map(str, command)), str(directory), environment)
-    return draft.finish(draft.begin("id", "run", 0), sighting or ObservedEnvironment()).fingerprint
+    return draft.finish(draft.begin("id", "run", 0), observed or ObservedEnvironment()).fingerprint
 
 
 @pytest.mark.parametrize(
@@ -65,7 +65,7 @@ def test_different_commands(one, other, same_program):
     assert (begun(one).program == begun(other).program) == same_program
 
 
-def test_the_same_words_in_another_folder_are_another_command():
+def test_the_same_words_in_another_directory_are_another_command():
     assert begun("python t.py", "/a").command_key != begun("python t.py", "/b").command_key
 
 

@@ -13,7 +13,7 @@ from stallwart.evidence.history import PastFailure
 from tests.history.made_up import diagnosed, record
 
 FOUR = ["GPU-a", "GPU-b", "GPU-c", "GPU-d"]
-TIME_OUT = "[Rank 0] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=1, OpType=BROADCAST) ran for 600 ms"
+TIMEOUT = "[Rank 0] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=1, OpType=BROADCAST) ran for 600 ms"
 OLD, NEW = {"driver": "535.113"}, {"driver": "545.23"}
 
 
@@ -110,16 +110,16 @@ def test_a_job_of_many_hosts_counts_once_and_against_the_culprits_host():
 
     assert diagnosed(job(0, "a"))[1] == ""
     records = [*job(0, "a"), *job(1, "b"), *job(2, "c")]
-    for speaker in (-1, -3):
-        records.append(records.pop(speaker))
+    for reporting in (-1, -3):
+        records.append(records.pop(reporting))
         assert "There were 3 failures on node2" in diagnosed(records)[1]
 
 
-def test_the_host_that_speaks_knows_what_the_culprits_host_did_without_it():
+def test_the_host_that_diagnoses_knows_what_the_culprits_host_did_without_it():
     alone = [record(day, name, host="node2", failure={"steps": 9 + day}) for day, name in enumerate("ab")]
     culprit = record(5, "c", host="node2", outcome="running", shared_folder="/job")
-    speaker = record(5, "c", host="node1", failure={"steps": 70, "host": "node2"}, shared_folder="/job")
-    assert "There were 3 failures on node2" in diagnosed([*alone, culprit, speaker])[1]
+    reporting = record(5, "c", host="node1", failure={"steps": 70, "host": "node2"}, shared_folder="/job")
+    assert "There were 3 failures on node2" in diagnosed([*alone, culprit, reporting])[1]
 
 
 def test_a_program_that_fails_on_every_host_clears_them():
@@ -137,9 +137,9 @@ def test_bugs_that_each_repeat_are_not_a_pattern_of_the_machine():
 def test_a_hang_at_every_start_is_not_put_down_to_code():
     hang = {"symptom": "comm_timeout", "location": "train.py:9 in main", "steps": 0}
     records = [record(day, hours=0.01, failure=hang) for day in range(3)]
-    causes, notes = diagnosed(records, TIME_OUT)
+    causes, notes = diagnosed(records, TIMEOUT)
     assert "3 times in a row before any step" in notes
-    assert causes[0].id == diagnosed(records[-1:], TIME_OUT)[0][0].id
+    assert causes[0].id == diagnosed(records[-1:], TIMEOUT)[0][0].id
 
 
 def test_history_never_confirms_and_leaves_a_proof_alone():
@@ -171,11 +171,11 @@ def test_a_failed_stress_run_counts_until_the_machine_changes():
 def test_the_last_good_run_of_this_host_is_compared_before_a_later_one_elsewhere():
     hang = record(5, fingerprint=NEW, failure={"symptom": "comm_timeout"})
     here, there = record(0, fingerprint=OLD), record(3, fingerprint={"driver": "470.82"}, host="laptop")
-    causes, notes = diagnosed([here, there, hang], TIME_OUT)
+    causes, notes = diagnosed([here, there, hang], TIMEOUT)
     assert "; since then the driver went from 535.113 to 545.23." in notes
     assert "Go back to driver 535.113" in next(each for each in causes if each.id == "platform.driver_bug").next_test
-    assert "on laptop; from there to here, the driver went from 470.82" in diagnosed([there, hang], TIME_OUT)[1]
-    assert diagnosed([here, hang], TIME_OUT, [CPU_ONLY])[0] == diagnosed([hang], TIME_OUT, [CPU_ONLY])[0]
+    assert "on laptop; from there to here, the driver went from 470.82" in diagnosed([there, hang], TIMEOUT)[1]
+    assert diagnosed([here, hang], TIMEOUT, [CPU_ONLY])[0] == diagnosed([hang], TIMEOUT, [CPU_ONLY])[0]
 
 
 @pytest.mark.parametrize(
@@ -206,7 +206,7 @@ def test_a_workaround_that_was_dropped_points_to_its_cause_and_a_new_setting_to_
     plain, off = {"seen": "setting"}, {"seen": "setting", "setting.NCCL_P2P_DISABLE": "1"}
     for before, after, cause in ((off, plain, "platform.p2p"), (plain, off, "config.nccl")):
         records = [record(0, fingerprint=before), record(1, fingerprint=after, failure={"symptom": "comm_timeout"})]
-        causes, _ = diagnosed(records, TIME_OUT)
+        causes, _ = diagnosed(records, TIMEOUT)
         assert [each.id for each in causes if any(cited.source == "history" for cited in each.evidence)] == [cause]
 
 
@@ -214,9 +214,9 @@ def test_a_change_is_not_blamed_for_what_also_happened_before_it():
     failure = {"symptom": "comm_timeout"}
     records = [record(0, fingerprint=OLD, failure=failure), record(1, fingerprint=OLD)]
     present = record(2, fingerprint=NEW, failure=failure)
-    causes, notes = diagnosed([*records, present], TIME_OUT)
+    causes, notes = diagnosed([*records, present], TIMEOUT)
     assert "It had failed like this before" in notes
-    assert causes == diagnosed([present], TIME_OUT)[0]
+    assert causes == diagnosed([present], TIMEOUT)[0]
 
 
 @pytest.mark.parametrize(

@@ -115,7 +115,7 @@ def test_a_stalled_store_holds_up_neither_the_diagnosis_nor_the_end(bench):
     assert "did not answer" in outcome.incident["notes"][-1]
 
 
-def test_a_healthy_job_hears_nothing_of_an_unwritable_store(bench, state_home):
+def test_a_healthy_job_gets_no_message_about_an_unwritable_store(bench, state_home):
     (state_home / "history").write_text("in the way")
     outcome = bench.run(["sleep", "0.7"])
     assert (outcome.status, outcome.stderr) == (0, "")
@@ -182,7 +182,7 @@ def test_it_is_private_and_holds_no_secrets(bench, state_home):
     assert "refused ***" in store.find_run(None).summary
 
 
-def test_sudo_leaves_no_files_of_root_in_the_users_folder(state_home, monkeypatch):
+def test_sudo_leaves_no_files_of_root_in_the_users_directory(state_home, monkeypatch):
     if os.geteuid() == 0:
         os.chown(state_home, 1000, 1000)
     monkeypatch.setattr(os, "geteuid", lambda: 0)
@@ -208,11 +208,11 @@ def test_it_prunes_itself_but_remembers_when_a_command_last_worked(monkeypatch):
     for each in made:
         store.deposit(each)
     store.take_in()
-    assert sorted(each.number for each in store.survey_runs().records) == [2, 3, *range(14, 24), 39, 40]
+    assert sorted(each.number for each in store.read_all().records) == [2, 3, *range(14, 24), 39, 40]
     assert 0 < query("SELECT sum(bytes) FROM details")[0][0] <= 300
 
 
-def test_a_run_of_another_host_is_lost_once_it_falls_silent():
+def test_a_run_of_another_host_is_lost_once_it_stops_writing():
     for silent in (100, 1000):
         store.deposit(record(1 / silent, outcome="running", writer="another-boot 1 1", written_at=time.time() - silent))
     assert [each.outcome for each in store.list_runs()] == ["running", "lost"]

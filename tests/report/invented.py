@@ -21,12 +21,12 @@ def stored_evidence(name):
     return msgspec.json.decode((STORED / f"{name}.evidence.json").read_bytes(), type=Evidence)
 
 
-def save_incident(folder, evidence, output="", **changes):
+def save_incident(directory, evidence, output="", **changes):
     incident = Incident(**structs.asdict(diagnose(evidence)), detected_at=BEGAN_AT)
-    folder.mkdir(parents=True)
-    (folder / "diagnosis.json").write_bytes(msgspec.json.encode(structs.replace(incident, **changes)))
-    (folder / "evidence.json").write_bytes(msgspec.json.encode(evidence))
-    (folder / "output.log").write_text(output)
+    directory.mkdir(parents=True)
+    (directory / "diagnosis.json").write_bytes(msgspec.json.encode(structs.replace(incident, **changes)))
+    (directory / "evidence.json").write_bytes(msgspec.json.encode(evidence))
+    (directory / "output.log").write_text(output)
     return incident
 
 
@@ -52,12 +52,12 @@ def _stretch(ranks, start, end, samples, stalls, hot_rank):
     return track.stretch()
 
 
-def large_job(folder, hosts, samples):
+def large_job(directory, hosts, samples):
     """A week of 8 ranks a host, with a slow spell, a pause of 90 s, and three hangs that end in an incident."""
     culprit = hosts * 5 + 1
     hangs = [(0.18 * WEEK, 0.18 * WEEK + 400), (0.62 * WEEK, 0.62 * WEEK + 9000), (WEEK - 300, WEEK)]
     stalls = [*hangs, (0.8 * WEEK, 0.8 * WEEK + 90)]
-    (folder / "timelines").mkdir(parents=True)
+    (directory / "timelines").mkdir(parents=True)
     for host in range(hosts):
         ranks = list(range(8 * host, 8 * host + 8))
         timeline = Timeline(
@@ -69,7 +69,7 @@ def large_job(folder, hosts, samples):
             whole=_stretch(ranks, 0, WEEK, samples, stalls, culprit),
             close_ups=[_stretch(ranks, WEEK - 450, WEEK, min(samples, 150), stalls, culprit)],
         )
-        (folder / "timelines" / f"run{host}.json").write_bytes(msgspec.json.encode(timeline))
+        (directory / "timelines" / f"run{host}.json").write_bytes(msgspec.json.encode(timeline))
     evidence = stored_evidence("mismatched-collective")
     told, host = diagnose(evidence), f"dgx-{culprit // 8:03}"
     others = [rank for rank in range(8 * hosts) if rank != culprit]
@@ -81,5 +81,5 @@ def large_job(folder, hosts, samples):
     for number, (_, ended) in enumerate(hangs, 1):
         blamed = structs.replace(told.culprit, rank=culprit, host=host)
         changes = {"detected_at": BEGAN_AT + ended, "culprit": blamed, "parties": parties}
-        save_incident(folder / f"incident-{number}", evidence, "step 1: loss 2.5\n" * 200, **changes)
+        save_incident(directory / f"incident-{number}", evidence, "step 1: loss 2.5\n" * 200, **changes)
     return culprit

@@ -166,7 +166,7 @@ def test_a_job_of_many_hosts_is_merged_and_damage_costs_only_its_part(tmp_path):
         assert any(reason in warning for warning in warnings)
 
 
-def test_of_a_copied_folder_that_served_two_runs_one_is_reported(tmp_path):
+def test_of_a_copied_directory_that_served_two_runs_one_is_reported(tmp_path):
     timeline = json.loads((STORED / "timeline-1.json").read_bytes())
     for number, name in enumerate(("device-assert", "mismatched-collective"), 1):
         (tmp_path / f"run-{number}" / "timelines").mkdir(parents=True)

@@ -38,14 +38,14 @@ ONLY_ON_LINUX = {
 _fork, _waitpid = os.fork, os.waitpid
 
 
-def call_all(calls, folder, system=sys.platform, **variables):
+def call_all(calls, directory, system=sys.platform, **variables):
     """Each call has `arguments`, and may have `variables` and an `output`.
 
     That is a terminal's width, "closed", "gone" for a pipe without a reader, "full", or by default a file.
     """
     inherited = {name: value for name, value in os.environ.items() if not name.endswith(("COLOR", "COLUMNS"))}
     command = [sys.executable, __file__, system, json.dumps(calls)]
-    options = {"cwd": folder, "env": inherited | variables, "stdin": subprocess.DEVNULL}
+    options = {"cwd": directory, "env": inherited | variables, "stdin": subprocess.DEVNULL}
     answers = json.loads(subprocess.check_output(command, **options))
     return [
         SimpleNamespace(**call, status=status, stdout=out.encode("latin-1"), stderr=error)

@@ -7,7 +7,7 @@ import sys
 UNUSABLE = 3
 
 
-class _FirstComplaint(logging.Handler):
+class _FirstWarning(logging.Handler):
     text = ""
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -19,8 +19,8 @@ def send(url: str, message: tuple[str, str] | None) -> tuple[int, str]:
         import apprise
     except ImportError:
         return UNUSABLE, "it needs the extra `alerts`; in Stallwart's environment, run: pip install apprise"
-    complaint = _FirstComplaint(logging.WARNING)
-    logging.getLogger("apprise").addHandler(complaint)
+    warning = _FirstWarning(logging.WARNING)
+    logging.getLogger("apprise").addHandler(warning)
     receiver = apprise.Apprise()
     if not receiver.add(url):
         # Its own complaint quotes the URL.
@@ -31,7 +31,7 @@ def send(url: str, message: tuple[str, str] | None) -> tuple[int, str]:
     sent = receiver.notify(
         body=body, title=title, notify_type=apprise.NotifyType.FAILURE, body_format=apprise.NotifyFormat.TEXT
     )
-    return (0, "") if sent else (1, complaint.text)
+    return (0, "") if sent else (1, warning.text)
 
 
 def main() -> None:

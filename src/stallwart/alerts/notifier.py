@@ -30,7 +30,7 @@ COMMAND_DEADLINE = 600.0
 RETRY_PAUSES = (15.0, 120.0)
 MOST_ALIKE, ALIKE_SECONDS = 3, 600.0
 _AT_ONCE = 4
-_LAST_WORDS = 2000
+_TAIL_BYTES = 2000
 
 
 class Notifier:
@@ -46,11 +46,11 @@ class Notifier:
             self._queues[url].submit(self._notify, url, None)
 
     def deliver(self, alert: Alert) -> None:
-        folder = alert.folder
+        directory = alert.folder  # the real path, which cleaning may change
         alert = gate.clean(alert)
         if self._receivers.command and alert.incident:
-            self._queues[None].submit(self._run_command, self._receivers.command, alert, folder)
-        if not self._is_tiresome(alert):
+            self._queues[None].submit(self._run_command, self._receivers.command, alert, directory)
+        if not self._is_rate_limited(alert):
             for url in self._receivers.urls:
                 self._queues[url].submit(self._notify, url, compose(alert))
 
@@ -59,7 +59,7 @@ class Notifier:
         for each in self._queues.values():
             each.shutdown()
 
-    def _is_tiresome(self, alert: Alert) -> bool:
+    def _is_rate_limited(self, alert: Alert) -> bool:
         if alert.incident is None:
             return False
         incident, now = alert.incident, time.monotonic()
@@ -70,21 +70,21 @@ class Notifier:
         times.append(now)
         return False
 
-    def _run_command(self, command: str, alert: Alert, folder: str | None) -> None:
-        variables = {"STALLWART_RUN_ID": alert.run_id, "STALLWART_INCIDENT_DIR": folder or ""}
-        status, words = feed(["/bin/sh", "-c", command], to_json(alert.incident), COMMAND_DEADLINE, variables)
+    def _run_command(self, command: str, alert: Alert, directory: str | None) -> None:
+        variables = {"STALLWART_RUN_ID": alert.run_id, "STALLWART_INCIDENT_DIR": directory or ""}
+        status, output = feed(["/bin/sh", "-c", command], to_json(alert.incident), COMMAND_DEADLINE, variables)
         if status != 0:
-            self._complain(f"--on-incident failed{f' with status {status}' if status else ''}", words)
+            self._print_error(f"--on-incident failed{f' with status {status}' if status else ''}", output)
 
     def _notify(self, url: str, message: tuple[str, str] | None) -> None:
         """Without a message, only check the URL."""
-        order = json.dumps({"url": url, "message": message}).encode()
+        request = json.dumps({"url": url, "message": message}).encode()
         for pause in (*RETRY_PAUSES, None):
-            status, words = feed(python_running("stallwart.alerts.apprise_worker"), order, URL_DEADLINE, {})
+            status, output = feed(python_running("stallwart.alerts.apprise_worker"), request, URL_DEADLINE, {})
             if status == 0:
                 return
             problem = "cannot be used" if status == UNUSABLE or not message else "could not be told"
-            self._complain(f"--notify {self._name(url)} {problem}", _without_parts_of(url, words))
+            self._print_error(f"--notify {self._name(url)} {problem}", _without_parts_of(url, output))
             if status == UNUSABLE or not message or pause is None or self._run_is_over.wait(pause):
                 return
 
@@ -93,7 +93,7 @@ class Notifier:
         scheme, urls = re.match(r"\w{1,20}://", url), self._receivers.urls
         return f"{scheme[0] if scheme else ''}..." + (f" (number {urls.index(url) + 1})" if len(urls) > 1 else "")
 
-    def _complain(self, what: str, why: str) -> None:
+    def _print_error(self, what: str, why: str) -> None:
         text = f"{what}: {shorten(gate.clean_text(why), 300)}" if why else what
         with contextlib.suppress(OSError):
             os.write(1, f"{printable(text)}\n".encode())
@@ -119,8 +119,8 @@ def feed(command: list[str], data: bytes, deadline: float, variables: Mapping[st
                     os.killpg(child.pid, signal.SIGKILL)  # the group also holds what is no longer its descendant
                 end_helper(child)
                 return None, f"it was stopped after {duration(deadline)}"
-            output.seek(max(0, output.seek(0, os.SEEK_END) - _LAST_WORDS))
-            return child.returncode, output.read(_LAST_WORDS).decode(errors="replace").strip().rpartition("\n")[2]
+            output.seek(max(0, output.seek(0, os.SEEK_END) - _TAIL_BYTES))
+            return child.returncode, output.read(_TAIL_BYTES).decode(errors="replace").strip().rpartition("\n")[2]
     except OSError as error:
         return None, str(error)
 
@@ -138,13 +138,13 @@ def main() -> None:
         signal.signal(number, lambda *_: None)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     os.nice(5)
-    courier = Notifier(msgspec.convert(json.loads(sys.stdin.buffer.readline()), Receivers))
+    notifier = Notifier(msgspec.convert(json.loads(sys.stdin.buffer.readline()), Receivers))
     delivered = False
     for line in sys.stdin.buffer:
         if line.endswith(b"\n"):  # else the supervisor was killed in mid-sentence
-            courier.deliver(msgspec.convert(json.loads(line), Alert))
+            notifier.deliver(msgspec.convert(json.loads(line), Alert))
             delivered = True
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     if not delivered:
-        courier.check()
-    courier.finish()
+        notifier.check()
+    notifier.finish()

@@ -42,7 +42,7 @@ def conclude(session: BisectSession, ending: Ending, knowledge: Knowledge) -> Bi
         notes=list(_notes(session, ending, verdict, knowledge)),
         switches=switches,
         trials=session.trials,
-        folder=printable(str(session.journal.folder)),
+        folder=printable(str(session.journal.directory)),
     )
 
 
@@ -184,14 +184,14 @@ def _cause(switch: Switch, baselines: list[Trial]) -> str | None:
 def _slowdown(switched: list[Trial], unchanged: list[Trial]) -> float | None:
     """By the time of a step or, failing that, of a whole run."""
 
-    def paces(trials: list[Trial]) -> list[float]:
+    def step_times(trials: list[Trial]) -> list[float]:
         return [trial.step_seconds for trial in trials if trial.step_seconds]
 
-    def lengths(trials: list[Trial]) -> list[float]:
+    def run_times(trials: list[Trial]) -> list[float]:
         whole = (trial.seconds for trial in trials if trial.outcome == "passed" and trial.exit_status == 0)
         return [seconds for seconds in whole if seconds >= _SHORTEST_TIMED_RUN]
 
-    for measure in (paces, lengths):
+    for measure in (step_times, run_times):
         if (after := measure(switched)) and (before := measure(unchanged)):
             return round(statistics.median(after) / statistics.median(before), 3)
     return None

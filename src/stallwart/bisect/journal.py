@@ -26,7 +26,7 @@ from stallwart.util.text import printable
 SCHEMA = 1
 KEPT_SEARCHES = 20
 _FILE = "journal.json"
-_FOLDER_NAME = re.compile(r"\d{8}-\d{6}-\d{6}-[0-9a-f]{16}")
+_DIRECTORY_NAME = re.compile(r"\d{8}-\d{6}-\d{6}-[0-9a-f]{16}")
 _SOURCES = (".py", ".sh", ".toml", ".yaml", ".yml")
 _LARGEST_SOURCE = 1 << 20
 
@@ -83,28 +83,28 @@ class SearchJournal:
             raise UserError(f"another `stallwart bisect` is at work on this command, in {latest}")
         earlier = read_contents(latest / _FILE) if latest and not fresh else None
         if latest and earlier and not earlier.finished:
-            self.folder, self.contents = latest, earlier
+            self.directory, self.contents = latest, earlier
             return
         now = time.time()
-        self.folder = home / f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime(now))}-{int(now % 1 * 1e6):06}-{key}"
-        self.folder.mkdir(mode=0o700)
-        _lock(self.folder)
+        self.directory = home / f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime(now))}-{int(now % 1 * 1e6):06}-{key}"
+        self.directory.mkdir(mode=0o700)
+        _lock(self.directory)
         shown = [printable(word, keep_lines=True) for word in gate.clean_command(command)]
         self.contents = Contents(command=shown, began_at=now, seed=secrets.randbits(48))
         self.save()
-        for old in sorted(path for path in home.iterdir() if _FOLDER_NAME.fullmatch(path.name))[:-KEPT_SEARCHES]:
+        for old in sorted(path for path in home.iterdir() if _DIRECTORY_NAME.fullmatch(path.name))[:-KEPT_SEARCHES]:
             with contextlib.suppress(OSError):
                 if _lock(old):
                     shutil.rmtree(old)
 
     def save(self) -> None:
         """Durably, since the next trial may take the machine down."""
-        write_whole(self.folder / _FILE, to_json(self.contents), durably=True)
+        write_whole(self.directory / _FILE, to_json(self.contents), durably=True)
 
 
-def _lock(folder: Path) -> bool:
+def _lock(directory: Path) -> bool:
     """Hold the directory until this process ends. Say whether it was free."""
-    descriptor = os.open(folder / "lock", os.O_RDWR | os.O_CREAT, 0o600)
+    descriptor = os.open(directory / "lock", os.O_RDWR | os.O_CREAT, 0o600)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:

@@ -53,7 +53,7 @@ class Plan:
                 switch = structs.replace(switch, skipped=_why_unreached(switch, notes))
             if not switch.only_if_suspected or any(_is_suspected(switch, failure) for failure in failures):
                 arranged.append(switch)
-        return sorted(arranged, key=lambda switch: (not switch.is_users, -_promise(switch, failures)))
+        return sorted(arranged, key=lambda switch: (not switch.is_users, -_priority(switch, failures)))
 
 
 def _why_unreached(switch: Switch, notes: set[str]) -> str:
@@ -66,7 +66,7 @@ def _is_suspected(switch: Switch, failure: TrialFailure) -> bool:
     return failure.symptom in switch.symptoms and switch.causes[0] in failure.causes
 
 
-def _promise(switch: Switch, failures: list[TrialFailure]) -> float:
+def _priority(switch: Switch, failures: list[TrialFailure]) -> float:
     total = 0.0
     for failure in failures:
         if switch.name == BLOCKING and failure.symptom == "cuda_fault":
@@ -90,11 +90,11 @@ def make_plan(
     """`only` and `skip` hold names, or patterns of them. Raises UserError."""
     switches: list[Switch] = []
     for switch in (*own, *built_in, *_workarounds(knowledge, environment)):
-        twin = next((index for index, other in enumerate(switches) if _is_same(switch, other)), None)
-        if twin is None:
+        duplicate = next((index for index, other in enumerate(switches) if _is_same(switch, other)), None)
+        if duplicate is None:
             switches.append(switch)
-        elif not switches[twin].causes:
-            switches[twin] = structs.replace(switch, is_users=True, only_if_suspected=False)
+        elif not switches[duplicate].causes:
+            switches[duplicate] = structs.replace(switch, is_users=True, only_if_suspected=False)
     _check(switches, [*only, *skip])
     typed = [each.name for each in switches if any(_is_same(each, one) for one in own if one.name.startswith("own-"))]
     if only and not any(_matches(name, only) for name in typed):

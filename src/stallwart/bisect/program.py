@@ -48,7 +48,7 @@ def bisect(
     """Return the exit status."""
     console = make_console(sys.stderr)
     show_plan(console, settings, plan.arrange([]))
-    if ask and not _is_agreed():
+    if ask and not _user_confirms():
         return UNFINISHED
     try:
         journal = SearchJournal(identify(settings, plan, steering_variables(os.environ)), settings.command, fresh=fresh)
@@ -67,7 +67,7 @@ def bisect(
 
             record_bisection(settings.command, journal.contents.began_at, report.summary, msgspec.to_builtins(report))
     with contextlib.suppress(OSError):
-        write_whole(journal.folder / "report.json", to_json(report))
+        write_whole(journal.directory / "report.json", to_json(report))
     if report_file:
         try:
             write_whole(report_file, to_json(report))
@@ -78,7 +78,7 @@ def bisect(
     return 128 + session.interrupted_by if session.interrupted_by else UNFINISHED
 
 
-def _is_agreed() -> bool:
+def _user_confirms() -> bool:
     """Nobody is asked where nobody may be: without a terminal, or in its background."""
     try:
         if not (os.isatty(2) and os.tcgetpgrp(0) == os.getpgrp()):
@@ -119,16 +119,16 @@ def show_plan(console: Console, settings: BisectSettings, switches: list[Switch]
 class SearchDisplay:
     def __init__(self, console: Console, session: BisectSession) -> None:
         self._console, self._session = console, session
-        self._said: set[str] = set()
+        self._printed: set[str] = set()
         self._planned = [switch.name for switch in session.plan.arrange([]) if not switch.skipped]
         resumed = f"Going on after trial {len(session.trials)}. " if session.trials else ""
-        _show(console, "", printable(f"{resumed}Each trial's output goes to {session.journal.folder}"), "")
+        _show(console, "", printable(f"{resumed}Each trial's output goes to {session.journal.directory}"), "")
 
     def before_trial(self, move: Move) -> None:
         if move.phase == "screen":
-            self._say_once(self._revised_plan())
+            self._print_once(self._revised_plan())
         if move.candidate:
-            self._say_once(f"Confirming {move.candidate} on fresh trials. A coin decides whether each has it.")
+            self._print_once(f"Confirming {move.candidate} on fresh trials. A coin decides whether each has it.")
         if self._console.is_terminal:
             running = f"{self._label(len(self._session.trials) + 1, move.switch)} running"
             self._write(running[: self._console.width - 1] + "\r")
@@ -144,9 +144,9 @@ class SearchDisplay:
         self.clear()
         _show(self._console, line)
         if location := true_location(self._session):
-            self._say_once(f"With blocking launches, the CUDA error arises at {location}.")
+            self._print_once(f"With blocking launches, the CUDA error arises at {location}.")
         if not self._session.settings.reset and resumes(self._session.trials):
-            self._say_once("The job seems to resume from a checkpoint. Consider stopping, and adding --reset.")
+            self._print_once("The job seems to resume from a checkpoint. Consider stopping, and adding --reset.")
 
     def clear(self) -> None:
         if self._console.is_terminal:
@@ -168,9 +168,9 @@ class SearchDisplay:
         cannot = f" These cannot apply: {', '.join(ruled_out)}." if ruled_out else ""
         return f"For this failure the order is {', '.join(order)}.{cannot}"
 
-    def _say_once(self, text: str | None) -> None:
-        if text and text not in self._said:
-            self._said.add(text)
+    def _print_once(self, text: str | None) -> None:
+        if text and text not in self._printed:
+            self._printed.add(text)
             _show(self._console, Text(printable(text), style="bold"))
 
 

@@ -16,7 +16,7 @@ from stallwart.bisect.callback import PULSE_FILE
 from stallwart.bisect.records import Outcome, Reach, Trial, TrialFailure, TrialHeartbeat
 from stallwart.logs.steps import BAR, COUNTER
 
-_LONGEST_LINE, _MOST_KINDS, _REMEMBERED = 400, 2000, 64
+_LONGEST_LINE, _MOST_GROUPS, _RECENT_LINES = 400, 2000, 64
 _LINE_END = re.compile(rb"[\r\n]")
 _NO_PROGRESS = re.compile(
     r"error|exception|warn|fail|retr[yi]|attempt|wait|timed? ?out|nccl|stallwart|loading|download|fetch|tokeniz"
@@ -27,7 +27,7 @@ _REPORT_BEGINS = ("Traceback (most recent", "--- stallwart")
 _WORD, _NOT_LETTERS = re.compile(r"\w", re.ASCII), re.compile(r"[^A-Za-z]+")
 _READ_BYTES = 1 << 20
 _LEAST_TIMED_SECONDS = 1.0
-_REMEMBERED_READS = 50_000
+_KEPT_READS = 50_000
 _READ_LAG_SECONDS = 0.2
 _UNITS = {"steps": 1, "printed_steps": 2, "repeated_lines": 3}
 """The measures of work, the best first, each with the least count that means anything."""
@@ -39,12 +39,12 @@ _VARYING = re.compile(r"0x[0-9a-f]+|/\S+|\d+")
 
 
 @dataclass
-class _Kind:
+class _LineGroup:
     """Lines that differ only in their numbers."""
 
     count: int = 0
     bar_at: int = 0
-    recent: collections.deque[list[int]] = field(default_factory=lambda: collections.deque(maxlen=_REMEMBERED))
+    recent: collections.deque[list[int]] = field(default_factory=lambda: collections.deque(maxlen=_RECENT_LINES))
 
     def see(self, numbers: list[int]) -> int:
         """Ranks that print the same step count once."""
@@ -66,7 +66,7 @@ class PrintedProgress:
         self.repeated_lines = 0
         """How often the commonest other line has come, whatever its numbers."""
         self.first_position: list[int] = []
-        self._kinds: dict[str, _Kind] = {}
+        self._groups: dict[str, _LineGroup] = {}
         self._unfinished = b""
         self._reporting = False
 
@@ -82,47 +82,47 @@ class PrintedProgress:
         if _NO_PROGRESS.search(line[: step.start()] if step else line):  # after the step, "error" may be a metric
             return
         if bar:
-            self.steps = max(self.steps, self._kind("bar", line[: bar.start()]).move_bar(int(bar[1])))
+            self.steps = max(self.steps, self._group("bar", line[: bar.start()]).move_bar(int(bar[1])))
         elif step:
             numbers = [int(each["number"]) for each in COUNTER.finditer(line)]
             self.first_position = self.first_position or numbers
-            self.steps = max(self.steps, self._kind("step", line[: step.end()]).see(numbers))
+            self.steps = max(self.steps, self._group("step", line[: step.end()]).see(numbers))
         elif not self._reporting and line[:1].strip() and _WORD.search(line):
-            kind = self._kind("line", line)
-            kind.count += 1
-            self.repeated_lines = max(self.repeated_lines, kind.count)
+            group = self._group("line", line)
+            group.count += 1
+            self.repeated_lines = max(self.repeated_lines, group.count)
 
-    def _kind(self, sort: str, text: str) -> _Kind:
+    def _group(self, sort: str, text: str) -> _LineGroup:
         key = sort + _NOT_LETTERS.sub("", text)
-        if key not in self._kinds:
-            if len(self._kinds) >= _MOST_KINDS:
-                self._kinds = dict(sorted(self._kinds.items(), key=lambda item: item[1].count)[_MOST_KINDS // 2 :])
-            self._kinds[key] = _Kind()
-        return self._kinds[key]
+        if key not in self._groups:
+            if len(self._groups) >= _MOST_GROUPS:
+                self._groups = dict(sorted(self._groups.items(), key=lambda item: item[1].count)[_MOST_GROUPS // 2 :])
+            self._groups[key] = _LineGroup()
+        return self._groups[key]
 
 
 class TrialProgress:
-    def __init__(self, folder: Path, output: BinaryIO) -> None:
+    def __init__(self, directory: Path, output: BinaryIO) -> None:
         self.printed = PrintedProgress()
         self.elapsed = 0.0
-        self._pulse_file, self._output = folder / PULSE_FILE, output
+        self._heartbeat_file, self._output = directory / PULSE_FILE, output
         self._began = time.monotonic()
-        self._pulse = TrialHeartbeat()
+        self._heartbeat = TrialHeartbeat()
         self._timed_from = self._timed_to = (0, 0.0)
         self._first_step_after: float | None = None
-        self._lines_by_time = collections.deque([(0.0, 0)], maxlen=_REMEMBERED_READS)
+        self._lines_by_time = collections.deque([(0.0, 0)], maxlen=_KEPT_READS)
 
     def read(self) -> bool:
         """Say whether more output is waiting."""
         self.elapsed = time.monotonic() - self._began
         with contextlib.suppress(OSError, msgspec.DecodeError):
-            self._pulse = msgspec.json.decode(self._pulse_file.read_bytes(), type=TrialHeartbeat)
+            self._heartbeat = msgspec.json.decode(self._heartbeat_file.read_bytes(), type=TrialHeartbeat)
         self.printed.feed(data := self._output.read(_READ_BYTES))
         if self.printed.steps > self._timed_to[0]:
             self._timed_to = (self.printed.steps, self.elapsed)
             if self._timed_from[0] <= 1:  # the first step includes the warm-up
                 self._timed_from = self._timed_to
-        if self._first_step_after is None and (self._pulse.steps or self.printed.steps):
+        if self._first_step_after is None and (self._heartbeat.steps or self.printed.steps):
             self._first_step_after = round(self.elapsed, 3)
         if self._lines_by_time[-1][1] != self.printed.repeated_lines:
             self._lines_by_time.append((self.elapsed, self.printed.repeated_lines))
@@ -140,17 +140,17 @@ class TrialProgress:
     @property
     def reach(self) -> Reach:
         return Reach(
-            steps=self._pulse.steps,
+            steps=self._heartbeat.steps,
             printed_steps=self.printed.steps,
             repeated_lines=self.printed.repeated_lines,
-            seconds=round(max(0.0, self._pulse.last_progress - self._began), 3),
+            seconds=round(max(0.0, self._heartbeat.last_progress - self._began), 3),
             first_step_after=self._first_step_after,
         )
 
     @property
     def step_seconds(self) -> float | None:
-        if self._pulse.steps:
-            return self._pulse.step_seconds
+        if self._heartbeat.steps:
+            return self._heartbeat.step_seconds
         steps, seconds = (last - first for first, last in zip(self._timed_from, self._timed_to, strict=True))
         return seconds / steps if seconds >= _LEAST_TIMED_SECONDS else None
 

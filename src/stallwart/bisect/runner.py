@@ -64,48 +64,55 @@ def run_trial(
     gate.learn_job(settings.command, {})
     result = TrialResult(began_at=time.time())
     call, environment = _call(settings, switch, folder), _environment(switch, folder)
-    with _kept(output), started(call, environment, output, result.survivors) as supervisor, output.open("rb") as reader:
-        gauge = TrialProgress(folder, reader)
+    with (
+        _cleaned_afterwards(output),
+        started(call, environment, output, result.survivors) as supervisor,
+        output.open("rb") as reader,
+    ):
+        progress = TrialProgress(folder, reader)
         while not has_ended(supervisor, _POLL_SECONDS):
-            gauge.read()
-            if cut := should_cut(gauge.reach, gauge.elapsed):
+            progress.read()
+            if cut := should_cut(progress.reach, progress.elapsed):
                 result.cut = cut
                 supervisor.terminate()
                 has_ended(supervisor, LONGEST_GRACE_SECONDS + KILL_SECONDS)
                 break
-        gauge.read_rest()
-    result.seconds, result.reach, result.step_seconds = gauge.elapsed, gauge.reach, gauge.step_seconds
-    result.first_printed = gauge.printed.first_position
+        progress.read_rest()
+    result.seconds, result.reach, result.step_seconds = progress.elapsed, progress.reach, progress.step_seconds
+    result.first_printed = progress.printed.first_position
     with contextlib.suppress(FileNotFoundError):
         result.probe_notes = sorted(set((folder / probe.NOTES_FILE).read_text(errors="replace").split()))
     if result.cut != "abandoned":
-        _read_ending(result, folder, supervisor.returncode)
+        _read_outcome(result, folder, supervisor.returncode)
     if result.failure:  # a heartbeat goes on through a hang, and a crash has much to say
-        result.reach.repeated_lines = gauge.repeated_lines_at(result.reach.seconds)
+        result.reach.repeated_lines = progress.repeated_lines_at(result.reach.seconds)
     return result
 
 
 def reset(command: str, output: Path, should_stop: Callable[[], bool]) -> None:
     """Run the user's command that puts the job back to its start."""
     output.unlink(missing_ok=True)
-    with _kept(output), started(["/bin/sh", "-c", command], launch.inherited_environment(), output, []) as shell:
+    with (
+        _cleaned_afterwards(output),
+        started(["/bin/sh", "-c", command], launch.inherited_environment(), output, []) as shell,
+    ):
         while not has_ended(shell, _POLL_SECONDS) and not should_stop():
             pass
     if shell.returncode and not should_stop():
         raise UserError(f"--reset ended with status {shell.returncode}: {_last_line(output) or 'it printed nothing'}")
 
 
-def _call(settings: BisectSettings, switch: Switch | None, folder: Path) -> list[str]:
+def _call(settings: BisectSettings, switch: Switch | None, directory: Path) -> list[str]:
     # Without -P, a file of the user's such as random.py would stand in for a module that the supervisor needs.
     python = [sys.executable, "-P"] if sys.version_info >= (3, 11) else [sys.executable]
-    options = ["--max-restarts", "0", "--job-dir", str(folder), "--report", str(folder / _REPORT_FILE)]
+    options = ["--max-restarts", "0", "--job-dir", str(directory), "--report", str(directory / _REPORT_FILE)]
     hang_timeout = settings.hang_timeout or DEFAULT_HANG_TIMEOUT  # a trial that was left to wait would count as cured
     for option, seconds in (("--hang-timeout", hang_timeout), ("--hard-timeout", settings.hard_timeout)):
         options += [option, str(seconds).removesuffix(".0")] if seconds else []
     return [*python, "-m", "stallwart", "run", *options, "--", *settings.command, *(switch.arguments if switch else ())]
 
 
-def _environment(switch: Switch | None, folder: Path) -> dict[str, str]:
+def _environment(switch: Switch | None, directory: Path) -> dict[str, str]:
     variables = switch.variables if switch else {}
     expected = (name if value is None else f"{name}={value}" for name, value in variables.items())
     environment = {
@@ -114,23 +121,23 @@ def _environment(switch: Switch | None, folder: Path) -> dict[str, str]:
         **variables,
         "STALLWART_CONFIG": "",
         PARENT_VARIABLE: str(os.getpid()),
-        probe.FOLDER_VARIABLE: str(folder),
+        probe.FOLDER_VARIABLE: str(directory),
         probe.SWITCH_VARIABLE: switch.name if switch and switch.in_pytorch else "",
         probe.EXPECTED_VARIABLE: probe.SEPARATOR.join(expected),
     }
     return {name: value for name, value in environment.items() if value is not None}
 
 
-def _read_ending(result: TrialResult, folder: Path, status: int | None) -> None:
+def _read_outcome(result: TrialResult, directory: Path, status: int | None) -> None:
     try:
-        report = msgspec.json.decode((folder / _REPORT_FILE).read_bytes(), type=RunReport)
+        report = msgspec.json.decode((directory / _REPORT_FILE).read_bytes(), type=RunReport)
     except (OSError, msgspec.DecodeError):
         if status is not None and status >= 0 and not result.cut:
-            raise UserError(f"the trial could not be run: {_last_line(folder / OUTPUT_FILE)}", OWN_ERROR) from None
+            raise UserError(f"the trial could not be run: {_last_line(directory / OUTPUT_FILE)}", OWN_ERROR) from None
         # A signal has ended the supervisor too.
         report = RunReport(exit_status=128 - (status or 0), cancelled_by="SIGTERM" if result.cut else None)
     if report.attempts == 0:
-        raise UserError(_last_line(folder / OUTPUT_FILE).removeprefix("stallwart: "), report.exit_status)
+        raise UserError(_last_line(directory / OUTPUT_FILE).removeprefix("stallwart: "), report.exit_status)
     result.cut = result.cut if report.cancelled_by else None  # it may have ended by itself at that moment
     result.exit_status = None if result.cut else report.exit_status
     if not (result.exit_status or report.incidents):
@@ -161,7 +168,7 @@ def _last_line(output: Path) -> str:
 
 
 @contextlib.contextmanager
-def _kept(output: Path) -> Iterator[None]:
+def _cleaned_afterwards(output: Path) -> Iterator[None]:
     """The job writes the file itself. Afterwards it loses its secrets, and its middle lest trials fill the disk."""
     try:
         yield
@@ -185,13 +192,13 @@ def started(
 ) -> Iterator["subprocess.Popen[bytes]"]:
     """In a session of its own, so that Ctrl-C reaches only us. All that it starts is ended with it."""
     launch.adopt_orphans()
-    elders = {member.pid for member in _descendants().alive()}
+    earlier = {member.pid for member in _descendants().alive()}
     with open(output, "ab", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
         process = start_helper(call, env=environment, stdin=subprocess.DEVNULL, stdout=file, stderr=file)
     try:
         yield process
     finally:
-        tree = _descendants(but=elders)
+        tree = _descendants(but=earlier)
         survivors += [member.pid for member in end_processes(tree, tree.alive)]
         process.poll()
         for pid in tree.dead_children():
@@ -205,19 +212,19 @@ def _descendants(but: set[int] | None = None) -> ProcessTree:
     return tree
 
 
-def has_ended(process: "subprocess.Popen[bytes]", patience: float) -> bool:
+def has_ended(process: "subprocess.Popen[bytes]", timeout: float) -> bool:
     with contextlib.suppress(subprocess.TimeoutExpired):
-        process.wait(patience)
+        process.wait(timeout)
     return process.returncode is not None
 
 
-def end_leftovers(search_folder: Path) -> list[int]:
+def end_leftovers(search_directory: Path) -> list[int]:
     """End what still runs of a trial whose supervisor was killed too. Return the pids of those that will not die."""
     survivors = []
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error):
             trial = Path(process.environ().get(probe.FOLDER_VARIABLE, ""))
-            if trial.parent == search_folder and process.pid != os.getpid():
+            if trial.parent == search_directory and process.pid != os.getpid():
                 tree = ProcessTree(process.pid)
                 tree.refresh()
                 survivors += [member.pid for member in end_processes(tree, tree.alive)]

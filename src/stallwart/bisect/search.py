@@ -83,10 +83,10 @@ def belief(baseline: TrialCounts, switch: TrialCounts) -> Belief:
     )
 
 
-def _log_chance(tally: TrialCounts, rate: float) -> float:
+def _log_chance(counts: TrialCounts, rate: float) -> float:
     if rate == 0:
-        return -math.inf if tally.failed else 0.0
-    return tally.failed * math.log(rate) + tally.passed * math.log1p(-rate)
+        return -math.inf if counts.failed else 0.0
+    return counts.failed * math.log(rate) + counts.passed * math.log1p(-rate)
 
 
 def payoff(before: Belief, *, switched: bool, failed: bool) -> float:
@@ -146,11 +146,11 @@ class Search:
         """The switches that can apply, the most probable first. It may change between trials."""
         self.baseline = TrialCounts()
         self.passes_in_a_row = 0
-        self.tallies: dict[str, TrialCounts] = {}
+        self.counts: dict[str, TrialCounts] = {}
         self.confirmations: dict[str, Confirmation] = {}
-        self.patience = passes_to_rule_out(min_rate, _NEVER_SEEN_CHANCE)
+        self.passes_needed = passes_to_rule_out(min_rate, _NEVER_SEEN_CHANCE)
         """How often the command must pass before the failure counts as not reproduced."""
-        self._patience_once_seen = passes_to_rule_out(min_rate, _GONE_CHANCE)
+        self._passes_needed_once_seen = passes_to_rule_out(min_rate, _GONE_CHANCE)
         self._seed, self._is_narrower, self._are_alike = seed, is_narrower, are_alike
         self._standings: dict[str, Standing] = {}
         self._trials = self._since_baseline = 0
@@ -164,15 +164,15 @@ class Search:
     def next(self) -> Move | Conclusion:
         if self.having("confirmed"):
             return "cured"
-        if not self.baseline.failed and self.baseline.passed >= self.patience:
+        if not self.baseline.failed and self.baseline.passed >= self.passes_needed:
             return "not_reproduced"
-        if self.passes_in_a_row >= self._patience_once_seen:
+        if self.passes_in_a_row >= self._passes_needed_once_seen:
             return "stopped_failing"
         if self.baseline.failed < _BASELINE_FAILURES:
             return Move("baseline")
         waiting = self.having("open")
         if candidate := self._narrowest(self.having("promising")):
-            waiting = [] if candidate in self.confirmations else list(self._rivals(candidate, waiting))
+            waiting = [] if candidate in self.confirmations else list(self._alternatives(candidate, waiting))
             if not waiting:
                 heads = random.Random(f"{self._seed}:{self._trials}").random() < 0.5
                 return Move("confirm", candidate if heads else None, candidate)
@@ -185,7 +185,7 @@ class Search:
         narrow = (switch for switch in switches if not any(self._is_narrower(other, switch) for other in switches))
         return next(begun, None) or next(narrow, None)
 
-    def _rivals(self, candidate: str, others: list[str]) -> Iterable[str]:
+    def _alternatives(self, candidate: str, others: list[str]) -> Iterable[str]:
         """A narrower cure would say more, and one of the same kind would change what this one means."""
         return (other for other in others if self._is_narrower(other, candidate) or self._are_alike(other, candidate))
 
@@ -198,7 +198,7 @@ class Search:
             self.passes_in_a_row = 0 if failed else self.passes_in_a_row + 1
             self._since_baseline = 0
         else:
-            self.tallies[move.switch] = self.tallies.get(move.switch, TrialCounts()).plus(failed=failed)
+            self.counts[move.switch] = self.counts.get(move.switch, TrialCounts()).plus(failed=failed)
             self._since_baseline += 1
         if switch := move.candidate or move.switch:
             self._standings[switch] = self._judge(switch)
@@ -207,7 +207,7 @@ class Search:
         if candidate not in self.confirmations:
             self.confirmations[candidate] = Confirmation(stake_needed(len(self.confirmations) + 1))
         confirmation = self.confirmations[candidate]
-        before = belief(self.baseline, self.tallies.get(candidate, TrialCounts()))
+        before = belief(self.baseline, self.counts.get(candidate, TrialCounts()))
         confirmation.stake *= payoff(before, switched=switched, failed=failed)
         if switched:
             confirmation.switched = confirmation.switched.plus(failed=failed)
@@ -215,8 +215,8 @@ class Search:
             confirmation.unchanged = confirmation.unchanged.plus(failed=failed)
 
     def _judge(self, switch: str) -> Standing:
-        tally, confirmation = self.tallies.get(switch, TrialCounts()), self.confirmations.get(switch)
-        support = belief(self.baseline, tally).support
+        counts, confirmation = self.counts.get(switch, TrialCounts()), self.confirmations.get(switch)
+        support = belief(self.baseline, counts).support
         if confirmation and confirmation.succeeded:
             return "confirmed"
         if support <= _HOPELESS or (confirmation and confirmation.stake < _LOST_STAKE):

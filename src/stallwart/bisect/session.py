@@ -33,7 +33,7 @@ class BisectSession:
         return [trial for trial in self.trials if trial.switch is None]
 
     def run(self, before_trial: Callable[[Move], None], after_trial: Callable[[Trial], None]) -> Ending:
-        self.survivors = runner.end_leftovers(self.journal.folder)
+        self.survivors = runner.end_leftovers(self.journal.directory)
         while isinstance(move := self._next(), Move):
             before_trial(move)
             if trial := self._try(move):
@@ -72,21 +72,23 @@ class BisectSession:
         """Return None for a trial that was broken off, which counts for nothing."""
         switch = self.plan.switches[move.switch] if move.switch else None
         number = len(self.trials) + 1
-        folder = self.journal.folder / f"trial-{number}"
-        yardstick = Baseline(self.baselines, self.settings.hang_timeout or DEFAULT_HANG_TIMEOUT)
+        directory = self.journal.directory / f"trial-{number}"
+        baseline = Baseline(self.baselines, self.settings.hang_timeout or DEFAULT_HANG_TIMEOUT)
 
         def should_cut(reach: Reach, elapsed: float) -> runner.Cut | None:
             if self._reason_to_stop():
                 return "abandoned"
-            if yardstick.has_outlasted(reach, elapsed):
+            if baseline.has_outlasted(reach, elapsed):
                 return "outlasted"
-            return "too_slow" if yardstick.is_too_slow(elapsed) else None
+            return "too_slow" if baseline.is_too_slow(elapsed) else None
 
         if self.settings.reset:
-            runner.reset(self.settings.reset, self.journal.folder / "reset.log", lambda: bool(self._reason_to_stop()))
+            runner.reset(
+                self.settings.reset, self.journal.directory / "reset.log", lambda: bool(self._reason_to_stop())
+            )
         if self._reason_to_stop():
             return None
-        result = runner.run_trial(self.settings, switch, folder, should_cut)
+        result = runner.run_trial(self.settings, switch, directory, should_cut)
         self.survivors = result.survivors
         # A scheduler's signal reaches the job as well, and may have ended it before we looked.
         if result.cut == "abandoned" or self.interrupted_by:
@@ -97,7 +99,7 @@ class BisectSession:
             switch=move.switch,
             change=switch.change if switch else None,
             candidate=move.candidate,
-            outcome=_outcome(result, switch, yardstick),
+            outcome=_outcome(result, switch, baseline),
             began_at=result.began_at,
             seconds=round(result.seconds, 3),
             exit_status=result.exit_status,
@@ -106,15 +108,15 @@ class BisectSession:
             step_seconds=result.step_seconds,
             first_printed=result.first_printed,
             probe_notes=result.probe_notes,
-            output=f"{folder.name}/{runner.OUTPUT_FILE}",
+            output=f"{directory.name}/{runner.OUTPUT_FILE}",
         )
 
 
-def _outcome(result: runner.TrialResult, switch: Switch | None, yardstick: Baseline) -> Outcome:
+def _outcome(result: runner.TrialResult, switch: Switch | None, baseline: Baseline) -> Outcome:
     if switch and switch.in_pytorch and switch.name not in result.probe_notes:
         return "not_applied"
     if result.failure:
-        return yardstick.judge_failure(result.failure) if switch else "failed"
+        return baseline.judge_failure(result.failure) if switch else "failed"
     if result.cut:
         return "too_slow" if result.cut == "too_slow" else "passed"
-    return yardstick.judge_finished(result.reach)
+    return baseline.judge_finished(result.reach)

@@ -59,8 +59,8 @@ def _from_environment(environment: Mapping[str, str]) -> Layer:
 
 def _usual_file(environment: Mapping[str, str]) -> str:
     """The working directory is never searched: a cloned project could run commands and send data."""
-    folder = environment.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
-    file = os.path.join(folder, "stallwart", "config.toml")
+    directory = environment.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
+    file = os.path.join(directory, "stallwart", "config.toml")
     return file if os.path.isabs(file) and os.path.exists(file) else ""
 
 

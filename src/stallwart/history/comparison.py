@@ -72,16 +72,16 @@ def choose(names: list[str], python: str | None) -> tuple[ComparedItem, Compared
     """Fill in what is not named: the last run that failed, and for a run the one in which its command last worked."""
     if len(names) > 2:
         raise UserError(f"diff compares two things, not {len(names)}")
-    subjects = [None if name == NOW else _named(name) for name in names] or [_of_run(_last_troubled())]
-    if len(subjects) == 1:
-        only = subjects[0]
+    items = [None if name == NOW else _named(name) for name in names] or [_of_run(_last_failed())]
+    if len(items) == 1:
+        only = items[0]
         earlier = _earlier(only.run) if only and only.run else None
-        subjects = [_of_run(earlier), only] if earlier else [only or _of_run(store.find_run(None)), None]
-    first, second = subjects
+        items = [_of_run(earlier), only] if earlier else [only or _of_run(store.find_run(None)), None]
+    first, second = items
     return first or _now(second, python), second or _now(first, python)
 
 
-def _last_troubled() -> RunRecord:
+def _last_failed() -> RunRecord:
     runs = [record for record in store.list_runs(in_full=False) if record.kind in ("run", "attach")]
     if not runs:
         raise UserError("no run has been recorded yet; name two snapshots from `stallwart doctor --save FILE`")
@@ -139,14 +139,14 @@ def _of_file(name: str, data: bytes) -> ComparedItem:
         return _of_machine(name, machine)
     document = parse_json(data := text.encode()) or {}
     if evidence := read_saved_evidence(name, data, document):
-        subject = ComparedItem(name=name, host=None, time=None, fingerprint={})
-        subject = _of_machine(name, evidence.machine) if evidence.machine else subject
+        item = ComparedItem(name=name, host=None, time=None, fingerprint={})
+        item = _of_machine(name, evidence.machine) if evidence.machine else item
         if history := evidence.history:
-            subject.fingerprint = history.fingerprint or subject.fingerprint
-            subject.host, subject.time = history.present.host or subject.host, history.present.began_at
-        if not subject.fingerprint:
+            item.fingerprint = history.fingerprint or item.fingerprint
+            item.host, item.time = history.present.host or item.host, history.present.began_at
+        if not item.fingerprint:
             raise UserError(f"{name} says nothing of its machine; save a snapshot there with `stallwart doctor --save`")
-        return subject
+        return item
     if {"schema", "fingerprint", "began_at"} <= document.keys():
         if bytes(document["schema"]) != str(SCHEMA).encode():
             raise UserError(f"{name} is a record of another format than {SCHEMA}; upgrade Stallwart")
@@ -173,15 +173,15 @@ def _now(other: ComparedItem | None, python: str | None) -> ComparedItem:
     theirs = [each.path for each in run.machine.pythons] if run and run.machine else []
     python = find_python(python or next((path for path in theirs if os.path.isfile(path)), None))
     machine = take_snapshot(python=python)
-    subject = _of_machine("this machine now", machine)
+    item = _of_machine("this machine now", machine)
     if run:
-        subject.host = run.host
+        item.host = run.host
         described = Draft(run.command, run.directory, os.environ).finish(run, ObservedEnvironment())
-        subject.fingerprint = described.fingerprint | subject.fingerprint
-    return subject
+        item.fingerprint = described.fingerprint | item.fingerprint
+    return item
 
 
-def compare_subjects(first: ComparedItem, second: ComparedItem, knowledge: Knowledge) -> Comparison:
+def compare_items(first: ComparedItem, second: ComparedItem, knowledge: Knowledge) -> Comparison:
     found = differences(first.fingerprint, second.fingerprint, same_host=first.host == second.host)
     findings = [judge_machine(each.machine, knowledge) if each.machine else [] for each in (first, second)]
     return Comparison(
@@ -192,15 +192,15 @@ def compare_subjects(first: ComparedItem, second: ComparedItem, knowledge: Knowl
     )
 
 
-def _side(subject: ComparedItem, other: ComparedItem, findings: list[Finding], other_findings: list[Finding]) -> Side:
+def _side(item: ComparedItem, other: ComparedItem, findings: list[Finding], other_findings: list[Finding]) -> Side:
     passed = {each.check for each in other_findings if each.status in ("ok", "info")}
     passed -= {each.check for each in other_findings if each.status in ("warn", "fail")}
-    side = Side(name=subject.name, host=subject.host, time=subject.time)
+    side = Side(name=item.name, host=item.host, time=item.time)
     side.findings = [each for each in findings if each.status in ("warn", "fail") and each.check in passed]
-    groups = {name.partition(".")[0] for name in subject.fingerprint}
-    unseen = (name for name in other.fingerprint if not is_known(name, subject.fingerprint))
+    groups = {name.partition(".")[0] for name in item.fingerprint}
+    unseen = (name for name in other.fingerprint if not is_known(name, item.fingerprint))
     side.unknown = _by_weight(name for name in unseen if name.partition(".")[0] not in groups)
-    if run := subject.run:
+    if run := item.run:
         side.command, side.outcome, side.summary = run.command, run.outcome, run.summary
     return side
 

@@ -42,12 +42,12 @@ class NewerStore(UserError):
 
 
 @contextlib.contextmanager
-def opened(path: Path, patience: float) -> Iterator["Database"]:
+def opened(path: Path, timeout: float) -> Iterator["Database"]:
     """Have the database alone, for one transaction. Raises OSError, sqlite3.Error or NewerStore."""
-    with locked(path.with_suffix(".lock"), patience) as has_locks:
+    with locked(path.with_suffix(".lock"), timeout) as has_locks:
         if not path.exists():
             os.close(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600))
-        with _connect(path, "mode=rw" if has_locks else "mode=rw&nolock=1", patience) as connection:
+        with _connect(path, "mode=rw" if has_locks else "mode=rw&nolock=1", timeout) as connection:
             version = _version(connection, path)
             if not version:
                 connection.execute("PRAGMA auto_vacuum = FULL")
@@ -61,16 +61,16 @@ def opened(path: Path, patience: float) -> Iterator["Database"]:
 
 
 @contextlib.contextmanager
-def opened_to_read(path: Path, patience: float) -> Iterator["Database"]:
+def opened_to_read(path: Path, timeout: float) -> Iterator["Database"]:
     """Do without the lock, as on a full disk or in a directory that is read-only."""
-    with _connect(path, "mode=ro", patience) as connection:
+    with _connect(path, "mode=ro", timeout) as connection:
         _version(connection, path)
         yield Database(connection)
 
 
-def _connect(path: Path, options: str, patience: float) -> "contextlib.closing[sqlite3.Connection]":
+def _connect(path: Path, options: str, timeout: float) -> "contextlib.closing[sqlite3.Connection]":
     uri = f"file:///{quote(os.fsencode(path.as_posix().lstrip('/')), safe='/:')}?{options}"
-    connection = sqlite3.connect(uri, uri=True, timeout=patience, isolation_level=None)
+    connection = sqlite3.connect(uri, uri=True, timeout=timeout, isolation_level=None)
     connection.text_factory = bytes
     return contextlib.closing(connection)
 
@@ -186,9 +186,9 @@ class Database:
 
 
 @contextlib.contextmanager
-def locked(path: Path, patience: float) -> Iterator[bool]:
+def locked(path: Path, timeout: float) -> Iterator[bool]:
     """Hold the lock, and say whether the file system has locks for SQLite too. Raises OSError, or TimeoutError."""
-    descriptor = _create_lock(path, patience)
+    descriptor = _create_lock(path, timeout)
     mark = own_mark().encode()
     try:
         with open(descriptor, "wb", buffering=0) as file:
@@ -201,8 +201,8 @@ def locked(path: Path, patience: float) -> Iterator[bool]:
                 path.unlink()
 
 
-def _create_lock(path: Path, patience: float) -> int:
-    end = time.monotonic() + patience
+def _create_lock(path: Path, timeout: float) -> int:
+    end = time.monotonic() + timeout
     while True:
         try:
             return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)

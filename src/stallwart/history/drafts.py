@@ -30,7 +30,7 @@ class Draft:
     def __init__(self, command: list[str], directory: str | None, environment: Mapping[str, str]) -> None:
         self._directory, self._environment = directory, environment
         self._words = gate.clean_command(command, environment)
-        self._surroundings = EnvironmentCollector(command, directory, environment)
+        self._collector = EnvironmentCollector(command, directory, environment)
         self._described: tuple[ObservedEnvironment | None, Machine | None, Fingerprint] = (None, None, {})
 
     def begin(self, record_id: str, kind: Kind, began_at: float) -> RunRecord:
@@ -48,7 +48,7 @@ class Draft:
     def describe(self, sighting: ObservedEnvironment) -> None:
         """A stalled file system can block this."""
         if sighting != self._described[0]:
-            machine, fingerprint = self._surroundings.describe(sighting)
+            machine, fingerprint = self._collector.describe(sighting)
             self._described = sighting, gate.clean(machine), gate.clean(fingerprint)
 
     def finish(self, record: RunRecord, sighting: ObservedEnvironment | None) -> RunRecord:

@@ -46,21 +46,21 @@ class EnvironmentCollector:
         self._installs: dict[str, PythonInstall | None] = {}
         self._asked_for_driver = False
 
-    def describe(self, sighting: ObservedEnvironment) -> tuple[Machine, Fingerprint]:
+    def describe(self, observed: ObservedEnvironment) -> tuple[Machine, Fingerprint]:
         """A stalled file system can block this."""
-        if sighting.gpus and not (self._system.driver or sighting.snapshot or self._asked_for_driver):
+        if observed.gpus and not (self._system.driver or observed.snapshot or self._asked_for_driver):
             self._ask_for_driver()
         machine = copy.copy(self._system)
-        machine.environment = nccl_files.steering_variables(self._environment | sighting.variables)
-        machine.pythons = [install] if (install := self._install(sighting.python)) else []
-        if snapshot := sighting.snapshot:
+        machine.environment = nccl_files.steering_variables(self._environment | observed.variables)
+        machine.pythons = [install] if (install := self._install(observed.python)) else []
+        if snapshot := observed.snapshot:
             environment = machine.environment
             fill_in(machine, snapshot)
             machine.environment, machine.kernel_logs, machine.samples = environment, [], []
             if any(each.torch for each in snapshot.pythons) and not (install and install.torch):
                 machine.pythons = snapshot.pythons
         machine.gpus = machine.gpus or [
-            Gpu(**{name: getattr(gpu, name) for name in gpu.__struct_fields__}) for gpu in sighting.gpus
+            Gpu(**{name: getattr(gpu, name) for name in gpu.__struct_fields__}) for gpu in observed.gpus
         ]
         return machine, fingerprint_of(machine) | self._code
 
@@ -86,9 +86,9 @@ class EnvironmentCollector:
             environment = (self._environment_of(pid) if pid else None) or self._environment
             path = os.path.join(self._directory, program) if "/" in program else program
             python = job_python([path], environment)
-            folders = package_folders(self._files, os.path.abspath(python), environment) if python else []
+            directories = package_directories(self._files, os.path.abspath(python), environment) if python else []
             self._installs[program] = (
-                software.read_install(self._files, python, folders) if python and folders else None
+                software.read_install(self._files, python, directories) if python and directories else None
             )
         # A process may have given itself another title.
         return self._installs[program] or (self._install(None) if process else None)
@@ -107,8 +107,8 @@ class EnvironmentCollector:
         return found | ({"commit": commit[:10]} if commit else {})
 
 
-def _commit(files: Files, folder: Path) -> str | None:
-    for each in (folder, *folder.parents):
+def _commit(files: Files, directory: Path) -> str | None:
+    for each in (directory, *directory.parents):
         if head := files.line(f"{each}/.git/HEAD"):
             branch = head.removeprefix("ref: ")
             packed = re.search(rf"^(\w+) {re.escape(branch)}$", files.text(f"{each}/.git/packed-refs") or "", re.M)
@@ -117,7 +117,7 @@ def _commit(files: Files, folder: Path) -> str | None:
     return None
 
 
-def package_folders(files: Files, python: str, environment: Mapping[str, str]) -> list[str]:
+def package_directories(files: Files, python: str, environment: Mapping[str, str]) -> list[str]:
     """Return them in the order of `sys.path`."""
     real = files.resolve(python) or python
     prefix, base = (os.path.dirname(os.path.dirname(path)) for path in (python, real))
@@ -132,8 +132,8 @@ def package_folders(files: Files, python: str, environment: Mapping[str, str]) -
             sites += files.glob(pattern, base)
     if not sites:
         return []  # a shim, as pyenv's, stands for a Python that its path does not show
-    added = [folder for site in sites for folder in (site, *_listed_in(files, site))]
-    searched = [folder for folder in environment.get("PYTHONPATH", "").split(":") if folder.startswith("/")]
+    added = [directory for site in sites for directory in (site, *_listed_in(files, site))]
+    searched = [directory for directory in environment.get("PYTHONPATH", "").split(":") if directory.startswith("/")]
     return list(dict.fromkeys(filter(None, map(files.resolve, searched + added))))
 
 

@@ -10,7 +10,7 @@ from stallwart.history.records import RunRecord
 
 SEEN = "seen"
 """Lists the groups that were read, such as `package`: in those, a name that is missing is known to be absent."""
-_NOT_THE_USERS = re.compile(r"TORCH_NCCL_(?:TRACE_\w+|ASYNC_ERROR_HANDLING)|NCCL_ASYNC_ERROR_HANDLING|NCCL_COMM_ID")
+_SET_BY_TOOLS = re.compile(r"TORCH_NCCL_(?:TRACE_\w+|ASYNC_ERROR_HANDLING)|NCCL_ASYNC_ERROR_HANDLING|NCCL_COMM_ID")
 """Launchers and the probe set these."""
 _ACS_REDIRECTS = 0x04 | 0x08
 _WHEELS = {"nccl": "nvidia-nccl", "cudnn": "nvidia-cudnn", "cublas": "nvidia-cublas"}
@@ -95,7 +95,7 @@ def _settings(machine: Machine) -> dict[str, str]:
 
         effective = resolve(machine)[0].effective.values()
         settings |= {each.name: f"{each.value} (in {each.origin.source})" for each in effective if each.in_file}
-    return {name: value for name, value in settings.items() if not _NOT_THE_USERS.fullmatch(name)}
+    return {name: value for name, value in settings.items() if not _SET_BY_TOOLS.fullmatch(name)}
 
 
 def _either(value: bool | None, if_true: str, if_false: str) -> str | None:

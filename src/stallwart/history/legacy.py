@@ -22,25 +22,25 @@ _UNREADABLE = (OSError, ValueError, msgspec.MsgspecError)
 def unrecorded(home: Path, known: set[str]) -> list[RunRecord]:
     """`known` holds the ids of records, and the names of directories and files that have had one."""
     records = []
-    for folder, read in (("runs", _run), ("stress", _stress)):
-        for name in glob.glob("*", root_dir=home / folder):
+    for directory, read in (("runs", _run), ("stress", _stress)):
+        for name in glob.glob("*", root_dir=home / directory):
             if _STAMPED.fullmatch(name) and name not in known:
                 with contextlib.suppress(*_UNREADABLE):
-                    records.append(gate.clean(read(home / folder / name)))
+                    records.append(gate.clean(read(home / directory / name)))
     return sorted(records, key=lambda record: record.began_at)
 
 
-def _run(folder: Path) -> RunRecord:
+def _run(directory: Path) -> RunRecord:
     saved: list[tuple[Incident, Path]] = []
-    for each in folder.glob("incident-*"):
+    for each in directory.glob("incident-*"):
         with contextlib.suppress(*_UNREADABLE):
             saved.append((msgspec.json.decode((each / "diagnosis.json").read_bytes(), type=Incident), each))
     if not saved:
         raise ValueError("no incident")
     saved.sort(key=lambda pair: pair[0].detected_at)
     last = saved[-1][0]
-    began_at = time.mktime(time.strptime(folder.name[:15], "%Y%m%d-%H%M%S"))
-    record = RunRecord(id=folder.name, kind="run", outcome="failed", began_at=began_at, summary=last.headline)
+    began_at = time.mktime(time.strptime(directory.name[:15], "%Y%m%d-%H%M%S"))
+    record = RunRecord(id=directory.name, kind="run", outcome="failed", began_at=began_at, summary=last.headline)
     for incident, each in saved:
         evidence = Evidence()
         with contextlib.suppress(*_UNREADABLE):

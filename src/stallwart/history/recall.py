@@ -25,9 +25,9 @@ def recall_in_time(unfinished: RunRecord, finish: Callable[[], RunRecord], stall
     """`finish` adds the fingerprint and removes the secrets. Like the store, it may block."""
 
     def work() -> HistoryEvidence:
-        present, reading = finish(), store.read(patience=_LOCK_SECONDS, with_old_files=False)
-        history = recall(present, reading.records)
-        history.unread = reading.trouble
+        present, loaded = finish(), store.read(patience=_LOCK_SECONDS, with_old_files=False)
+        history = recall(present, loaded.records)
+        history.unread = loaded.trouble
         return history
 
     try:
@@ -63,27 +63,27 @@ def is_past_run(record: RunRecord) -> bool:
 
 def _related(records: list[RunRecord], present: RunRecord, hosts: set[str | None]) -> list[RunRecord]:
     """Pick this host's runs, and the failures elsewhere of the job's other hosts, its program or its GPUs."""
-    kept, told = [], {record.job for record in records if record.is_the_culprits}
+    kept, covered = [], {record.job for record in records if record.is_the_culprits}
     for record in records:
         same_program = bool(record.program) and record.program == present.program
         same_parts = hosts & {failure.host for failure in record.failures} or set(record.gpus) & set(present.gpus)
-        is_news = record.is_the_culprits or (record.failures and record.job not in told)
-        if record.host == present.host or (is_news and (same_program or same_parts)):
+        is_new = record.is_the_culprits or (record.failures and record.job not in covered)
+        if record.host == present.host or (is_new and (same_program or same_parts)):
             kept.append(record)
-            told.update([record.job] if record.failures else [])
+            covered.update([record.job] if record.failures else [])
     return kept
 
 
 def last_worked(present: RunRecord, records: list[RunRecord]) -> RunRecord | None:
     """Return the latest good run of the same command: on the same host if there is one, to compare like with like."""
-    unfit = {record.job for record in records if record.failures or record.outcome == "failed"} | {present.job}
+    failed_jobs = {record.job for record in records if record.failures or record.outcome == "failed"} | {present.job}
     good = [
         record
         for record in records
         if record.kind == "run"
         and record.command_key == present.command_key != ""
         and record.began_at < present.began_at
-        and record.job not in unfit
+        and record.job not in failed_jobs
         and (record.outcome == "worked" or _got_well_beyond(record, present))
     ]
     return max(good, key=lambda record: (record.host == present.host, record.began_at), default=None)
@@ -97,7 +97,8 @@ def _got_well_beyond(record: RunRecord, present: RunRecord) -> bool:
 def past_run(record: RunRecord) -> PastRun:
     """Reduce a record to the fields that a diagnosis uses."""
     fields = {name: getattr(record, name) for name in PastRun.__struct_fields__}
-    return PastRun(**fields | {"command": record.command_key})
+    fields["command"] = record.command_key
+    return PastRun(**fields)
 
 
 class Overview(Struct, kw_only=True):
@@ -113,10 +114,10 @@ class Overview(Struct, kw_only=True):
     trouble: str | None
 
 
-def overview(reading: StoredRuns, *, last: int | None, host: str | None) -> Overview:
+def overview(loaded: StoredRuns, *, last: int | None, host: str | None) -> Overview:
     """`last` counts jobs, of which some have a record on each host. None: all, with the trials of `bisect`."""
-    records = [record for record in reading.records if host in (None, record.host)]
-    if reading.records and not records:
+    records = [record for record in loaded.records if host in (None, record.host)]
+    if loaded.records and not records:
         raise UserError(f"--host {host}: the history knows no host of that name")
     listed = [record for record in records if last is None or record.kind != "trial"]
     jobs = list(dict.fromkeys(record.job for record in listed))
@@ -133,7 +134,7 @@ def overview(reading: StoredRuns, *, last: int | None, host: str | None) -> Over
         left_out=len(jobs) - len(shown),
         changes={name: own for name, own in recent.items() if own},
         trends=sorted(trends, key=lambda trend: (trend.host != this_host(), -trend.last_failed_at)),
-        trouble=reading.trouble,
+        trouble=loaded.trouble,
     )
 
 

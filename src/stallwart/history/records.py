@@ -101,25 +101,25 @@ def this_host(environment: Mapping[str, str] = os.environ) -> str:
 
 
 def own_mark() -> str:
-    return f"{_place()} {os.getpid()} {_started(os.getpid())}"
+    return f"{_pid_namespace()} {os.getpid()} {_start_time(os.getpid())}"
 
 
 def is_alive(mark: str) -> bool | None:
     """Return None for a process of another host, container or boot."""
     words = mark.split()
-    if len(words) != 3 or not words[1].isdecimal() or words[0] != _place() or "?" in words:
+    if len(words) != 3 or not words[1].isdecimal() or words[0] != _pid_namespace() or "?" in words:
         return None
-    return _started(int(words[1])) == words[2]
+    return _start_time(int(words[1])) == words[2]
 
 
-def _place() -> str:
+def _pid_namespace() -> str:
     try:
         return Path("/proc/sys/kernel/random/boot_id").read_text().strip() + os.readlink("/proc/self/ns/pid")
     except OSError:
         return "?"
 
 
-def _started(pid: int) -> str:
+def _start_time(pid: int) -> str:
     """A pid is used again, but not with the same time of start."""
     try:
         fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()

@@ -29,31 +29,31 @@ from stallwart.util import files
 from stallwart.util.background import BackgroundCall
 
 MOST_WAITING = 3000
-PATIENCE = 2.0
-TROUBLE = (OSError, sqlite3.Error, NewerStore)
+LOCK_TIMEOUT = 2.0
+STORE_ERRORS = (OSError, sqlite3.Error, NewerStore)
 """All that a locked, damaged, newer, read-only or full store raises."""
-_SILENT_SECONDS = 300.0
+_HEARTBEAT_TIMEOUT = 300.0
 """A supervisor writes at least once a minute."""
 _LONGEST_NOTE = 300
 
 
 class Inbox:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, directory: Path) -> None:
+        self._directory = directory
 
     def put(self, record: RunRecord) -> None:
         """Each copy has its own name, so whoever takes in an older one cannot delete a newer one."""
-        path = self._folder / f"{record.id}@{record.written_at:.6f}.json"
+        path = self._directory / f"{record.id}@{record.written_at:.6f}.json"
         # If the machine freezes, a running job's copy is its last.
         files.replace(path, msgspec.json.encode(record), durably=record.outcome == "running")
         names = self._names()
         outdated = [name for name in names if name.startswith(f"{record.id}@") and name < path.name]
-        self.remove([self._folder / name for name in outdated + names[:-MOST_WAITING]])
+        self.remove([self._directory / name for name in outdated + names[:-MOST_WAITING]])
 
     def waiting(self, most: int | None = None) -> dict[Path, RunRecord]:
         """What a newer release has left here, and what cannot be read, stays untouched."""
         found = {}
-        for path in (self._folder / name for name in self._names() if name.endswith(".json")):
+        for path in (self._directory / name for name in self._names() if name.endswith(".json")):
             with contextlib.suppress(OSError, ValueError, msgspec.MsgspecError):
                 record = msgspec.json.decode(path.read_bytes(), type=RunRecord)
                 if record.schema == SCHEMA:
@@ -69,7 +69,7 @@ class Inbox:
 
     def _names(self) -> list[str]:
         try:
-            return sorted(os.listdir(self._folder))
+            return sorted(os.listdir(self._directory))
         except OSError:
             return []
 
@@ -92,16 +92,16 @@ def _inbox() -> Inbox:
 
 def deposit(record: RunRecord) -> None:
     """Store a record that holds no secrets, without waiting for anyone. Raises OSError."""
-    _make_folder()
+    _make_directory()
     record.written_at = record.written_at or time.time()
     _inbox().put(record)
 
 
-def take_in(patience: float = PATIENCE, *, most: int | None = None, with_old_files: bool = False) -> None:
+def take_in(patience: float = LOCK_TIMEOUT, *, most: int | None = None, with_old_files: bool = False) -> None:
     """Move what was deposited into the database, which gives it a number. If that fails, it stays deposited."""
     inbox = _inbox()
-    with contextlib.suppress(*TROUBLE):
-        _make_folder()
+    with contextlib.suppress(*STORE_ERRORS):
+        _make_directory()
         with opened(database_path(), patience) as database:
             waiting = inbox.waiting(most)
             records = list(waiting.values())
@@ -112,7 +112,7 @@ def take_in(patience: float = PATIENCE, *, most: int | None = None, with_old_fil
         inbox.remove(list(waiting))
 
 
-def save(record: RunRecord, patience: float = PATIENCE) -> None:
+def save(record: RunRecord, patience: float = LOCK_TIMEOUT) -> None:
     """Raises OSError."""
     deposit(record)
     take_in(patience, with_old_files=not database_path().exists())
@@ -120,21 +120,21 @@ def save(record: RunRecord, patience: float = PATIENCE) -> None:
 
 def save_if_possible(record: RunRecord) -> None:
     with contextlib.suppress(OSError):
-        BackgroundCall(lambda: save(record, PATIENCE / 4)).result_unless_stalled(PATIENCE)
+        BackgroundCall(lambda: save(record, LOCK_TIMEOUT / 4)).result_unless_stalled(LOCK_TIMEOUT)
 
 
-def _make_folder() -> None:
-    folder = database_path().parent
+def _make_directory() -> None:
+    directory = database_path().parent
     if sys.platform != "win32" and os.geteuid() == 0:
-        nearest = next(path for path in (folder, *folder.parents) if path.exists())
+        nearest = next(path for path in (directory, *directory.parents) if path.exists())
         if "SUDO_UID" in os.environ and nearest.stat().st_uid != 0:
             raise PermissionError(1, "files that root made there would lock its owner out")
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    directory.mkdir(mode=0o700, parents=True, exist_ok=True)
 
 
 def _old_files(known: set[str], recorded: list[RunRecord]) -> list[RunRecord]:
     home = files.state_home()
-    if not any(os.path.exists(home / folder) for folder in ("runs", "stress")):
+    if not any(os.path.exists(home / directory) for directory in ("runs", "stress")):
         return []
     from stallwart.history.legacy import unrecorded
 
@@ -143,47 +143,47 @@ def _old_files(known: set[str], recorded: list[RunRecord]) -> list[RunRecord]:
 
 
 def read(
-    *, in_full: bool = False, only: str | None = None, patience: float = PATIENCE, with_old_files: bool = True
+    *, in_full: bool = False, only: str | None = None, patience: float = LOCK_TIMEOUT, with_old_files: bool = True
 ) -> StoredRuns:
     """Return whatever can be read: of all records, or of the one with this id. Raises only NewerStore."""
     # In this order, nothing is missed that moves from the one to the other meanwhile.
     deposited = [record for record in _inbox().waiting().values() if only in (None, record.id)]
-    reading, known = _read_database(in_full, only, patience)
-    records = {record.id: record for record in reading.records}
+    loaded, known = _read_database(in_full, only, patience)
+    records = {record.id: record for record in loaded.records}
     for record in deposited:
         stored = records.setdefault(record.id, record)
         if record.written_at > stored.written_at:
             record.number, records[record.id] = stored.number, record
     if with_old_files and only not in records:
         records |= {each.id: each for each in _old_files(known, list(records.values())) if only in (None, each.id)}
-    reading.records = sorted(records.values(), key=lambda record: record.began_at)
-    for record in reading.records:
+    loaded.records = sorted(records.values(), key=lambda record: record.began_at)
+    for record in loaded.records:
         if record.outcome == "running" and not _still_runs(record):
             record.outcome = "lost"
-    return reading
+    return loaded
 
 
 def _read_database(in_full: bool, only: str | None, patience: float) -> tuple[StoredRuns, set[str]]:
-    path, reading = database_path(), StoredRuns()
+    path, loaded = database_path(), StoredRuns()
     try:
         if not path.stat().st_size:
-            return reading, set()
+            return loaded, set()
     except (FileNotFoundError, NotADirectoryError):
-        return reading, set()
+        return loaded, set()
     except OSError as error:
         return StoredRuns(trouble=_describe(error)), set()
     for opening in (opened, opened_to_read):
         try:
             with opening(path, patience / 2) as database:
-                reading = StoredRuns()
+                loaded = StoredRuns()
                 for record in database.records(in_full=in_full, only=only):  # those before a damaged page are kept
-                    reading.records.append(record)
+                    loaded.records.append(record)
                 if database.unreadable:
-                    reading.trouble = _describe(sqlite3.DatabaseError(f"unreadable records: {database.unreadable}"))
-                return reading, database.known_files()
+                    loaded.trouble = _describe(sqlite3.DatabaseError(f"unreadable records: {database.unreadable}"))
+                return loaded, database.known_files()
         except (OSError, sqlite3.Error) as error:
-            reading.trouble = _describe(error)
-    return reading, set()
+            loaded.trouble = _describe(error)
+    return loaded, set()
 
 
 def _describe(error: Exception) -> str:
@@ -194,27 +194,27 @@ def _describe(error: Exception) -> str:
 
 def _still_runs(record: RunRecord) -> bool:
     alive = is_alive(record.writer or "")
-    return time.time() - record.written_at < _SILENT_SECONDS if alive is None else alive
+    return time.time() - record.written_at < _HEARTBEAT_TIMEOUT if alive is None else alive
 
 
-def survey_runs(*, in_full: bool = False) -> StoredRuns:
+def read_all(*, in_full: bool = False) -> StoredRuns:
     """Read everything, after giving a number to whatever lacks one."""
-    reading = read(in_full=in_full)
-    if any(record.number is None for record in reading.records) and not reading.trouble:
+    loaded = read(in_full=in_full)
+    if any(record.number is None for record in loaded.records) and not loaded.trouble:
         take_in(with_old_files=True)
         return read(in_full=in_full)
-    return reading
+    return loaded
 
 
 def list_runs(*, in_full: bool = True) -> list[RunRecord]:
     """Return the records of every kind but trials, the newest first. Without `in_full` they lack `records.DETAILS`."""
-    return [each for each in reversed(survey_runs(in_full=in_full).records) if each.kind != "trial"]
+    return [each for each in reversed(read_all(in_full=in_full).records) if each.kind != "trial"]
 
 
 def find_run(name: str | None) -> RunRecord:
     """Return the record with this number, id or beginning of an id. None or "last": the latest run."""
-    reading = survey_runs()
-    records = reading.records
+    loaded = read_all()
+    records = loaded.records
     if name in (None, "last"):
         jobs = [record for record in records if record.kind in ("run", "attach")]
         found = (jobs or [record for record in records if record.kind == "stress"])[-1:]
@@ -224,7 +224,7 @@ def find_run(name: str | None) -> RunRecord:
         found = found or [record for record in records if name and len(name) > 7 and record.id.startswith(name)]
         absent = f"there is no run {name}; `stallwart history` lists them"
     if not found:
-        raise UserError(f"{absent}. {reading.trouble}" if reading.trouble else absent)
+        raise UserError(f"{absent}. {loaded.trouble}" if loaded.trouble else absent)
     if len(found) > 1:
         raise UserError(f"{len(found)} runs have an id that begins with {name}; give its number")
     return next(iter(read(in_full=True, only=found[0].id).records), found[0])
@@ -241,7 +241,7 @@ def record_bisection(command: list[str], began_at: float, summary: str, report: 
 
 
 @contextlib.contextmanager
-def _explained(action: str) -> Iterator[None]:
+def _as_user_error(action: str) -> Iterator[None]:
     try:
         yield
     except (OSError, sqlite3.Error) as error:
@@ -252,13 +252,13 @@ def _explained(action: str) -> Iterator[None]:
 def add_note(text: str, host: str | None, moment: float | None) -> RunRecord:
     if not 0 < len(text := " ".join(text.split())) <= _LONGEST_NOTE:
         raise UserError(f'--note takes up to {_LONGEST_NOTE} characters, such as "swapped the RAM"')
-    known = {record.host for record in survey_runs().records}
+    known = {record.host for record in read_all().records}
     if host and host not in {*known, this_host()}:
         raise UserError(f"--host {host}: the history knows no host of that name")
     moment = time.time() if moment is None else moment
     note = RunRecord(id=new_id("note", moment), kind="note", began_at=moment, ended_at=moment, summary=text)
     note.host = host or this_host()
-    with _explained("save the note"):
+    with _as_user_error("save the note"):
         save(note := gate.clean(note))
     return find_run(note.id)
 
@@ -269,8 +269,8 @@ def forget(record: RunRecord) -> None:
 
     if record.outcome == "running":
         raise UserError(f"run {record.name} is still running")
-    with _explained("delete the record"):
-        with opened(database_path(), PATIENCE) as database:
+    with _as_user_error("delete the record"):
+        with opened(database_path(), LOCK_TIMEOUT) as database:
             database.delete(record)
         for path in map(Path, record.incident_folders):
             if path.parent.parent == files.state_home() / "runs":
@@ -285,15 +285,15 @@ def repair() -> tuple[Path, int] | None:
     if not read(in_full=True).trouble and not (path.exists() and damage_in(path)):
         return None
     aside = path.with_name(f"damaged-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.sqlite")
-    with _explained("repair the database"):
-        with locked(path.with_suffix(".lock"), PATIENCE):
+    with _as_user_error("repair the database"):
+        with locked(path.with_suffix(".lock"), LOCK_TIMEOUT):
             if not damage_in(path):
                 raise UserError(f"{path} is not damaged, but it cannot be read now", 1)
             path.rename(aside)
             with contextlib.suppress(FileNotFoundError):
                 Path(f"{path}-journal").rename(f"{aside}-journal")
         records = salvage(aside)
-        with opened(path, PATIENCE) as database:
+        with opened(path, LOCK_TIMEOUT) as database:
             for record in records:
                 database.put(record)
     return aside, len(records)

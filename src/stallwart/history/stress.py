@@ -18,13 +18,13 @@ class StressEntry:
     def __init__(self, stress: StressEvidence, machine: Machine | None, python: str, exit_status: int) -> None:
         self._record = stress_record(stress, this_host(), exit_status)
         self._draft = Draft([python], None, os.environ)
-        self._sighting = ObservedEnvironment(gpus=[gpu.identity for gpu in stress.gpus], snapshot=machine)
+        self._observed = ObservedEnvironment(gpus=[gpu.identity for gpu in stress.gpus], snapshot=machine)
         self._is_self_test = stress.self_test
 
     def recall(self) -> HistoryEvidence | None:
         if self._is_self_test:
             return None
-        return recall_in_time(self._record, lambda: self._draft.finish(self._record, self._sighting))
+        return recall_in_time(self._record, lambda: self._draft.finish(self._record, self._observed))
 
     def record(self, diagnosis: Diagnosis, findings: list[Finding], evidence_file: str | None) -> None:
         self._record.add_diagnosis(diagnosis)

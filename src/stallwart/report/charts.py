@@ -133,22 +133,22 @@ def _stalls(steps: Values, pauses: Values) -> Values:
     gaps = pauses[:-1][stepped[1:]]
     unusual = max(_SHORTEST_STALL, 3 * float(np.median(gaps)) + 2 if gaps.size else 0)
     # The slots without a step that follow each other are one pause, and are judged together.
-    spell = np.cumsum(stepped)
-    longest = np.zeros(spell[-1] + 1)
-    np.maximum.at(longest, spell[~stepped], pauses[~stepped])
-    length = np.where(stepped, pauses, longest[spell])
+    segment = np.cumsum(stepped)
+    longest = np.zeros(segment[-1] + 1)
+    np.maximum.at(longest, segment[~stepped], pauses[~stepped])
+    length = np.where(stepped, pauses, longest[segment])
     return np.where(length >= unusual, length, 0)
 
 
-def _lane(steps: Values, stall: Values, excused: NDArray[np.bool_], columns: _Columns) -> Lane:
+def _lane(steps: Values, stall: Values, expected: NDArray[np.bool_], columns: _Columns) -> Lane:
     stepped = steps > 0
-    spell = np.cumsum(stepped)
+    segment = np.cumsum(stepped)
     # A step that takes several slots is spread over them.
-    is_knot = np.concatenate([[True], stepped | (stall > 0) | (spell == 0) | (spell == spell[-1])])
+    is_knot = np.concatenate([[True], stepped | (stall > 0) | (segment == 0) | (segment == segment[-1])])
     total = np.concatenate([[0], np.cumsum(steps)])
     done = np.diff(np.interp(columns.edges, columns.times[is_knot], total[is_knot]))
     rate = np.where(columns.covered > 0, done / np.maximum(columns.covered, 1e-9), np.nan)
-    return Lane(rate, np.nan_to_num(columns.reduce(np.fmax, np.where(excused, 0, stall))))
+    return Lane(rate, np.nan_to_num(columns.reduce(np.fmax, np.where(expected, 0, stall))))
 
 
 def _readings(bands: Values, columns: _Columns) -> Readings:
@@ -215,7 +215,7 @@ def _rows(grid: Grid, blamed: list[int]) -> Iterator[ChartRow]:
         return
     rates = np.array([lane.rate for lane in grid.lanes.values()])
     usual = float(np.median(rates[rates > 0])) if (rates > 0).any() else 1.0
-    alone = list(dict.fromkeys(blamed + _odd_ones(grid)))[:_MOST_SINGLED_OUT]
+    alone = list(dict.fromkeys(blamed + _stragglers(grid)))[:_MOST_SINGLED_OUT]
     groups: list[list[int]] = []
     size = math.ceil(len(grid.lanes) / MOST_ROWS)
     for position, rank in enumerate(sorted(grid.lanes)):
@@ -230,7 +230,7 @@ def _rows(grid: Grid, blamed: list[int]) -> Iterator[ChartRow]:
         yield ChartRow("progress" if ranks == [WHOLE_JOB] else label, ranks[0] in blamed[:1], paths)
 
 
-def _odd_ones(grid: Grid) -> list[int]:
+def _stragglers(grid: Grid) -> list[int]:
     """Return the ranks that made far fewer steps than most, the slowest first."""
     totals = {rank: float(np.nansum(lane.rate)) for rank, lane in grid.lanes.items()}
     usual = float(np.median(list(totals.values())))

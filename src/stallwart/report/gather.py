@@ -15,7 +15,7 @@ from stallwart.errors import UserError
 from stallwart.evidence.bundle import Evidence
 from stallwart.evidence.machine import Machine
 from stallwart.history.records import RunRecord
-from stallwart.history.store import TROUBLE, find_run, list_runs
+from stallwart.history.store import STORE_ERRORS, find_run, list_runs
 from stallwart.logs import documents
 from stallwart.report.timeline import SHARED_FOLDER, Timeline, file_of, read_timeline
 
@@ -70,115 +70,117 @@ class ReportData(Struct, kw_only=True):
 
 def gather(name: str | None, *, in_depth: int) -> ReportData:
     """Only the last `in_depth` incidents come with their evidence and output."""
-    dossier = ReportData()
+    data = ReportData()
     try:
         records = list_runs(in_full=False)
-    except (*TROUBLE, UserError) as error:
+    except (*STORE_ERRORS, UserError) as error:
         records = []
-        dossier.gaps.append(f"the history cannot be read: {error}")
+        data.gaps.append(f"the history cannot be read: {error}")
     # A directory that happens to be called 12 does not hide run 12; ./12 names the directory.
     if name and os.path.exists(name) and not any(name == record.name for record in records):
         path = Path(name).resolve()
-        places, timelines = _find_in(path, records, dossier)
+        places, timelines = _find_in(path, records, data)
     elif name and os.sep in name:
         raise UserError(f"{name}: no such file or directory")
     else:
-        dossier.run = find_run(name)
-        places, timelines = _find_for(dossier.run, records, dossier)
-    _add_incidents(dossier, places, in_depth)
+        data.run = find_run(name)
+        places, timelines = _find_for(data.run, records, data)
+    _add_incidents(data, places, in_depth)
     for file in {file.name: file for file in timelines}.values():
-        with _noting_gaps(dossier):
-            dossier.timelines.append(read_timeline(file))
-    if not (dossier.run or dossier.entries or dossier.timelines):
-        raise UserError("; ".join(dossier.gaps) or f"{name} holds no incident and no timeline")
-    dossier.remedies = _remedies(dossier, records)
-    return dossier
+        with _recording_gaps(data):
+            data.timelines.append(read_timeline(file))
+    if not (data.run or data.entries or data.timelines):
+        raise UserError("; ".join(data.gaps) or f"{name} holds no incident and no timeline")
+    data.remedies = _remedies(data, records)
+    return data
 
 
-def _find_for(run: RunRecord, records: list[RunRecord], dossier: ReportData) -> tuple[list[Path], list[Path]]:
+def _find_for(run: RunRecord, records: list[RunRecord], data: ReportData) -> tuple[list[Path], list[Path]]:
     """Return the places of the run's incidents, and its timelines."""
     peers = [each for each in records if run.shared_folder and each.shared_folder == run.shared_folder]
-    places = [Path(folder) for each in (run, *peers) for folder in each.incident_folders]
+    places = [Path(directory) for each in (run, *peers) for directory in each.incident_folders]
     timelines = [file for each in (run, *peers) if os.path.exists(file := file_of(each.id))]
     if run.shared_folder:
         shared = Path(run.shared_folder)
         if not os.path.isdir(shared):
-            dossier.gaps.append(f"the job's directory {shared} is gone or out of reach, so other nodes may be missing")
+            data.gaps.append(f"the job's directory {shared} is gone or out of reach, so other nodes may be missing")
         places += incidents_under(shared)
         timelines = [*sorted(shared.glob(f"{SHARED_FOLDER}/*.json")), *timelines]  # one's own copy is the newer
     return [place for place in places if os.path.exists(place)], timelines
 
 
-def _find_in(path: Path, records: list[RunRecord], dossier: ReportData) -> tuple[list[Path], list[Path]]:
+def _find_in(path: Path, records: list[RunRecord], data: ReportData) -> tuple[list[Path], list[Path]]:
     if path.name in ("diagnosis.json", "evidence.json", "output.log") and is_incident(path.parent):
         path = path.parent
     saved = ((each, place) for each in records for place in (*each.incident_folders, each.shared_folder) if place)
     owners = (each for each, place in saved if Path(os.path.realpath(place)).is_relative_to(path))
     if owner := next(owners, None):
-        dossier.run = find_run(owner.id)
-        places, timelines = _find_for(dossier.run, records, dossier)
+        data.run = find_run(owner.id)
+        places, timelines = _find_for(data.run, records, data)
         is_one = path.is_file() or is_incident(path)
-        if is_one and dossier.run.report:
-            dossier.run.report.incidents = []
+        if is_one and data.run.report:
+            data.run.report.incidents = []
         return [path] if is_one else places, timelines
-    return find_in_folder(path)
+    return find_in_directory(path)
 
 
-def _add_incidents(dossier: ReportData, places: list[Path], in_depth: int) -> None:
-    recorded = dossier.run.report.incidents if dossier.run and dossier.run.report else []
+def _add_incidents(data: ReportData, places: list[Path], in_depth: int) -> None:
+    recorded = data.run.report.incidents if data.run and data.run.report else []
     found: dict[float, tuple[Incident, Path | None]] = {each.detected_at: (each, None) for each in recorded}
     for place in dict.fromkeys(places):
-        with _noting_gaps(dossier):
+        with _recording_gaps(data):
             incident = read_incident(place)
             found[incident.detected_at] = (incident, place)
-    for number, (_, (incident, folder)) in enumerate(sorted(found.items()), 1):
-        dossier.entries.append(entry := IncidentEntry(number=number, incident=incident))
+    for number, (_, (incident, directory)) in enumerate(sorted(found.items()), 1):
+        data.entries.append(entry := IncidentEntry(number=number, incident=incident))
         if len(found) - number >= in_depth:
             continue
-        if folder:
-            with _noting_gaps(dossier):
-                entry.evidence = read_evidence(folder if folder.is_file() else folder / "evidence.json")
-            if folder.is_dir():
-                with _noting_gaps(dossier):
-                    entry.output = (folder / "output.log").read_bytes().decode(errors="replace")
+        if directory:
+            with _recording_gaps(data):
+                entry.evidence = read_evidence(directory if directory.is_file() else directory / "evidence.json")
+            if directory.is_dir():
+                with _recording_gaps(data):
+                    entry.output = (directory / "output.log").read_bytes().decode(errors="replace")
         elif incident.causes or incident.culprit:
-            dossier.gaps.append(f"the evidence and output of incident {number} were not saved, or are no longer kept")
-    if dossier.run and dossier.run.report:
-        dossier.run.report.incidents = []
+            data.gaps.append(f"the evidence and output of incident {number} were not saved, or are no longer kept")
+    if data.run and data.run.report:
+        data.run.report.incidents = []
 
 
-def _remedies(dossier: ReportData, records: list[RunRecord]) -> list[RunRecord]:
-    run = dossier.run
+def _remedies(data: ReportData, records: list[RunRecord]) -> list[RunRecord]:
+    run = data.run
     if run is None:
         return []
-    hosts = {run.host, *(entry.incident.culprit.host for entry in dossier.entries if entry.incident.culprit)}
+    hosts = {run.host, *(entry.incident.culprit.host for entry in data.entries if entry.incident.culprit)}
 
-    def bears_on_it(record: RunRecord) -> bool:
+    def is_relevant(record: RunRecord) -> bool:
         if record.id == run.id or record.began_at < run.began_at - _REMEDY_SECONDS:
             return False
         if record.kind == "bisect":
             return record.command == run.command or (bool(run.program) and record.program == run.program)
         return record.kind in ("stress", "note") and record.host in hosts
 
-    nearest = sorted(filter(bears_on_it, records), key=lambda record: abs(record.began_at - run.began_at))
+    nearest = sorted(filter(is_relevant, records), key=lambda record: abs(record.began_at - run.began_at))
     chosen = sorted(nearest[:_MOST_REMEDIES], key=lambda record: record.began_at)
     return [structs.replace(find_run(record.id), machine=None, report=None) for record in chosen]
 
 
-def is_incident(folder: Path) -> bool:
-    return os.path.exists(folder / "diagnosis.json")
+def is_incident(directory: Path) -> bool:
+    return os.path.exists(directory / "diagnosis.json")
 
 
-def find_in_folder(path: Path) -> tuple[list[Path], list[Path]]:
+def find_in_directory(path: Path) -> tuple[list[Path], list[Path]]:
     """Return the incidents and the timelines of one run."""
     if path.is_file():
         return [path], []
     is_one = is_incident(path)
     # A job's directory has its incidents, and below it a directory with timelines for each time that the job ran.
     job = path.parent if is_one or ((path / SHARED_FOLDER).is_dir() and not incidents_under(path)) else path
-    runs = {_began_at(folder): folder for depth in _DEPTHS[:2] for folder in job.glob(depth + SHARED_FOLDER)}
+    runs = {_began_at(directory): directory for depth in _DEPTHS[:2] for directory in job.glob(depth + SHARED_FOLDER)}
     times = {place: _detected_at(place) for place in ([path] if is_one else incidents_under(job))}
-    fitting = [at for at, folder in runs.items() if (at <= times[path] if is_one else folder.is_relative_to(path))]
+    fitting = [
+        at for at, directory in runs.items() if (at <= times[path] if is_one else directory.is_relative_to(path))
+    ]
     if not fitting:
         return list(times), []
     began = max(fitting)
@@ -195,15 +197,15 @@ def _began_at(timelines: Path) -> float:
     return min(times, default=0)
 
 
-def _detected_at(folder: Path) -> float:
+def _detected_at(directory: Path) -> float:
     try:
-        return read_incident(folder).detected_at
+        return read_incident(directory).detected_at
     except (UserError, OSError):  # it is read again, and then complained of
         return math.inf
 
 
-def incidents_under(folder: Path) -> list[Path]:
-    return [file.parent for depth in _DEPTHS for file in folder.glob(f"{depth}incident-*/diagnosis.json")]
+def incidents_under(directory: Path) -> list[Path]:
+    return [file.parent for depth in _DEPTHS for file in directory.glob(f"{depth}incident-*/diagnosis.json")]
 
 
 def read_incident(place: Path) -> Incident:
@@ -234,10 +236,10 @@ def read_evidence(file: Path) -> Evidence:
 
 
 @contextlib.contextmanager
-def _noting_gaps(dossier: ReportData) -> Iterator[None]:
+def _recording_gaps(data: ReportData) -> Iterator[None]:
     try:
         yield
     except UserError as error:
-        dossier.gaps.append(str(error))
+        data.gaps.append(str(error))
     except OSError as error:
-        dossier.gaps.append(f"cannot read {error.filename}: {error.strerror}")
+        data.gaps.append(f"cannot read {error.filename}: {error.strerror}")

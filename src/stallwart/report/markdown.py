@@ -12,7 +12,7 @@ from stallwart.util.text import count, printable, shorten
 
 LIMIT = 60_000
 """GitHub takes 65,536 characters, and the user will add some."""
-_ALLOWANCES = ((80, 2000), (40, 600), (20, 300), (10, 200), (4, 120), (1, 80))
+_SIZE_LIMITS = ((80, 2000), (40, 600), (20, 300), (10, 200), (4, 120), (1, 80))
 """The lines of a listing or rows of a table, and the characters of each: the first pair that fits is used."""
 _FOLDED_LINES = 45
 _MARKUP = re.compile(
@@ -21,10 +21,10 @@ _MARKUP = re.compile(
 _PIECE = re.compile(r"`([^`]+)`|(\S+)|\s+")
 
 
-def render_markdown(dossier: ReportData) -> str:
-    body = sections(dossier)
-    for most_lines, most_characters in _ALLOWANCES:
-        text = "\n\n".join(_Writer(most_lines, most_characters).report(dossier, body)) + "\n"
+def as_markdown(data: ReportData) -> str:
+    body = sections(data)
+    for most_lines, most_characters in _SIZE_LIMITS:
+        text = "\n\n".join(_Writer(most_lines, most_characters).report(data, body)) + "\n"
         if len(text.encode()) <= LIMIT:
             break
     return text
@@ -34,18 +34,18 @@ class _Writer:
     def __init__(self, most_lines: int, most_characters: int) -> None:
         self._most_lines, self._most_characters = most_lines, most_characters
 
-    def report(self, dossier: ReportData, parts: list[Section]) -> Iterator[str]:
-        yield f"## {self._prose(headline(dossier))}"
-        if dossier.main:
-            yield from self._diagnosis(dossier.main.incident)
-        yield self._table(overview(dossier))
+    def report(self, data: ReportData, parts: list[Section]) -> Iterator[str]:
+        yield f"## {self._prose(headline(data))}"
+        if data.main:
+            yield from self._diagnosis(data.main.incident)
+        yield self._table(overview(data))
         for section in parts:
             body = "\n\n".join(map(self._block, section.blocks))
             if section.folded or body.count("\n") > _FOLDED_LINES:
                 yield f"<details>\n<summary><b>{section.title}</b></summary>\n\n{body}\n\n</details>"
             else:
                 yield f"### {section.title}\n\n{body}"
-        yield f"---\n\n{prose(footnote(dossier))}"
+        yield f"---\n\n{prose(footnote(data))}"
 
     def _diagnosis(self, incident: Incident) -> Iterator[str]:
         if incident.culprit and (culprit := describe_culprit(incident.culprit)):

@@ -23,7 +23,7 @@ _CLOSE_UP_SECONDS = 180
 """The end of a close-up follows its incident by the time that stopping the job took."""
 
 
-def render_page(dossier: ReportData) -> str:
+def as_html(data: ReportData) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("stallwart.report"),
         autoescape=True,
@@ -38,20 +38,20 @@ def render_page(dossier: ReportData) -> str:
     environment.globals |= {"Code": Code, "Listing": Listing, "Table": Table, "squares": _squares}
     files = resources.files("stallwart.report") / "templates"
     style, script = ((files / name).read_text("utf-8") for name in ("page.css", "pointer.js"))
-    shown = dossier.entries[-1 - _MOST_EARLIER :]
+    shown = data.entries[-1 - _MOST_EARLIER :]
     try:
-        whole = _whole_run(dossier)
-        close_ups = {entry.number: _close_up(dossier, entry, whole) for entry in shown} if whole else {}
+        whole = _whole_run(data)
+        close_ups = {entry.number: _close_up(data, entry, whole) for entry in shown} if whole else {}
     except UserError as error:
         whole, close_ups = None, {}
-        dossier.gaps.append(str(error))
+        data.gaps.append(str(error))
     return environment.get_template("page.html").render(
-        dossier=dossier,
-        headline=sections.headline(dossier),
-        mood=sections.mood(dossier),
-        overview=sections.overview(dossier),
-        sections=sections.sections(dossier),
-        footnote=sections.footnote(dossier),
+        data=data,
+        headline=sections.headline(data),
+        health=sections.health(data),
+        overview=sections.overview(data),
+        sections=sections.sections(data),
+        footnote=sections.footnote(data),
         earlier=shown[-2::-1] if len(shown) > 1 else [],
         whole=whole,
         close_ups=close_ups,
@@ -67,27 +67,27 @@ def _prose(text: str) -> Markup:
     return Markup().join(Markup("<code>{}</code>").format(part) if at % 2 else part for at, part in enumerate(parts))
 
 
-def _whole_run(dossier: ReportData) -> Chart | None:
-    ended_well = dossier.run is not None and dossier.run.exit_status == 0
-    grid = make_grid([(timeline, timeline.whole) for timeline in dossier.timelines], ended_well=ended_well)
-    return make_chart(grid, dossier.entries, _suspect(dossier, dossier.main)) if grid else None
+def _whole_run(data: ReportData) -> Chart | None:
+    ended_well = data.run is not None and data.run.exit_status == 0
+    grid = make_grid([(timeline, timeline.whole) for timeline in data.timelines], ended_well=ended_well)
+    return make_chart(grid, data.entries, _suspect(data, data.main)) if grid else None
 
 
-def _close_up(dossier: ReportData, entry: IncidentEntry, whole: Chart) -> Chart | None:
+def _close_up(data: ReportData, entry: IncidentEntry, whole: Chart) -> Chart | None:
     parts = []
-    for timeline in dossier.timelines:
+    for timeline in data.timelines:
         at = entry.incident.detected_at - timeline.began_at
         around = [each for each in timeline.close_ups if each.start <= at and -2 < each.end - at < _CLOSE_UP_SECONDS]
         parts += [(timeline, each) for each in around[:1]]
     grid = make_grid(parts)
     if grid is None or 3 * max(grid.end - grid.start, 60) > whole.grid.end - whole.grid.start:
         return None
-    return make_chart(grid, [entry], _suspect(dossier, entry))
+    return make_chart(grid, [entry], _suspect(data, entry))
 
 
-def _suspect(dossier: ReportData, entry: IncidentEntry | None) -> tuple[str, int] | None:
+def _suspect(data: ReportData, entry: IncidentEntry | None) -> tuple[str, int] | None:
     culprit = entry.incident.culprit if entry else None
-    for timeline in dossier.timelines:
+    for timeline in data.timelines:
         for card in timeline.gpus:
             if culprit and culprit.rank in (card.ranks or []) and culprit.host in (None, timeline.host):
                 return timeline.host, card.index

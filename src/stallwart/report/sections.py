@@ -49,28 +49,28 @@ _NCCL_CHOICE = re.compile(r"NCCL version .*|NCCL INFO (?:Bootstrap|NET/|Using ne
 _NO_SNAPSHOT = "No snapshot of the machine was taken for this run. `stallwart doctor --save FILE` takes one."
 
 
-def headline(dossier: ReportData) -> str:
-    if dossier.main:
-        return dossier.main.incident.headline
-    if dossier.run is None:
+def headline(data: ReportData) -> str:
+    if data.main:
+        return data.main.incident.headline
+    if data.run is None:
         return "No incident was saved"
-    if dossier.run.kind not in ("run", "trial") and dossier.run.summary:
-        return dossier.run.summary
-    calm = ", with no incident" if dossier.run.outcome in ("worked", "running", "cancelled") else ""
-    return f"The job {_OUTCOMES[dossier.run.outcome]}{calm}"
+    if data.run.kind not in ("run", "trial") and data.run.summary:
+        return data.run.summary
+    calm = ", with no incident" if data.run.outcome in ("worked", "running", "cancelled") else ""
+    return f"The job {_OUTCOMES[data.run.outcome]}{calm}"
 
 
-def mood(dossier: ReportData) -> str:
+def health(data: ReportData) -> str:
     """Return `good`, `mixed` or `bad`."""
-    outcome = dossier.run.outcome if dossier.run else "unknown"
-    if dossier.main and dossier.main.incident.symptom != "none":
+    outcome = data.run.outcome if data.run else "unknown"
+    if data.main and data.main.incident.symptom != "none":
         return "mixed" if outcome in ("worked", "running") else "bad"
     return {"worked": "good", "running": "good", "failed": "bad"}.get(outcome, "mixed")
 
 
-def overview(dossier: ReportData) -> Table:
+def overview(data: ReportData) -> Table:
     rows: list[tuple[str, str]] = []
-    if run := dossier.run:
+    if run := data.run:
         if run.command:
             rows.append(("Command", Code(shorten(shlex.join(run.command), 2000))))
         status = "" if run.exit_status is None else f", with status {run.exit_status}"
@@ -82,69 +82,69 @@ def overview(dossier: ReportData) -> Table:
             rows.append(("Not restarted", run.report.gave_up))
         seconds = (run.ended_at or run.written_at) - run.began_at
         rows.append(("Began", moment(run.began_at) + (f"; ran for {span(seconds)}" if seconds > 0 else "")))
-    if dossier.main:
-        which = f"; the last of {len(dossier.entries)}" if len(dossier.entries) > 1 else ""
-        rows.append(("Incident", moment(dossier.main.incident.detected_at) + which))
-    hosts = dossier.ranks_by_host
+    if data.main:
+        which = f"; the last of {len(data.entries)}" if len(data.entries) > 1 else ""
+        rows.append(("Incident", moment(data.main.incident.detected_at) + which))
+    hosts = data.ranks_by_host
     ranks = set().union(*hosts.values())
-    ranks.update(rank for party in (dossier.main.incident.parties if dossier.main else []) for rank in party.ranks)
+    ranks.update(rank for party in (data.main.incident.parties if data.main else []) for rank in party.ranks)
     if hosts:
         where = count(len(hosts), "host") if len(hosts) > 1 else next(iter(hosts))
         rows.append(("Ran on", where + (f", with {count(len(ranks), 'rank')}" if len(ranks) > 1 else "")))
     return Table((), rows)
 
 
-def sections(dossier: ReportData) -> list[Section]:
+def sections(data: ReportData) -> list[Section]:
     """Return all that follows the diagnosis."""
-    main = dossier.main
+    main = data.main
     found = [
         first_error(main) if main else None,
         stacks(main) if main else None,
-        _findings(dossier),
-        _incidents(dossier),
-        _tried(dossier) if mood(dossier) != "good" else None,
-        _changes(dossier),
-        versions(dossier),
-        nccl_settings(dossier),
-        topology(dossier),
-        kernel_lines(dossier),
-        traps(dossier),
+        _findings(data),
+        _incidents(data),
+        _tried(data) if health(data) != "good" else None,
+        _changes(data),
+        versions(data),
+        nccl_settings(data),
+        topology(data),
+        kernel_lines(data),
+        machine_warnings(data),
         output(main) if main else None,
-        Section("Missing from this report", [f"{gap[0].upper()}{gap[1:]}." for gap in dossier.gaps[:20]]),
+        Section("Missing from this report", [f"{gap[0].upper()}{gap[1:]}." for gap in data.gaps[:20]]),
     ]
     return [section for section in found if section and section.blocks]
 
 
-def footnote(dossier: ReportData) -> str:
-    names = "Names and addresses are real." if dossier.names_kept else "Users, hosts and addresses are aliases."
+def footnote(data: ReportData) -> str:
+    names = "Names and addresses are real." if data.names_kept else "Users, hosts and addresses are aliases."
     return f"Made by Stallwart. Tokens and passwords that it recognised are shown as `***`. {names}"
 
 
-def _findings(dossier: ReportData) -> Section | None:
-    rows = [(each.check, each.status, each.summary) for each in (dossier.run.findings if dossier.run else [])]
+def _findings(data: ReportData) -> Section | None:
+    rows = [(each.check, each.status, each.summary) for each in (data.run.findings if data.run else [])]
     return Section("Tests", [Table(("Test", "Status", "Result"), rows)]) if rows else None
 
 
-def _incidents(dossier: ReportData) -> Section | None:
-    if len(dossier.entries) < 2:
+def _incidents(data: ReportData) -> Section | None:
+    if len(data.entries) < 2:
         return None
     rows = []
-    for entry in reversed(dossier.entries[-_MOST_LISTED:]):
+    for entry in reversed(data.entries[-_MOST_LISTED:]):
         incident = entry.incident
         cause = "".join(f"{each.confidence}: {each.id}" for each in incident.causes[:1])
         culprit = describe_culprit(incident.culprit) if incident.culprit else ""
         rows.append((str(entry.number), moment(incident.detected_at), shorten(incident.headline, 160), cause, culprit))
-    title = "All incidents" if len(rows) == len(dossier.entries) else f"The last {len(rows)} incidents"
+    title = "All incidents" if len(rows) == len(data.entries) else f"The last {len(rows)} incidents"
     return Section(title, [Table(("No.", "When", "What", "Cause", "Who"), rows)])
 
 
-def _tried(dossier: ReportData) -> Section:
-    run, job = dossier.run, dossier.evidence.job
+def _tried(data: ReportData) -> Section:
+    run, job = data.run, data.evidence.job
     workarounds = (run and run.report and run.report.workarounds) or (job and job.workarounds) or []
     rows = [("In this run", *_workaround(each)) for each in workarounds]
     if run and run.attempts > 1:
         rows.insert(0, ("In this run", count(run.attempts - 1, "restart"), f"The job {_OUTCOMES[run.outcome]}"))
-    rows += [(moment(each.began_at, "%Y-%m-%d %H:%M"), *row) for each in dossier.remedies for row in _remedy(each)]
+    rows += [(moment(each.began_at, "%Y-%m-%d %H:%M"), *row) for each in data.remedies for row in _remedy(each)]
     nothing = "Nothing is on record: no workaround, `stallwart bisect` or `stallwart stress`."
     return Section("Already tried", [Table(("When", "What", "Result"), rows) if rows else nothing])
 
@@ -166,8 +166,8 @@ def _remedy(record: RunRecord) -> Iterator[tuple[str, str]]:
                 yield Code(switch["change"]), "{passed} of {trials} trials passed: {reason}".format_map(switch)
 
 
-def _changes(dossier: ReportData) -> Section | None:
-    history = dossier.evidence.history
+def _changes(data: ReportData) -> Section | None:
+    history = data.evidence.history
     if history is None or history.last_worked is None:
         return None
     run, differences = history.last_worked.run, history.last_worked.differences
@@ -236,9 +236,9 @@ def _other_threads(entry: IncidentEntry) -> Iterator[Block]:
                     yield Listing(stack, f"{_name(process)}, thread {thread.name or thread.tid}")
 
 
-def kernel_lines(dossier: ReportData) -> Section:
-    machine, job = dossier.machine, dossier.evidence.job
-    at_the_time = _texts([log for log in dossier.evidence.logs if log.source == "kernel log"])
+def kernel_lines(data: ReportData) -> Section:
+    machine, job = data.machine, data.evidence.job
+    at_the_time = _texts([log for log in data.evidence.logs if log.source == "kernel log"])
     earlier = [line for line in _texts(machine.kernel_logs if machine else []) if line not in at_the_time]
     blocks: list[Block] = [
         Listing(lines, caption, end_matters=True)
@@ -285,29 +285,29 @@ def label_of(name: str) -> str:
     return (_VERSIONS | _BUS).get(name) or re.sub(r"^(?:package|setting)\.", "", name).replace("library.", "system lib")
 
 
-def _facts(dossier: ReportData) -> dict[str, str]:
-    machine = dossier.machine
-    return (dossier.run.fingerprint if dossier.run else {}) | (fingerprint_of(machine) if machine else {})
+def _facts(data: ReportData) -> dict[str, str]:
+    machine = data.machine
+    return (data.run.fingerprint if data.run else {}) | (fingerprint_of(machine) if machine else {})
 
 
-def installed(dossier: ReportData) -> dict[str, str]:
+def installed(data: ReportData) -> dict[str, str]:
     """Return the versions of libraries and packages, by their names in the fingerprint."""
-    return {name: text for name, text in _facts(dossier).items() if name.startswith(("library.", "package."))}
+    return {name: text for name, text in _facts(data).items() if name.startswith(("library.", "package."))}
 
 
-def versions(dossier: ReportData) -> Section:
-    facts = _facts(dossier)
-    names = [name for name in _VERSIONS if name in facts] + sorted(installed(dossier))
+def versions(data: ReportData) -> Section:
+    facts = _facts(data)
+    names = [name for name in _VERSIONS if name in facts] + sorted(installed(data))
     rows = [(label_of(name), facts[name]) for name in names] + [("Stallwart (of this report)", __version__)]
     return Section("Versions", [Table((), rows), *([] if names else [_NO_SNAPSHOT])])
 
 
-def topology(dossier: ReportData) -> Section:
-    machine, job, facts = dossier.machine, dossier.evidence.job, _facts(dossier)
-    blocks = list(_hosts(dossier))
+def topology(data: ReportData) -> Section:
+    machine, job, facts = data.machine, data.evidence.job, _facts(data)
+    blocks = list(_hosts(data))
     if gpus := (machine and machine.gpus) or (job and job.gpus):
         head = ("GPU", "Model", "Memory", "PCI address", "PCIe lanes", "Ranks", "UUID")
-        blocks.append(Table(head, [_gpu_row(gpu, dossier) for gpu in gpus]))
+        blocks.append(Table(head, [_gpu_row(gpu, data) for gpu in gpus]))
     else:
         blocks.append("No GPU was seen." if machine else _NO_SNAPSHOT)
     if machine and len(machine.gpus) > 1:
@@ -318,27 +318,27 @@ def topology(dossier: ReportData) -> Section:
     return Section("Topology", [*blocks, *([Table((), rows)] if rows else [])], folded=True)
 
 
-def _hosts(dossier: ReportData) -> Iterator[Block]:
-    ranks = dossier.ranks_by_host
+def _hosts(data: ReportData) -> Iterator[Block]:
+    ranks = data.ranks_by_host
     cards: dict[str, dict[int, str]] = collections.defaultdict(dict)
-    for timeline in dossier.timelines:
+    for timeline in data.timelines:
         cards[timeline.host] |= {card.index: card.name or "GPU" for card in timeline.gpus}
     if len(ranks) > 1:
-        culprit = dossier.main and dossier.main.incident.culprit
+        culprit = data.main and data.main.incident.culprit
         rows = []
         for host in sorted(ranks, key=lambda host: (not culprit or host != culprit.host, sorted(ranks[host]))):
             models = ", ".join(f"{n} x {name}" for name, n in collections.Counter(cards[host].values()).items())
             rows.append((host, _numbers(ranks[host]), models))
         yield Table(("Host", "Ranks", "GPUs"), rows)
-        if dossier.machine and dossier.machine.host:
-            yield f"The rest, like the versions, is of {dossier.machine.host}."
+        if data.machine and data.machine.host:
+            yield f"The rest, like the versions, is of {data.machine.host}."
 
 
-def _gpu_row(gpu: GpuIdentity, dossier: ReportData) -> list[str]:
-    job, host = dossier.evidence.job, dossier.machine and dossier.machine.host
-    owner = job if dossier.evidence.machine else dossier.run
+def _gpu_row(gpu: GpuIdentity, data: ReportData) -> list[str]:
+    job, host = data.evidence.job, data.machine and data.machine.host
+    owner = job if data.evidence.machine else data.run
     names = {host, owner.host if owner else None}  # Slurm's name for a node need not be its host name
-    cards = [card for each in dossier.timelines if each.host in names for card in each.gpus if card.index == gpu.index]
+    cards = [card for each in data.timelines if each.host in names for card in each.gpus if card.index == gpu.index]
     ranks = [rank for card in cards for rank in card.ranks or []]
     if job and not cards:
         ranks = [each.rank for each in job.look.processes if each.rank is not None and gpu.index in each.gpus]
@@ -368,8 +368,8 @@ def _matrix(machine: Machine) -> Iterator[str]:
         yield f"{row.index:<4}" + "".join(f"{cell:<9}" for cell in cells).rstrip()
 
 
-def nccl_settings(dossier: ReportData) -> Section:
-    machine = dossier.machine
+def nccl_settings(data: ReportData) -> Section:
+    machine = data.machine
     blocks: list[Block] = [_NO_SNAPSHOT]
     if machine:
         settings = resolve(machine)[0]
@@ -382,7 +382,7 @@ def nccl_settings(dossier: ReportData) -> Section:
             blocks.append("The nccl.conf files were not read.")
         elif not any(file.lines for file in machine.nccl_files):
             blocks.append("No nccl.conf sets anything.")
-    lines = (line for line in lines_of(dossier.main.output if dossier.main else "") if "NCCL " in line)
+    lines = (line for line in lines_of(data.main.output if data.main else "") if "NCCL " in line)
     # One line of each kind, such as one for each transport.
     kinds = {found[0]: line for line in reversed(list(lines)) if (found := _NCCL_CHOICE.search(line))}
     if kinds:
@@ -390,8 +390,8 @@ def nccl_settings(dossier: ReportData) -> Section:
     return Section("NCCL and CUDA settings", blocks, folded=not (machine and resolve(machine)[0].effective))
 
 
-def traps(dossier: ReportData) -> Section | None:
-    findings = judge_machine(dossier.machine, built_in_knowledge()) if dossier.machine else []
+def machine_warnings(data: ReportData) -> Section | None:
+    findings = judge_machine(data.machine, built_in_knowledge()) if data.machine else []
     rows = [(each.status, each.summary, each.remedy or "") for each in findings if each.status in ("fail", "warn")]
     blocks: list[Block] = ["These need not be the cause.", Table(("Status", "Finding", "Remedy"), rows)]
     return Section("Warnings about the machine", blocks, folded=True) if rows else None

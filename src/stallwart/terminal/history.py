@@ -77,7 +77,7 @@ def _row(records: list[RunRecord]) -> dict[str, Text | str]:
     others = len({each.host for each in records}) - 1
     lines = [Text(printable(_abridge(shlex.join(record.command))))] if record.command else []
     if record.kind in ("note", "bisect") or record.failures:
-        lines.append(Text(printable(_gist(record)), style="cyan" if record.kind == "note" else "dim"))
+        lines.append(Text(printable(_summary(record)), style="cyan" if record.kind == "note" else "dim"))
     return {
         "Run": printable(record.name),
         "Began": timestamp(record.began_at),
@@ -106,7 +106,7 @@ def _result(record: RunRecord) -> str:
     return f"exit {record.exit_status}" if record.outcome == "failed" and not record.failures else record.outcome
 
 
-def _gist(record: RunRecord) -> str:
+def _summary(record: RunRecord) -> str:
     last = record.failures[-1] if record.failures else None
     cause = f" [{last.confidence}: {last.cause}]" if last and last.cause else ""
     several = f"{len(record.failures)} incidents, the last: " if len(record.failures) > 1 else ""
@@ -181,7 +181,7 @@ def show_comparison(console: Console, comparison: Comparison) -> None:
     sides = {"A": comparison.first, "B": comparison.second}
     commands_differ = comparison.first.command != comparison.second.command
     for letter, side in sides.items():
-        show(console, labelled(Text(f"{letter}:", style="bold"), "\n".join(_introduce(side, commands_differ))))
+        show(console, labelled(Text(f"{letter}:", style="bold"), "\n".join(_describe_side(side, commands_differ))))
     show(console, *_differences(comparison))
     for letter, side in sides.items():
         if side.findings:
@@ -194,7 +194,7 @@ def show_comparison(console: Console, comparison: Comparison) -> None:
             show(console, labelled(Text(label, style="dim"), printable(listed(map(title_of, names), _MOST_NAMED))))
 
 
-def _introduce(side: Side, with_command: bool) -> Iterator[str]:
+def _describe_side(side: Side, with_command: bool) -> Iterator[str]:
     moment = timestamp(side.time) if side.time else None
     yield printable(", ".join(filter(None, (side.name, side.host, moment, side.outcome))))
     if side.command and with_command:

@@ -24,11 +24,11 @@ def command(
     Examples: stallwart diff; stallwart diff 12 15; stallwart diff other-pc.json
     """
     from stallwart.diagnose.knowledge import load_knowledge
-    from stallwart.history.comparison import choose, compare_subjects
+    from stallwart.history.comparison import choose, compare_items
     from stallwart.terminal.console import make_console, print_json
     from stallwart.terminal.history import show_comparison
 
-    comparison = compare_subjects(*choose(names or [], python), load_knowledge())
+    comparison = compare_items(*choose(names or [], python), load_knowledge())
     if as_json:
         print_json(comparison)
     else:

@@ -55,12 +55,14 @@ def command(
     console = make_console()
     if repair:
         repaired = store.repair()
-        told = "Kept {1} records. The damaged file is now {0}".format(*repaired) if repaired else "Nothing is damaged."
-        show(make_console(sys.stderr) if as_json else console, printable(told))
+        message = (
+            "Kept {1} records. The damaged file is now {0}".format(*repaired) if repaired else "Nothing is damaged."
+        )
+        show(make_console(sys.stderr) if as_json else console, printable(message))
     if note is not None:
         store.add_note(note, host, _moment(when))
     if run is None:
-        listing = overview(store.survey_runs(), last=None if everything else last, host=host)
+        listing = overview(store.read_all(), last=None if everything else last, host=host)
         print_json(listing) if as_json else show_overview(console, listing)
         if listing.trouble:
             raise UserError(listing.trouble, 1)

@@ -55,10 +55,10 @@ _ASPECTS = {
     "commit": Aspect("the commit", 4, "code"),
     "seen": Aspect("", 0, "program"),
 }
-_UNFAMILIAR = Aspect("", 1, "allocation")
-_STEERING = Aspect("{}", 10, "program", "It decides how the GPUs reach each other.")
+_UNKNOWN = Aspect("", 1, "allocation")
+_TRANSPORT = Aspect("{}", 10, "program", "It decides how the GPUs reach each other.")
 _SPECIAL = {
-    r"setting\.NCCL_(?:\w+_(?:DIS|EN)ABLE|P2P_LEVEL|SOCKET_IFNAME|IB_HCA|IB_GID_INDEX|NET\w*|ALGO|PROTO)": _STEERING,
+    r"setting\.NCCL_(?:\w+_(?:DIS|EN)ABLE|P2P_LEVEL|SOCKET_IFNAME|IB_HCA|IB_GID_INDEX|NET\w*|ALGO|PROTO)": _TRANSPORT,
     r"setting\.CUDA_LAUNCH_BLOCKING": Aspect("{}", 8, "program", "It hides races, and some freezes."),
     r"setting\.CUDA_(?:VISIBLE_DEVICES|DEVICE_ORDER)": Aspect("{}", 3, "allocation"),
     r"setting\.\w*(?:DEBUG|DUMP|_VERSION|_HOME|_ROOT|_DIR)\w*": Aspect("{}", 1, "program"),
@@ -74,7 +74,7 @@ _VERSIONED = ("driver", "kernel", "torch", "cuda", "nccl", "cudnn", "cublas", "l
 def aspect_of(name: str) -> Aspect:
     group, _, rest = name.partition(".")
     special = (aspect for pattern, aspect in _SPECIAL.items() if re.fullmatch(pattern, name))
-    aspect = next(special, _ASPECTS.get(group, _UNFAMILIAR))
+    aspect = next(special, _ASPECTS.get(group, _UNKNOWN))
     return aspect._replace(label=aspect.label.replace("{}", rest) or name)
 
 

@@ -45,7 +45,7 @@ _SUSPECTS = (
     _Suspect(("clocks",), "hardware.overclock", HANGS + CRASHES),
     _Suspect(("bios", "microcode", "memory", "cpu"), "hardware.host", CRASHES),
 )
-_STRIKE_AT_ONCE = ("platform.p2p", "config.", "install.")
+_FAIL_AT_START = ("platform.p2p", "config.", "install.")
 _NEED_NO_GPU = ("install.library_conflict", "hardware.host")
 
 
@@ -141,20 +141,20 @@ def assess_regression(
     worked: LastWorked, present: FailureEvent, earlier: list[FailureEvent], situation: Assessment, calendar: Calendar
 ) -> Assessment:
     notable = [each for each in worked.differences if importance(each) >= NOTABLE]
-    comes_and_goes = any(
+    is_intermittent = any(
         each.run.command == present.run.command
         and each.failure.symptom == present.failure.symptom
         and each.failure.time < worked.run.began_at
         for each in earlier
     )
     note = _note(worked, present, notable, calendar)
-    if comes_and_goes and notable:
+    if is_intermittent and notable:
         note += " It had failed like this before, so that may not be why."
     if worked.differences:
         note += f" To compare: stallwart diff {worked.run.name} last"
     edited = any(aspect_of(each.name).scope == "code" for each in notable)
     weight = HINT if edited or worked.run.host != present.run.host else 2 * HINT
-    clues = [] if comes_and_goes else _clues(notable, present, situation, weight, calendar.day(worked.run.began_at))
+    clues = [] if is_intermittent else _clues(notable, present, situation, weight, calendar.day(worked.run.began_at))
     return Assessment(clues=clues, notes=[note])
 
 
@@ -191,7 +191,7 @@ def _clues(
             continue
         if suspect.cause in supported or (suspect.stands_alone and present.is_unexplained):
             had_trained = present.failure.steps or present.failure.printed
-            full = importance(changed) >= MAJOR and not (had_trained and suspect.cause.startswith(_STRIKE_AT_ONCE))
+            full = importance(changed) >= MAJOR and not (had_trained and suspect.cause.startswith(_FAIL_AT_START))
             evidence = [Citation(source="history", text=f"since it worked on {day}, {describe(changed)}")]
             clues.append(Clue(cause=suspect.cause, weight=weight if full else weight / 2, evidence=evidence))
             if suspect.cause == "platform.driver_bug":

@@ -15,7 +15,7 @@ RANDOM_HARDWARE = ("hardware.host", "hardware.gpu", "hardware.overclock", "hardw
 _USUAL_BUGS = {"cuda_fault": "code.kernel_bug", "native_crash": "code.exception"}
 _GPU_FAULTS = ("hardware.gpu_memory", "hardware.overclock", "hardware.thermal_power")
 _HANGS_OF_HARDWARE = ("hardware.", "platform.driver_bug", "code.kernel_bug")
-_BEYOND_CHANCE, _WORTH_SAYING, _ONLY_CARD = 0.07, 0.3, 0.9
+_BEYOND_CHANCE, _WORTH_A_NOTE, _ONLY_CARD = 0.07, 0.3, 0.9
 _ENOUGH = 3
 
 
@@ -88,11 +88,11 @@ def assess_scatter(
     elsewhere = [each for each in events if each.failure.host not in (host, None) and each not in ours]
     chance = _chance_of_same_gpu(present, ours, runs)
     on_it = sum(each.failure.gpu == gpu for each in ours) / len(ours)
-    if chance is not None and on_it > 0.5 and chance <= (_WORTH_SAYING if on_it == 1 else _BEYOND_CHANCE):
+    if chance is not None and on_it > 0.5 and chance <= (_WORTH_A_NOTE if on_it == 1 else _BEYOND_CHANCE):
         return _blame_the_gpu(present, ours, chance, situation, calendar)
     # A program that crashes on other hosts too says nothing of this one.
-    roaming = {each.run.program for each in elsewhere}
-    local = [each for each in ours if each.run.program not in roaming and each.run.program]
+    fail_elsewhere = {each.run.program for each in elsewhere}
+    local = [each for each in ours if each.run.program not in fail_elsewhere and each.run.program]
     if present in local and len({each.run.program for each in local}) > 1:
         return _blame_the_host(local, chance, situation, calendar)
     return _one_program(present, ours, elsewhere, calendar)
@@ -137,13 +137,13 @@ def _blame_the_gpu(
     note = f"{fact[0].upper()}{fact[1:]}. {odds}, so {reading}."
     if {(each.run.program, each.failure.rank) for each in own} == {(present.run.program, 0)}:
         weight, note = weight / 2, f"{note} But it always ran rank 0, which often does more: change the GPUs' order."
-    clues = _for_the_card(weight, [Citation(source="history", text=fact)], situation)
+    clues = _gpu_clues(weight, [Citation(source="history", text=fact)], situation)
     clues[0].summary = f"Failures keep falling on {gpu}, so that card may be faulty."
     clues[0].next_test = f"Run `stallwart stress --gpus {gpu}`, and run the job without that card."
     return Assessment(clues=clues, notes=[note])
 
 
-def _for_the_card(weight: float, evidence: list[Citation], situation: Assessment) -> list[Clue]:
+def _gpu_clues(weight: float, evidence: list[Citation], situation: Assessment) -> list[Clue]:
     """History tells the card and not what ails it. An undervolt that other evidence shows must stay ahead."""
     supported = {clue.cause for clue in situation.clues if clue.weight > 0}
     weights = {"hardware.gpu": weight} | {cause: weight * 2 / 3 for cause in _GPU_FAULTS if cause in supported}
@@ -175,7 +175,7 @@ def _blame_the_host(
         clues.append(Clue(cause="hardware.gpu", weight=-HINT))
         reading = f"They fell on {len(cards)} different GPUs, which points to the host."
     elif cards and all(each.run.uses_gpu for each in events):
-        clues += _for_the_card(2.5 * HINT, evidence, situation)
+        clues += _gpu_clues(2.5 * HINT, evidence, situation)
         alone = chance is None or chance > _ONLY_CARD
         why = "it did nearly all the work" if alone else "that may still be chance"
         reading = f"That points to the machine. One GPU had them, but {why}, so it may be the host or that card."

@@ -11,7 +11,7 @@ from stallwart.diagnose.history.events import FailureEvent, Family, events_of, w
 from stallwart.evidence.history import HostChange, PastRun
 
 Unit = Literal["hours", "starts"]
-_SEPARATE_TROUBLE = 0.002
+_SEPARATE_EPISODE = 0.002
 """A quiet stretch that is less likely than this at the later rate ends one spell of trouble, or precedes the first."""
 WANTED_CONFIDENCE = 0.95
 
@@ -55,7 +55,7 @@ def trend_of(host: str | None, family: Family, runs: list[PastRun], changes: lis
     unit: Unit = "starts" if all(event.at_start for event in events) else "hours"
     relevant = sorted((each for each in changes if each.program in (None, *programs)), key=lambda each: each.time)
     periods = _periods(list(filter(_comparable(events, unit), local)), events, relevant, unit)
-    first, last = _present_spell(periods, unit), max(i for i, period in enumerate(periods) if period.failures)
+    first, last = _current_episode(periods, unit), max(i for i, period in enumerate(periods) if period.failures)
     trend = Trend(
         host=host,
         family=family,
@@ -99,18 +99,18 @@ def _periods(runs: list[PastRun], events: list[FailureEvent], changes: list[Host
         period.exposure += unit == "starts"
     # Several supervisors of one job may share a host.
     for run in {run.job: run for run in runs}.values():
-        got_going = run.outcome == "worked" or run.steps > 0
+        started = run.outcome == "worked" or run.steps > 0
         period = periods[bisect.bisect_right(times, run.began_at)]
-        period.exposure += run.seconds / 3600 if unit == "hours" else got_going
+        period.exposure += run.seconds / 3600 if unit == "hours" else started
     return periods
 
 
-def _present_spell(periods: list[Period], unit: Unit) -> int:
+def _current_episode(periods: list[Period], unit: Unit) -> int:
     """Return the period from which on the failures belong together."""
     failing = [index for index, period in enumerate(periods) if period.failures]
     for previous, index in reversed(list(zip([-1, *failing], failing, strict=False))):
         quiet, later = sum(periods[previous + 1 : index], Period()), sum(periods[index : failing[-1] + 1], Period())
-        if _chance(later, quiet, unit) < _SEPARATE_TROUBLE / len(failing):
+        if _chance(later, quiet, unit) < _SEPARATE_EPISODE / len(failing):
             return index
     return 0
 

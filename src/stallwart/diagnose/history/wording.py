@@ -66,13 +66,13 @@ def verdict(trend: Trend) -> str:
         return "It is not fixed, nor shown to be rarer."
     if not trend.needed:
         return f"It is {percent(trend.confidence)} sure that this is fixed."
-    scant = " One failure says little of the rate, hence so much." if trend.before.failures == 1 else ""
+    caution = " One failure says little of the rate, hence so much." if trend.before.failures == 1 else ""
     if trend.since is None or not trend.since.exposure:
         opening = "From here" if trend.since else "After a fix"
-        return f"{opening}, {_clean(trend, '')} would make it 95% sure that this is fixed.{scant}"
+        return f"{opening}, {_clean(trend, '')} would make it 95% sure that this is fixed.{caution}"
     return (
         f"Too early to tell: it is {percent(trend.confidence)} sure that this is fixed, "
-        f"and {_clean(trend, 'more ')} would make it 95%.{scant}"
+        f"and {_clean(trend, 'more ')} would make it 95%.{caution}"
     )
 
 
