@@ -1,1 +1,1 @@
-"""Tells people and programs of incidents, without ever holding up the job."""
+"""Sends incidents to people and programs, without ever blocking the job."""

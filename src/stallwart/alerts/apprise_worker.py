@@ -1,4 +1,4 @@
-"""A child of the courier that sends one message through Apprise, or only checks the URL. It prints why it failed."""
+"""A child of the notifier that sends one message through Apprise, or only checks the URL. It prints why it failed."""
 
 import json
 import logging
@@ -15,6 +15,7 @@ class _FirstWarning(logging.Handler):
 
 
 def send(url: str, message: tuple[str, str] | None) -> tuple[int, str]:
+    """Return an exit status and the reason for a failure. Without a message, only check the URL."""
     try:
         import apprise
     except ImportError:
@@ -23,7 +24,7 @@ def send(url: str, message: tuple[str, str] | None) -> tuple[int, str]:
     logging.getLogger("apprise").addHandler(warning)
     receiver = apprise.Apprise()
     if not receiver.add(url):
-        # Its own complaint quotes the URL.
+        # Apprise's own warning would quote the URL.
         return UNUSABLE, "Apprise does not know this kind of URL, or a part of it is wrong or missing"
     if message is None:
         return 0, ""

@@ -14,12 +14,14 @@ _CHAT_MARKUP = re.compile(r"<(?=[!@#]|\w+:)|@(?=\w)|\](?=\()")
 
 
 class Receivers(Struct, kw_only=True):
+    """Where alerts go: the URLs of `--notify`, and the command of `--on-incident`."""
+
     urls: tuple[str, ...]
     command: str | None
 
 
 class Alert(Struct, kw_only=True):
-    """Of an incident, or of the end of a failed run."""
+    """One notification, about an incident or the end of a failed run."""
 
     run_id: str
     host: str
@@ -54,5 +56,5 @@ def _describe(incident: Incident) -> Iterator[str]:
 
 
 def _as_text(line: str) -> str:
-    """A space of no width keeps a chat from making a mention or a disguised link of the job's words."""
+    """Insert zero-width spaces, so that a chat service makes no mention or disguised link of the job's text."""
     return _CHAT_MARKUP.sub("\\g<0>\u200b", printable(line))

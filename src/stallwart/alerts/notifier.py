@@ -1,4 +1,4 @@
-"""A child of the supervisor that delivers alerts, and outlives it if need be. It prints only its complaints."""
+"""The child process that delivers alerts, and outlives the supervisor if need be. It prints only its errors."""
 
 import collections
 import contextlib
@@ -34,11 +34,13 @@ _TAIL_BYTES = 2000
 
 
 class Notifier:
+    """Delivers each alert to all receivers, with deadlines, retries and a rate limit."""
+
     def __init__(self, receivers: Receivers) -> None:
         self._receivers = receivers
         self._run_is_over = threading.Event()
         self._sent_at: dict[object, list[float]] = collections.defaultdict(list)
-        # Each receiver has a queue of its own, so that a slow one holds up no other.
+        # Each receiver has a queue of its own, so that a slow one delays no other.
         self._queues = {url: ThreadPoolExecutor(_AT_ONCE) for url in (*receivers.urls, None)}
 
     def check(self) -> None:
@@ -89,7 +91,7 @@ class Notifier:
                 return
 
     def _name(self, url: str) -> str:
-        """Any part of a URL but its scheme may be the secret."""
+        """Name a URL by its scheme only: any other part may be the secret."""
         scheme, urls = re.match(r"\w{1,20}://", url), self._receivers.urls
         return f"{scheme[0] if scheme else ''}..." + (f" (number {urls.index(url) + 1})" if len(urls) > 1 else "")
 
@@ -106,9 +108,9 @@ def _without_parts_of(url: str, text: str) -> str:
 
 
 def feed(command: list[str], data: bytes, deadline: float, variables: Mapping[str, str]) -> tuple[int | None, str]:
-    """Return the status and the last line of output, or None and why there is no status."""
+    """Run a command on `data`. Return its status and last line of output, or None and why it has no status."""
     try:
-        # No pipe: what the command leaves running must neither hold us up nor lose its output's reader.
+        # No pipe: what the command leaves running must neither block us nor get a broken pipe.
         with _scratch_file() as output:
             environment = {**os.environ, **variables}
             child = start_helper(command, stdin=subprocess.PIPE, stdout=output, stderr=output, env=environment)
@@ -128,7 +130,7 @@ def feed(command: list[str], data: bytes, deadline: float, variables: Mapping[st
 def _scratch_file() -> IO[bytes]:
     try:
         return tempfile.TemporaryFile()
-    except OSError:  # a full disk may be the very incident
+    except OSError:  # a full disk may be what the incident is about
         return open(os.devnull, "r+b")
 
 
@@ -141,7 +143,7 @@ def main() -> None:
     notifier = Notifier(msgspec.convert(json.loads(sys.stdin.buffer.readline()), Receivers))
     delivered = False
     for line in sys.stdin.buffer:
-        if line.endswith(b"\n"):  # else the supervisor was killed in mid-sentence
+        if line.endswith(b"\n"):  # else the supervisor was killed while writing it
             notifier.deliver(msgspec.convert(json.loads(line), Alert))
             delivered = True
     signal.signal(signal.SIGTERM, signal.SIG_DFL)

@@ -138,7 +138,7 @@ def _usual_diagnosis(baselines: list[Trial], knowledge: Knowledge) -> Iterator[s
 
 
 def _may_skip_its_work(session: BisectSession, verdict: Verdict) -> bool:
-    """Of a job that shows no steps. A crash may also be a timeout, which takes longer than success."""
+    """Say whether a job without steps ends far sooner with the change. That is a hint only: a crash may be slow."""
     crashes = [trial.reach.seconds for trial in session.baselines if trial.failure and trial.failure.symptom != "hang"]
     cured = [trial for trial in session.trials if trial.switch == verdict.switch]
     if not crashes or any(trial.reach.steps or trial.reach.printed_steps for trial in cured):
@@ -182,7 +182,7 @@ def _cause(switch: Switch, baselines: list[Trial]) -> str | None:
 
 
 def _slowdown(switched: list[Trial], unchanged: list[Trial]) -> float | None:
-    """By the time of a step or, failing that, of a whole run."""
+    """Compare the time of a step or, failing that, of a whole run."""
 
     def step_times(trials: list[Trial]) -> list[float]:
         return [trial.step_seconds for trial in trials if trial.step_seconds]

@@ -32,11 +32,13 @@ _LARGEST_SOURCE = 1 << 20
 
 
 class Contents(Struct, kw_only=True):
+    """The JSON of a journal."""
+
     schema: int = SCHEMA
     command: list[str]
     began_at: float
     seed: int
-    """Of the coins, so that a trial that was interrupted is repeated on the same side."""
+    """Of the coin flips, so that an interrupted trial is repeated with the same switch."""
     finished: bool = False
     trials: list[Trial] = []
 
@@ -57,7 +59,7 @@ def read_contents(file: Path) -> Contents:
 
 
 def identify(settings: BisectSettings, plan: Plan, steering: dict[str, str]) -> str:
-    """Return a key that changes with whatever would make earlier trials say nothing of later ones."""
+    """Return the key of a search. It changes with whatever would make earlier trials invalid."""
     facts = (
         gate.clean_command(settings.command), os.getcwd(), socket.gethostname(), sorted(steering.items()),
         [(switch.name, switch.change) for switch in plan.switches.values()],
@@ -98,12 +100,12 @@ class SearchJournal:
                     shutil.rmtree(old)
 
     def save(self) -> None:
-        """Durably, since the next trial may take the machine down."""
+        """Write it durably, since the next trial may take the machine down."""
         write_whole(self.directory / _FILE, to_json(self.contents), durably=True)
 
 
 def _lock(directory: Path) -> bool:
-    """Hold the directory until this process ends. Say whether it was free."""
+    """Lock the directory until this process ends. Say whether it was free."""
     descriptor = os.open(directory / "lock", os.O_RDWR | os.O_CREAT, 0o600)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -33,6 +33,8 @@ _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 
 
 class Plan:
+    """The switches of one search, and the order in which to try them."""
+
     def __init__(self, switches: list[Switch]) -> None:
         self.switches = {switch.name: switch for switch in switches}
 
@@ -44,7 +46,7 @@ class Plan:
         return family is not None and family == self.switches[other].family
 
     def arrange(self, baselines: list[Trial]) -> list[Switch]:
-        """Return the switches, the most probable first, with what the unchanged command has ruled out marked."""
+        """Return the switches, the most probable first. Those that the baseline rules out are marked as skipped."""
         failures = [trial.failure for trial in baselines if trial.failure]
         notes = {note for trial in baselines for note in trial.probe_notes}
         arranged = []
@@ -87,7 +89,7 @@ def make_plan(
     only: list[str],
     skip: list[str],
 ) -> Plan:
-    """`only` and `skip` hold names, or patterns of them. Raises UserError."""
+    """Join all switches and choose among them. `only` and `skip` hold names or patterns. Raises UserError."""
     switches: list[Switch] = []
     for switch in (*own, *built_in, *_workarounds(knowledge, environment)):
         duplicate = next((index for index, other in enumerate(switches) if _is_same(switch, other)), None)
@@ -98,7 +100,7 @@ def make_plan(
     _check(switches, [*only, *skip])
     typed = [each.name for each in switches if any(_is_same(each, one) for one in own if one.name.startswith("own-"))]
     if only and not any(_matches(name, only) for name in typed):
-        only = [*only, *typed]  # nobody types a --switch to have it left out
+        only = [*only, *typed]  # a --switch is meant to be tried
     chosen = [each for each in switches if _matches(each.name, only or ["*"]) and not _matches(each.name, skip)]
     if not chosen:
         raise UserError("--skip leaves no switch to try")
@@ -161,7 +163,7 @@ class _File(Struct, forbid_unknown_fields=True):
 def users_switches(
     texts: list[str], file: Path | None, knowledge: Knowledge, environment: Mapping[str, str]
 ) -> list[Switch]:
-    """Raises UserError."""
+    """Read the switches of `--switch` and `--switches`. Raises UserError."""
     entries = [("--switch", _parse(text, number)) for number, text in enumerate(texts, 1)]
     entries += [(f"{file}: switch {entry.name!r}", entry) for entry in _read(file)] if file else []
     for source, entry in entries:

@@ -1,4 +1,4 @@
-"""`stallwart bisect` from the plan to the report."""
+"""`stallwart bisect` as the user sees it: the plan, a line for each trial, and the report."""
 
 import contextlib
 import os
@@ -45,7 +45,7 @@ _NUMBER_WIDTH, _NAME_WIDTH = 6, 16
 def bisect(
     settings: BisectSettings, plan: Plan, knowledge: Knowledge, *, report_file: Path | None, fresh: bool, ask: bool
 ) -> int:
-    """Return the exit status."""
+    """Carry out a search and show its outcome. Return the exit status."""
     console = make_console(sys.stderr)
     show_plan(console, settings, plan.arrange([]))
     if ask and not _user_confirms():
@@ -79,7 +79,7 @@ def bisect(
 
 
 def _user_confirms() -> bool:
-    """Nobody is asked where nobody may be: without a terminal, or in its background."""
+    """Ask only in the foreground of a terminal; elsewhere nobody may be there to answer."""
     try:
         if not (os.isatty(2) and os.tcgetpgrp(0) == os.getpgrp()):
             return True
@@ -95,7 +95,7 @@ def _stop_on_signals(session: BisectSession) -> None:
 
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it is ignored, exit statuses are lost
     for number in CANCELLING:
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup means what it says
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # respect nohup
             signal.signal(number, stop)
 
 
@@ -117,6 +117,8 @@ def show_plan(console: Console, settings: BisectSettings, switches: list[Switch]
 
 
 class SearchDisplay:
+    """Prints a line for each trial while a search runs."""
+
     def __init__(self, console: Console, session: BisectSession) -> None:
         self._console, self._session = console, session
         self._printed: set[str] = set()
@@ -160,7 +162,7 @@ class SearchDisplay:
         return f"{number:4}  {printable(switch or 'unchanged'):{_NAME_WIDTH}}"
 
     def _revised_plan(self) -> str | None:
-        """Once, and only if the failures have changed it."""
+        """Describe the new order once, if the failures have changed it."""
         order, planned, self._planned = self._session.search.order, self._planned, []
         if not planned or order == planned:
             return None

@@ -40,14 +40,14 @@ _VARYING = re.compile(r"0x[0-9a-f]+|/\S+|\d+")
 
 @dataclass
 class _LineGroup:
-    """Lines that differ only in their numbers."""
+    """Counts the lines that differ only in their numbers."""
 
     count: int = 0
     bar_at: int = 0
     recent: collections.deque[list[int]] = field(default_factory=lambda: collections.deque(maxlen=_RECENT_LINES))
 
     def see(self, numbers: list[int]) -> int:
-        """Ranks that print the same step count once."""
+        """Count a printed step. Ranks that print the same one count once."""
         if numbers not in self.recent:
             self.recent.append(numbers)
             self.count += 1
@@ -60,6 +60,8 @@ class _LineGroup:
 
 
 class PrintedProgress:
+    """Counts the steps and the recurring lines in a job's output."""
+
     def __init__(self) -> None:
         self.steps = 0
         """Lines with a new step or epoch, or the units of a progress bar."""
@@ -102,6 +104,8 @@ class PrintedProgress:
 
 
 class TrialProgress:
+    """Tracks a running trial, from its supervisor's heartbeat and its output."""
+
     def __init__(self, directory: Path, output: BinaryIO) -> None:
         self.printed = PrintedProgress()
         self.elapsed = 0.0
@@ -113,7 +117,7 @@ class TrialProgress:
         self._lines_by_time = collections.deque([(0.0, 0)], maxlen=_KEPT_READS)
 
     def read(self) -> bool:
-        """Say whether more output is waiting."""
+        """Take in what is new. Say whether more output is waiting."""
         self.elapsed = time.monotonic() - self._began
         with contextlib.suppress(OSError, msgspec.DecodeError):
             self._heartbeat = msgspec.json.decode(self._heartbeat_file.read_bytes(), type=TrialHeartbeat)
@@ -156,6 +160,8 @@ class TrialProgress:
 
 
 class Baseline:
+    """Judges a trial by the trials of the unchanged command."""
+
     def __init__(self, baselines: list[Trial], hang_timeout: float) -> None:
         self._failed = [trial for trial in baselines if trial.failure]
         self._passed = [trial for trial in baselines if trial.outcome == "passed"]
@@ -167,7 +173,7 @@ class Baseline:
             return False
         unit = _unit(reach, self._failed)
         if unit is None or (unit == "repeated_lines" and elapsed - reach.seconds > self._hang_shows_after):
-            # Only the supervisor's silence says that it does not hang.
+            # Wait until the supervisor would have reported a hang.
             return elapsed >= self._time_goal() + self._hang_shows_after
         points = _counts(self._failed, unit)
         if getattr(reach, unit) < max(self._goal(points), max(points) + _LEAST_MORE_STEPS):
@@ -212,7 +218,7 @@ def _unit(reach: Reach, trials: list[Trial]) -> str | None:
 
 
 def _kind(failure: TrialFailure) -> tuple[str | None, str]:
-    """The place is no part of it: random failures move, and so do CUDA errors under blocking launches."""
+    """Classify a failure without its location: random failures move, as do CUDA errors under blocking launches."""
     if failure.symptom is None:
         return None, failure.headline
     return failure.symptom, _VARYING.sub("", failure.headline) if failure.symptom == "exception" else ""

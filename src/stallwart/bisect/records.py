@@ -17,7 +17,7 @@ Ending = Literal[Conclusion, "no_work_left", "out_of_time", "interrupted", "bloc
 
 
 class TrialHeartbeat(Struct):
-    """From the supervisor of a running trial."""
+    """The progress that the supervisor of a running trial writes about once a second."""
 
     steps: int = 0
     last_progress: float = 0.0
@@ -42,6 +42,8 @@ class Reach(Struct, kw_only=True):
 
 
 class TrialFailure(Struct, kw_only=True):
+    """The diagnosis of a failed trial, in short."""
+
     symptom: Symptom | None = None
     headline: str
     location: str | None = None
@@ -50,10 +52,12 @@ class TrialFailure(Struct, kw_only=True):
 
 
 class Trial(Struct, kw_only=True):
+    """One finished run of the command, with or without a switch."""
+
     number: int
     phase: Phase
     switch: str | None
-    """With `change`: None for the unchanged command."""
+    """None for the unchanged command, like `change`."""
     change: str | None
     candidate: str | None = None
     """The switch that was being confirmed."""
@@ -77,6 +81,8 @@ class Trial(Struct, kw_only=True):
 
 
 class SwitchResult(Struct, kw_only=True):
+    """What the trials of one switch have shown."""
+
     name: str
     change: str
     status: Status
@@ -86,6 +92,8 @@ class SwitchResult(Struct, kw_only=True):
 
 
 class Verdict(Struct, kw_only=True):
+    """The change that cures the failure, with its evidence, meaning and cost."""
+
     change: str
     cause: str | None
     switch: str
@@ -100,6 +108,8 @@ class Verdict(Struct, kw_only=True):
 
 
 class BisectReport(Struct, kw_only=True):
+    """The outcome of a search, finished or not."""
+
     schema: int = 1
     command: list[str]
     ending: Ending

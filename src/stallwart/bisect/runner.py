@@ -42,6 +42,8 @@ Cut = Literal["outlasted", "too_slow", "abandoned"]
 
 @dataclass(kw_only=True)
 class TrialResult:
+    """What was observed of one trial, before it is judged."""
+
     began_at: float
     seconds: float = 0.0
     cut: Cut | None = None
@@ -57,7 +59,7 @@ class TrialResult:
 def run_trial(
     settings: BisectSettings, switch: Switch | None, folder: Path, should_cut: Callable[[Reach, float], Cut | None]
 ) -> TrialResult:
-    """`should_cut` is asked again and again, with how far the job is and the seconds that it has run."""
+    """Run the command once. `should_cut` is polled with how far the job is and the seconds that it has run."""
     shutil.rmtree(folder, ignore_errors=True)  # of a trial that was interrupted
     folder.mkdir(mode=0o700)
     output = folder / OUTPUT_FILE
@@ -84,7 +86,7 @@ def run_trial(
         result.probe_notes = sorted(set((folder / probe.NOTES_FILE).read_text(errors="replace").split()))
     if result.cut != "abandoned":
         _read_outcome(result, folder, supervisor.returncode)
-    if result.failure:  # a heartbeat goes on through a hang, and a crash has much to say
+    if result.failure:  # ignore the lines that came during the hang or with the crash
         result.reach.repeated_lines = progress.repeated_lines_at(result.reach.seconds)
     return result
 
@@ -103,7 +105,7 @@ def reset(command: str, output: Path, should_stop: Callable[[], bool]) -> None:
 
 
 def _call(settings: BisectSettings, switch: Switch | None, directory: Path) -> list[str]:
-    # Without -P, a file of the user's such as random.py would stand in for a module that the supervisor needs.
+    # Without -P, a file of the user's such as random.py would shadow a module that the supervisor needs.
     python = [sys.executable, "-P"] if sys.version_info >= (3, 11) else [sys.executable]
     options = ["--max-restarts", "0", "--job-dir", str(directory), "--report", str(directory / _REPORT_FILE)]
     hang_timeout = settings.hang_timeout or DEFAULT_HANG_TIMEOUT  # a trial that was left to wait would count as cured
@@ -116,7 +118,7 @@ def _environment(switch: Switch | None, directory: Path) -> dict[str, str]:
     variables = switch.variables if switch else {}
     expected = (name if value is None else f"{name}={value}" for name, value in variables.items())
     environment = {
-        "PYTHONUNBUFFERED": "1",  # or a job that is stopped takes its printed steps with it
+        "PYTHONUNBUFFERED": "1",  # or a stopped job loses the steps in its buffer
         **launch.inherited_environment(),
         **variables,
         "STALLWART_CONFIG": "",
@@ -169,7 +171,7 @@ def _last_line(output: Path) -> str:
 
 @contextlib.contextmanager
 def _cleaned_afterwards(output: Path) -> Iterator[None]:
-    """The job writes the file itself. Afterwards it loses its secrets, and its middle lest trials fill the disk."""
+    """When the job has written its output, remove the secrets, and the middle of a file that is too long."""
     try:
         yield
     finally:
@@ -190,7 +192,7 @@ def _cleaned_afterwards(output: Path) -> Iterator[None]:
 def started(
     call: list[str], environment: dict[str, str], output: Path, survivors: list[int]
 ) -> Iterator["subprocess.Popen[bytes]"]:
-    """In a session of its own, so that Ctrl-C reaches only us. All that it starts is ended with it."""
+    """Start a process that Ctrl-C does not reach. On exit, end it and all its descendants."""
     launch.adopt_orphans()
     earlier = {member.pid for member in _descendants().alive()}
     with open(output, "ab", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:

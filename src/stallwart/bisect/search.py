@@ -1,7 +1,8 @@
-"""Decides which trial comes next, and when to stop. It follows from the trials so far and a seed, so it can resume.
+"""Decides which trial comes next, and when to stop. That follows from the trials so far and a seed, so it can resume.
 
 Screening only picks a candidate. The proof comes from fresh trials, for each of which a coin decides whether the
-switch is on.
+switch is on. The priors decide only how many trials are needed: the bound on false verdicts rests on the coin alone.
+docs/bisect.md gives the argument.
 """
 
 import functools
@@ -33,6 +34,8 @@ Standing = Literal["open", "promising", "dismissed", "confirmed"]
 
 @dataclass(frozen=True, kw_only=True)
 class BisectSettings:
+    """The options of a search."""
+
     command: list[str]
     hang_timeout: float | None = None
     hard_timeout: float | None = None
@@ -46,6 +49,8 @@ class BisectSettings:
 
 
 class TrialCounts(NamedTuple):
+    """How many trials have failed, and how many have passed."""
+
     failed: int = 0
     passed: int = 0
 
@@ -58,6 +63,8 @@ class TrialCounts(NamedTuple):
 
 
 class Belief(NamedTuple):
+    """What the trials so far suggest about one switch."""
+
     support: float
     """How much better "the switch helps" explains the trials than "it changes nothing" does."""
     baseline_rate: float
@@ -115,6 +122,8 @@ def highest_rate(passes: int) -> float:
 
 
 class Move(NamedTuple):
+    """The next trial to run."""
+
     phase: Phase
     switch: str | None = None
     """None runs the command unchanged."""
@@ -124,6 +133,8 @@ class Move(NamedTuple):
 
 @dataclass
 class Confirmation:
+    """The sequential test of one candidate. It succeeds when the stake has grown to what is needed."""
+
     needed: float
     stake: float = 1.0
     switched: TrialCounts = field(default_factory=TrialCounts)
@@ -135,6 +146,8 @@ class Confirmation:
 
 
 class Search:
+    """Chooses each trial from the outcomes of the earlier ones."""
+
     def __init__(
         self,
         seed: int,
@@ -186,7 +199,7 @@ class Search:
         return next(begun, None) or next(narrow, None)
 
     def _alternatives(self, candidate: str, others: list[str]) -> Iterable[str]:
-        """A narrower cure would say more, and one of the same kind would change what this one means."""
+        """Return what to try first: a narrower cure says more, and one of the same family changes the meaning."""
         return (other for other in others if self._is_narrower(other, candidate) or self._are_alike(other, candidate))
 
     def record(self, move: Move, *, failed: bool) -> None:

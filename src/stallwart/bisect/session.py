@@ -16,6 +16,8 @@ _IDLE_BASELINES = 3
 
 
 class BisectSession:
+    """Runs the trials that a `Search` asks for, and saves each in the journal."""
+
     def __init__(self, settings: BisectSettings, plan: Plan, journal: SearchJournal) -> None:
         self.settings, self.plan, self.journal = settings, plan, journal
         self.trials = journal.contents.trials
@@ -69,7 +71,7 @@ class BisectSession:
         return "out_of_time" if time.monotonic() >= self._deadline else None
 
     def _try(self, move: Move) -> Trial | None:
-        """Return None for a trial that was broken off, which counts for nothing."""
+        """Run one trial. Return None if it was interrupted, and so does not count."""
         switch = self.plan.switches[move.switch] if move.switch else None
         number = len(self.trials) + 1
         directory = self.journal.directory / f"trial-{number}"

@@ -20,6 +20,8 @@ _OF_KERNELS: tuple[Symptom, ...] = ("cuda_fault", "native_crash", "wrong_result"
 
 
 class Switch(Struct, frozen=True, kw_only=True):
+    """One change to the job: variables, arguments, or a setting of PyTorch that the probe applies."""
+
     name: str
     variables: dict[str, str | None] = {}
     """None unsets one."""
@@ -28,7 +30,7 @@ class Switch(Struct, frozen=True, kw_only=True):
     in_pytorch: str | None = None
     """For a switch that the probe applies: the same change in the script's own terms."""
     causes: tuple[str, ...] = ()
-    """What a cure may point to. The first stands unless the diagnosis speaks for another."""
+    """What a cure may point to. The first is named unless the diagnosis supports another."""
     symptoms: tuple[Symptom, ...] = ()
     implies: str
     cost: str
@@ -44,7 +46,7 @@ class Switch(Struct, frozen=True, kw_only=True):
 
     @property
     def change(self) -> str:
-        """As it may be shown and stored: without secrets."""
+        """The change as text, without secrets."""
         shown = gate.clean_environment({name: value for name, value in self.variables.items() if value is not None})
         words = [f"{name}={_quoted(shown[name])}" if name in shown else f"unset {name}" for name in self.variables]
         return self.in_pytorch or printable(" ".join([*words, *map(_quoted, gate.clean_command(list(self.arguments)))]))
@@ -55,7 +57,7 @@ def _quoted(word: str) -> str:
 
 
 def built_in_switches(machine: Machine, environment: Mapping[str, str]) -> list[Switch]:
-    """Return them in the order in which they are tried when the diagnosis says nothing."""
+    """Return the switches for this machine, in the order to try them when the diagnosis gives no hint."""
     settings = resolve(machine)[0]
     transports, pytorch = list(_transports(settings)), list(_pytorch(machine))
     interfaces = list(_interfaces(machine, environment))
@@ -131,7 +133,7 @@ def already_set(variables: Mapping[str, str | None], environment: Mapping[str, s
 
 
 def _overrides(settings: NcclSettings) -> Iterator[Switch]:
-    """All of NCCL's settings from one source at once, and then each alone."""
+    """Yield a switch that undoes all of NCCL's settings from one source, and then one for each setting."""
     changes = {change.name: change.settings for change in changes_for("all_reduce", settings)}
     sources = {"nccl-conf": changes.get("files_overridden"), "nccl-variables": changes.get("environment_cleared")}
     for source, variables in sources.items():

@@ -83,6 +83,8 @@ def _load(name: str) -> ModuleType:
 
 
 class PlainHelpCommand(TyperCommand):
+    """A command whose help is plain text that fits the terminal."""
+
     def get_usage(self, ctx: Any) -> str:
         arguments = [_argument(each) for each in self.params if each.param_type_name == "argument"]
         return _fill(" ".join(["Usage:", ctx.command_path, "[OPTIONS]", *arguments]), later=2)
@@ -92,6 +94,8 @@ class PlainHelpCommand(TyperCommand):
 
 
 class PlainHelpGroup(TyperGroup):
+    """The top-level command, with plain help and no secrets in its usage errors."""
+
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         if not args:
             print(self.get_help(ctx))
@@ -102,7 +106,7 @@ class PlainHelpGroup(TyperGroup):
         try:
             return super().invoke(ctx)
         except Exception as error:
-            if isinstance(message := getattr(error, "message", None), str):  # a complaint may quote an argument
+            if isinstance(message := getattr(error, "message", None), str):  # a usage error may quote an argument
                 error.message = gate.clean_text(message)  # type: ignore[attr-defined]
             raise
 
@@ -161,7 +165,7 @@ def _table(rows: list[Row], column: int) -> Iterator[str]:
 
 
 def _example(call: str) -> str:
-    """A call that does not fit is continued as a shell allows, so that it can still be pasted."""
+    """Wrap a call with backslashes, so that it can still be pasted into a shell."""
     lines = [" "]
     for word in re.findall(r"""(?:"[^"]*"|'[^']*'|\S)+""", call):
         if len(lines[-1]) + len(word) + len(" " + " \\") > _width() and lines[-1].strip():

@@ -17,7 +17,7 @@ Layer = dict[str, Any]
 
 
 def configure(given: Mapping[str, Any], environment: Mapping[str, str] = os.environ) -> RunSettings:
-    """`given` has the options of the command line, already read."""
+    """Merge the three sources. `given` has the options of the command line, already parsed."""
     flags = {name: value for name, value in given.items() if name != CONFIG.name}
     layers = [flags]
     if not is_trial(environment):  # a restart or a timeout of the user's would falsify a trial
@@ -25,7 +25,7 @@ def configure(given: Mapping[str, Any], environment: Mapping[str, str] = os.envi
         layers = [_from_file(named), _from_environment(environment), flags]
     chosen: Layer = {}
     for layer in layers:
-        # What is asked for now wins over a standing preference that it cannot go with.
+        # These two exclude each other, so the one from the higher layer drops the other.
         for asked, excluded in (("warn_only", "max_restarts"), ("max_restarts", "warn_only")):
             if layer.get(asked):
                 chosen.pop(excluded, None)
@@ -58,7 +58,7 @@ def _from_environment(environment: Mapping[str, str]) -> Layer:
 
 
 def _usual_file(environment: Mapping[str, str]) -> str:
-    """The working directory is never searched: a cloned project could run commands and send data."""
+    """Find the default file. Never in the working directory: a cloned project could run commands and send data."""
     directory = environment.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
     file = os.path.join(directory, "stallwart", "config.toml")
     return file if os.path.isabs(file) and os.path.exists(file) else ""

@@ -32,7 +32,7 @@ def main() -> None:
     except UserError as error:
         _fail(str(error), error.exit_status)
     except OSError as error:  # a closed pipe, a full disk, a working directory that is gone
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python would complain of it once more as it ends
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python would report it once more at exit
         if isinstance(error, BrokenPipeError):
             sys.exit(1)
         _fail(": ".join(str(part) for part in (error.filename, error.strerror or error) if part), 125 if is_run else 1)

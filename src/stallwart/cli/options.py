@@ -14,6 +14,8 @@ _UNITS = {"s": 1, "m": 60, "h": 3600}
 
 
 class Option(NamedTuple):
+    """One option, from which its flag, its variable and its key in the file follow."""
+
     name: str
     """That of its field in `RunSettings`."""
     metavar: str | None

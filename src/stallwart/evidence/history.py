@@ -9,10 +9,12 @@ from stallwart.diagnosis import Confidence, Culprit, Diagnosis, Symptom
 Outcome = Literal["worked", "failed", "cancelled", "running", "lost", "unknown"]
 """`lost`: its supervisor was killed, or its machine went down."""
 Fingerprint = dict[str, str]
-"""What a run had to work with, such as {"driver": "545.23.08"}. A name that is missing was not seen."""
+"""A run's versions and settings, such as {"driver": "545.23.08"}. A name that is missing was not seen."""
 
 
 class Difference(Struct, frozen=True, kw_only=True):
+    """An entry in which two fingerprints differ."""
+
     name: str
     before: str | None
     after: str | None
@@ -56,6 +58,8 @@ class PastFailure(Struct, kw_only=True, omit_defaults=True):
 
 
 class PastRun(Struct, kw_only=True, omit_defaults=True):
+    """A run, reduced to what a diagnosis compares."""
+
     name: str
     """Its number in `stallwart history`, or else its id."""
     kind: Literal["run", "attach", "stress"] = "run"
@@ -69,7 +73,7 @@ class PastRun(Struct, kw_only=True, omit_defaults=True):
     began_at: float
     outcome: Outcome
     seconds: float = 0
-    """At work: without the time for which it hung."""
+    """How long it worked, without the time for which it hung."""
     steps: int = 0
     uses_gpu: bool = False
     gpus: list[str] = []
@@ -90,6 +94,8 @@ class HostChange(Struct, kw_only=True, omit_defaults=True):
 
 
 class LastWorked(Struct, kw_only=True, omit_defaults=True):
+    """The latest run in which the same command worked, and what has changed since."""
+
     run: PastRun
     differences: list[Difference] = []
     """From that run to the present one, those that matter most first."""
@@ -98,6 +104,8 @@ class LastWorked(Struct, kw_only=True, omit_defaults=True):
 
 
 class HistoryEvidence(Struct, kw_only=True, omit_defaults=True):
+    """All that a diagnosis learns from earlier runs."""
+
     present: PastRun
     """The run that is being diagnosed. Its last failure, if any, is the incident as far as it is known."""
     fingerprint: Fingerprint = {}

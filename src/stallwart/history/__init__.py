@@ -1,1 +1,1 @@
-"""Records every run, and recalls earlier ones as evidence. `store` is the way in."""
+"""Records every run, and looks up earlier ones as evidence. Start at `store`."""

@@ -1,4 +1,4 @@
-"""Tells when two commands are the same, and when two are the same program."""
+"""Decides when two commands are the same, and when they run the same program."""
 
 import os
 import re
@@ -70,7 +70,7 @@ def script_of(command: list[str]) -> str | None:
 
 
 def _plain(command: list[str]) -> list[str]:
-    """Spell the interpreter and the launcher in one way, and open up a shell's `-c`."""
+    """Normalise the names of the interpreter and the launcher, and split the string of a shell's `-c`."""
     words = list(command)
     if len(words) > 2 and os.path.basename(words[0]) in ("sh", "bash", "zsh") and re.fullmatch(r"-\w*c", words[1]):
         try:

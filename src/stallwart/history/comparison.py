@@ -1,4 +1,4 @@
-"""What `stallwart diff` compares (a run, a saved file, or this machine now) and its result, which is also its JSON."""
+"""`stallwart diff`: compares two of a run, a saved file and this machine now. The result is also its JSON."""
 
 import os
 import re
@@ -30,6 +30,8 @@ Level = Literal["high", "medium", "low"]
 
 
 class ComparedItem(Struct, kw_only=True):
+    """One of the two things that are compared."""
+
     name: str
     host: str | None
     time: float | None
@@ -39,6 +41,8 @@ class ComparedItem(Struct, kw_only=True):
 
 
 class Side(Struct, kw_only=True):
+    """What a comparison says about one of its two sides."""
+
     name: str
     host: str | None
     time: float | None
@@ -52,6 +56,8 @@ class Side(Struct, kw_only=True):
 
 
 class ComparisonRow(Struct, kw_only=True):
+    """One difference, with how much it matters."""
+
     name: str
     first: str | None
     second: str | None
@@ -60,6 +66,8 @@ class ComparisonRow(Struct, kw_only=True):
 
 
 class Comparison(Struct, kw_only=True):
+    """The result of `stallwart diff`."""
+
     schema: int = 1
     first: Side
     second: Side
@@ -89,7 +97,7 @@ def _last_failed() -> RunRecord:
 
 
 def _earlier(run: RunRecord) -> RunRecord | None:
-    """For a run that worked, or whose command never has, the same command's run before it."""
+    """Return the command's last good run, or its previous run if this one worked or none has."""
     records = [each for each in store.list_runs(in_full=False) if each.began_at < run.began_at and each.job != run.job]
     same = [each for each in records if each.kind in ("run", "attach") and each.command_key == run.command_key != ""]
     previous = max(same, key=lambda each: (each.host == run.host, each.began_at), default=None)
@@ -161,7 +169,7 @@ def _of_file(name: str, data: bytes) -> ComparedItem:
 
 
 def _now(other: ComparedItem | None, python: str | None) -> ComparedItem:
-    """Beside a run of this host, look at that run's Python and script."""
+    """Take a snapshot. If the other side is a run of this host, use that run's Python and script."""
     if sys.platform != "linux":
         raise UserError("this machine can be read only on Linux or WSL; name two runs or files")
     from stallwart.history.drafts import Draft

@@ -1,4 +1,4 @@
-"""The SQLite file: its tables, its version and its limits. It has a rollback journal, since WAL fails on NFS."""
+"""The SQLite file: its tables, its limits and its lock. It has a rollback journal, since WAL fails on NFS."""
 
 import collections
 import contextlib
@@ -38,12 +38,12 @@ _TABLES = (
 
 
 class NewerStore(UserError):
-    """A later release has written it."""
+    """Raised for a database that a later release has written."""
 
 
 @contextlib.contextmanager
 def opened(path: Path, timeout: float) -> Iterator["Database"]:
-    """Have the database alone, for one transaction. Raises OSError, sqlite3.Error or NewerStore."""
+    """Lock the database, for one transaction. Raises OSError, sqlite3.Error or NewerStore."""
     with locked(path.with_suffix(".lock"), timeout) as has_locks:
         if not path.exists():
             os.close(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600))
@@ -62,7 +62,7 @@ def opened(path: Path, timeout: float) -> Iterator["Database"]:
 
 @contextlib.contextmanager
 def opened_to_read(path: Path, timeout: float) -> Iterator["Database"]:
-    """Do without the lock, as on a full disk or in a directory that is read-only."""
+    """Open it without the lock, as on a full disk or in a read-only directory."""
     with _connect(path, "mode=ro", timeout) as connection:
         _version(connection, path)
         yield Database(connection)
@@ -83,7 +83,7 @@ def _version(connection: sqlite3.Connection, path: Path) -> int:
 
 
 def damage_in(path: Path) -> bool:
-    """Being locked or unreadable is no damage."""
+    """Say whether the file is damaged. One that is locked or unreadable is not."""
     try:
         with opened_to_read(path, 0) as database:
             return not database.is_sound()
@@ -96,7 +96,7 @@ def is_damage(error: Exception) -> bool:
 
 
 def salvage(path: Path) -> list[RunRecord]:
-    """Look for the records in the file's bytes too, since SQLite gives up at the first damaged page."""
+    """Return the records that can be saved. The file's bytes are searched too: SQLite stops at a damaged page."""
     found = {}
     for match in re.finditer(_OUTLINE, path.read_bytes()):
         with contextlib.suppress(msgspec.MsgspecError, ValueError):
@@ -116,6 +116,8 @@ def saved_name(path: str) -> str:
 
 
 class Database:
+    """The queries on an open database."""
+
     def __init__(self, connection: sqlite3.Connection) -> None:
         self._connection = connection
         self._execute = connection.execute
@@ -164,7 +166,7 @@ class Database:
         self._connection.executemany("INSERT OR IGNORE INTO known_files VALUES (?)", ((name,) for name in names))
 
     def prune(self) -> None:
-        """Landmarks outlast the rest: notes, and the run in which each command last worked on each host."""
+        """Delete old records. Landmarks stay longer: notes, and each command's last good run on each host."""
         landmarks = """SELECT number FROM (
             SELECT number, max(began_at) AS time FROM runs WHERE kind = 'run' AND outcome = 'worked'
             GROUP BY command_key, host UNION SELECT number, began_at FROM runs WHERE kind = 'note'
@@ -227,7 +229,7 @@ def _remove_if_stale(path: Path) -> bool:
 
 
 def _has_locks(descriptor: int) -> bool:
-    """Lustre without `flock` has none, nor has NFS without its lock daemon."""
+    """Say whether POSIX locks work. They do not on Lustre without `flock`, or on NFS without its lock daemon."""
     if sys.platform != "win32":
         import fcntl
 

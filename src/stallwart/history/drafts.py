@@ -1,4 +1,4 @@
-"""Makes the record of a command, with its fingerprint and its failures, and without its secrets."""
+"""Builds the record of a run, with its fingerprint and its failures, and without its secrets."""
 
 import os
 from collections.abc import Mapping
@@ -27,6 +27,8 @@ Stored = TypeVar("Stored")
 
 
 class Draft:
+    """Builds one command's record, and caches the description of its machine."""
+
     def __init__(self, command: list[str], directory: str | None, environment: Mapping[str, str]) -> None:
         self._directory, self._environment = directory, environment
         self._words = gate.clean_command(command, environment)
@@ -46,13 +48,13 @@ class Draft:
         )
 
     def describe(self, sighting: ObservedEnvironment) -> None:
-        """A stalled file system can block this."""
+        """Read the machine, if what was observed has changed. A stalled file system can block this."""
         if sighting != self._described[0]:
             machine, fingerprint = self._collector.describe(sighting)
             self._described = sighting, gate.clean(machine), gate.clean(fingerprint)
 
     def finish(self, record: RunRecord, sighting: ObservedEnvironment | None) -> RunRecord:
-        """Return the record as it may be stored. Without a sighting no file is read, and the last one stands."""
+        """Return the record as it may be stored. Given None, read no file and use the last description."""
         if sighting:
             self.describe(sighting)
         _, machine, fingerprint = self._described
@@ -67,7 +69,7 @@ def working_directory() -> str | None:
 
 
 def stress_record(stress: "StressEvidence", host: str | None, exit_status: int) -> RunRecord:
-    """A self-test says nothing of the machine."""
+    """Return the record of a stress run. The outcome of a self-test is unknown: it says nothing of the machine."""
     passed: Outcome = "cancelled" if stress.stopped else "worked"
     tests = sorted({test for run in stress.runs for test in run.tests})
     options = ["--self-test"] * stress.self_test + ["--only", ",".join(tests)] * (0 < len(tests) < 4)
@@ -114,7 +116,7 @@ def gpus_of(processes: list[Process], gpus: list[GpuIdentity]) -> list[str]:
 
 
 def scrubbed(value: Stored, scrubber: Scrubber) -> Stored:
-    """Return a copy. This also replaces the bytes of paths and arguments that are not UTF-8, which JSON cannot hold."""
+    """Return a copy without secrets, and without the bytes that are not UTF-8, which JSON cannot hold."""
     return map_text(value, lambda text: scrubber.text(text.encode(errors="replace").decode()))
 
 

@@ -1,4 +1,4 @@
-"""Reads what a job has to work with, in milliseconds and with no child process: every run can afford that."""
+"""Reads a job's machine, packages and code, in milliseconds and with no child process, so every run can do it."""
 
 import contextlib
 import copy
@@ -23,7 +23,7 @@ from stallwart.machine.nvml import Nvml, NvmlUnavailable
 
 @dataclass(frozen=True, kw_only=True)
 class ObservedEnvironment:
-    """What has been seen of the job itself."""
+    """What the supervisor has seen of the running job."""
 
     variables: dict[str, str] = field(default_factory=dict)
     """Those that its launcher or its script have set."""
@@ -34,7 +34,7 @@ class ObservedEnvironment:
 
 
 class EnvironmentCollector:
-    """Each part is read once: what is upgraded while a job runs is not what the job has loaded."""
+    """Reads a job's environment. Each part is read once, since the job does not load what is upgraded later."""
 
     def __init__(self, command: list[str], directory: str | None, environment: Mapping[str, str]) -> None:
         self._script, self._directory = script_of(command), directory or "/"
@@ -47,7 +47,7 @@ class EnvironmentCollector:
         self._asked_for_driver = False
 
     def describe(self, observed: ObservedEnvironment) -> tuple[Machine, Fingerprint]:
-        """A stalled file system can block this."""
+        """Return the machine and its fingerprint. A stalled file system can block this."""
         if observed.gpus and not (self._system.driver or observed.snapshot or self._asked_for_driver):
             self._ask_for_driver()
         machine = copy.copy(self._system)
@@ -75,7 +75,7 @@ class EnvironmentCollector:
         return machine
 
     def _ask_for_driver(self) -> None:
-        """Under WSL no file names it."""
+        """Get the driver's version from NVML: under WSL no file has it."""
         self._asked_for_driver = True
         with contextlib.suppress(NvmlUnavailable), Nvml() as nvml:
             self._system.driver = nvml.ask("nvml_health.driver", dict[str, str])["version"]
@@ -94,7 +94,7 @@ class EnvironmentCollector:
         return self._installs[program] or (self._install(None) if process else None)
 
     def _environment_of(self, pid: int) -> dict[str, str]:
-        """A shell script may have activated another Python."""
+        """Read a process's own variables: a shell script may have activated another Python."""
         entries = (self._files.text(f"/proc/{pid}/environ") or "").split("\0")
         return dict(entry.split("=", 1) for entry in entries if "=" in entry)
 
@@ -118,7 +118,7 @@ def _commit(files: Files, directory: Path) -> str | None:
 
 
 def package_directories(files: Files, python: str, environment: Mapping[str, str]) -> list[str]:
-    """Return them in the order of `sys.path`."""
+    """Return the directories of a Python's packages, in the order of `sys.path`."""
     real = files.resolve(python) or python
     prefix, base = (os.path.dirname(os.path.dirname(path)) for path in (python, real))
     settings = files.text(f"{prefix}/pyvenv.cfg")
@@ -131,7 +131,7 @@ def package_directories(files: Files, python: str, environment: Mapping[str, str
         for pattern in (f"local/lib*/{library}/*-packages", f"lib*/{library}/*-packages", "lib/python3/dist-packages"):
             sites += files.glob(pattern, base)
     if not sites:
-        return []  # a shim, as pyenv's, stands for a Python that its path does not show
+        return []  # a shim such as pyenv's does not show which Python it starts
     added = [directory for site in sites for directory in (site, *_listed_in(files, site))]
     searched = [directory for directory in environment.get("PYTHONPATH", "").split(":") if directory.startswith("/")]
     return list(dict.fromkeys(filter(None, map(files.resolve, searched + added))))

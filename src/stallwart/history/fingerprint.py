@@ -1,4 +1,4 @@
-"""Reduces a machine to the flat list of what a job has to work with, and finds when and how that changed."""
+"""Reduces a machine to a flat table of versions and settings, and finds when and how that changed."""
 
 import collections
 import re
@@ -18,7 +18,7 @@ _PACKAGES = ("torch", "cuda")
 """Not NCCL or cuDNN: some builds of PyTorch hold them in place of a wheel."""
 _SIZES = ("memory", "shared_memory")
 _SIZE_TOLERANCE = 0.03
-"""A new kernel keeps a little more or less for itself."""
+"""A new kernel reserves a little more or less memory."""
 
 
 def fingerprint_of(machine: Machine) -> Fingerprint:
@@ -81,7 +81,7 @@ def _software(machine: Machine, python: PythonInstall | None) -> dict[str, str |
         for name, wheel in _WHEELS.items():
             versions = {v for each, v in python.packages.items() if re.fullmatch(rf"{wheel}(-cu\d+)?", each)}
             found[name] = ", ".join(sorted(versions)) or None
-    for library in reversed(machine.libraries):  # the loader takes the first
+    for library in reversed(machine.libraries):  # the dynamic linker takes the first
         if library.name in _WHEELS:
             found[f"library.{library.name}"] = library.version
     return found
@@ -111,7 +111,7 @@ def compare(before: RunRecord, after: RunRecord) -> list[Difference]:
 
 
 def differences(before: Fingerprint, after: Fingerprint, *, same_host: bool) -> list[Difference]:
-    """What only one side has seen is no difference, nor is it one that two hosts have different cards."""
+    """Return them, the most important first. Skip what only one side has seen, and the GPU UUIDs of two hosts."""
     found = [
         Difference(name=name, before=before.get(name), after=after.get(name))
         for name in sorted((before.keys() | after.keys()) - {SEEN})
@@ -136,7 +136,7 @@ def _differs(difference: Difference) -> bool:
 
 
 def changes_on(host: str | None, records: list[RunRecord]) -> list[HostChange]:
-    """Packages and settings are compared within each program: to alternate between two projects changes nothing."""
+    """Return a host's changes. Packages and settings are compared per program, so switching projects is none."""
     changes = []
     latest: dict[str | None, Fingerprint] = {}
     for record in sorted((each for each in records if each.host == host), key=lambda each: each.began_at):

@@ -1,4 +1,4 @@
-"""Picks from the store what bears on one run, for its diagnosis, and what `stallwart history` lists."""
+"""Selects from the store the runs that matter to a diagnosis, and those that `stallwart history` lists."""
 
 import time
 from collections.abc import Callable
@@ -22,7 +22,7 @@ _WELL_BEYOND_STEPS = 20
 
 
 def recall_in_time(unfinished: RunRecord, finish: Callable[[], RunRecord], stalled: bool = False) -> HistoryEvidence:
-    """`finish` adds the fingerprint and removes the secrets. Like the store, it may block."""
+    """Like `recall`, from the store and under a deadline. `finish` adds the fingerprint, and may block too."""
 
     def work() -> HistoryEvidence:
         present, loaded = finish(), store.read(patience=_LOCK_SECONDS, with_old_files=False)
@@ -38,7 +38,7 @@ def recall_in_time(unfinished: RunRecord, finish: Callable[[], RunRecord], stall
 
 
 def recall(present: RunRecord, records: list[RunRecord]) -> HistoryEvidence:
-    """`records` are the oldest first."""
+    """Return what `records`, the oldest first, show about the present run."""
     others = [record for record in records if record.job != present.job]
     recent = [record for record in others if record.began_at > present.began_at - RECENT_SECONDS]
     hosts = {present.host, *(record.host for record in records if record.job == present.job)}
@@ -90,7 +90,7 @@ def last_worked(present: RunRecord, records: list[RunRecord]) -> RunRecord | Non
 
 
 def _got_well_beyond(record: RunRecord, present: RunRecord) -> bool:
-    """Many a job never finishes: it trains until someone or a time limit ends it."""
+    """Say whether a run got far enough to count as good: many jobs train until they are stopped."""
     return present.kind == "run" and record.steps > 2 * present.steps + _WELL_BEYOND_STEPS
 
 
@@ -102,6 +102,8 @@ def past_run(record: RunRecord) -> PastRun:
 
 
 class Overview(Struct, kw_only=True):
+    """The listing of `stallwart history`, which is also its JSON."""
+
     schema: int = 1
     runs: list[RunRecord]
     """The oldest first."""
@@ -115,7 +117,7 @@ class Overview(Struct, kw_only=True):
 
 
 def overview(loaded: StoredRuns, *, last: int | None, host: str | None) -> Overview:
-    """`last` counts jobs, of which some have a record on each host. None: all, with the trials of `bisect`."""
+    """List the `last` jobs, each with a record for each host. None lists all, with the trials of `bisect`."""
     records = [record for record in loaded.records if host in (None, record.host)]
     if loaded.records and not records:
         raise UserError(f"--host {host}: the history knows no host of that name")

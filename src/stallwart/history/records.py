@@ -16,18 +16,18 @@ from stallwart.scheduler.placement import placement_of
 
 SCHEMA = 1
 Kind = Literal["run", "attach", "stress", "bisect", "trial", "note"]
-"""A `trial` is one of the many runs that `bisect` makes. A `note` is a change that the user has told of."""
+"""A `trial` is one of the many runs that `bisect` makes. A `note` is a change that the user has recorded."""
 DETAILS = ("report", "machine", "findings", "bisection")
 """The large fields, which a record has only when it was read in full."""
 
 
 class RunRecord(Struct, kw_only=True):
-    """Times are Unix seconds."""
+    """One entry of the history. Times are Unix seconds."""
 
     schema: int = SCHEMA
     id: str
     number: int | None = None
-    """What people type. None until the record has reached the database."""
+    """The name that users type. None until the record has reached the database."""
     kind: Kind
     outcome: Outcome = "unknown"
     command: list[str] = []
@@ -54,9 +54,9 @@ class RunRecord(Struct, kw_only=True):
     gpus: list[str] = []
     failures: list[PastFailure] = []
     written_at: float = 0
-    """Of two copies of a record, the later one holds."""
+    """Of two copies of a record, the later one wins."""
     writer: str | None = None
-    """Tells whether the supervisor of a running job is still there."""
+    """`own_mark` of the supervisor while the job runs."""
 
     report: RunReport | None = None
     """None until a run has ended or had an incident."""
@@ -77,7 +77,7 @@ class RunRecord(Struct, kw_only=True):
 
     @property
     def is_the_culprits(self) -> bool:
-        """Each host of a job records the same failure."""
+        """Whether this is the record of the host at fault. Every host of a job records the same failure."""
         return any(failure.host == self.host for failure in self.failures)
 
     def outline(self) -> "RunRecord":
@@ -96,16 +96,17 @@ def new_id(kind: Kind, began_at: float) -> str:
 
 
 def this_host(environment: Mapping[str, str] = os.environ) -> str:
-    """Under Slurm it is the node's name, by which the other nodes of a job blame it."""
+    """Return this host's name. Under Slurm that is the node's name, which the other nodes of a job use."""
     return placement_of(environment, [], None).host
 
 
 def own_mark() -> str:
+    """Return a text that identifies this process, for `is_alive`."""
     return f"{_pid_namespace()} {os.getpid()} {_start_time(os.getpid())}"
 
 
 def is_alive(mark: str) -> bool | None:
-    """Return None for a process of another host, container or boot."""
+    """Say whether the process of `own_mark` still runs. None for one of another host, container or boot."""
     words = mark.split()
     if len(words) != 3 or not words[1].isdecimal() or words[0] != _pid_namespace() or "?" in words:
         return None
@@ -120,7 +121,7 @@ def _pid_namespace() -> str:
 
 
 def _start_time(pid: int) -> str:
-    """A pid is used again, but not with the same time of start."""
+    """Return when a process started, which tells it from a later one with the same pid."""
     try:
         fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
         return "?" if fields[0] in (b"Z", b"X") else fields[19].decode()

@@ -1,4 +1,7 @@
-"""The user's history: `list_runs` and `find_run` read it, and `save` adds to it."""
+"""The user's history: `list_runs` and `find_run` read it, `save` adds to it, and `forget` and `repair` maintain it.
+
+A record is first a file in the inbox, which needs no lock. Whoever gets the lock moves it into the database.
+"""
 
 import contextlib
 import os
@@ -38,11 +41,13 @@ _LONGEST_NOTE = 300
 
 
 class Inbox:
+    """The directory of records that are not yet in the database."""
+
     def __init__(self, directory: Path) -> None:
         self._directory = directory
 
     def put(self, record: RunRecord) -> None:
-        """Each copy has its own name, so whoever takes in an older one cannot delete a newer one."""
+        """Write a record. Each version has its own name, so whoever removes an older one cannot remove a newer one."""
         path = self._directory / f"{record.id}@{record.written_at:.6f}.json"
         # If the machine freezes, a running job's copy is its last.
         files.replace(path, msgspec.json.encode(record), durably=record.outcome == "running")
@@ -51,7 +56,7 @@ class Inbox:
         self.remove([self._directory / name for name in outdated + names[:-MOST_WAITING]])
 
     def waiting(self, most: int | None = None) -> dict[Path, RunRecord]:
-        """What a newer release has left here, and what cannot be read, stays untouched."""
+        """Return the records by file. Files that are unreadable, or of a newer release, are left alone."""
         found = {}
         for path in (self._directory / name for name in self._names() if name.endswith(".json")):
             with contextlib.suppress(OSError, ValueError, msgspec.MsgspecError):
@@ -76,10 +81,12 @@ class Inbox:
 
 @dataclass
 class StoredRuns:
+    """The records that could be read."""
+
     records: list[RunRecord] = field(default_factory=list)
     """The oldest first."""
     trouble: str | None = None
-    """Why there may be more."""
+    """Why some may be missing."""
 
 
 def database_path() -> Path:
@@ -91,14 +98,14 @@ def _inbox() -> Inbox:
 
 
 def deposit(record: RunRecord) -> None:
-    """Store a record that holds no secrets, without waiting for anyone. Raises OSError."""
+    """Put a record without secrets into the inbox, which waits for no lock. Raises OSError."""
     _make_directory()
     record.written_at = record.written_at or time.time()
     _inbox().put(record)
 
 
 def take_in(patience: float = LOCK_TIMEOUT, *, most: int | None = None, with_old_files: bool = False) -> None:
-    """Move what was deposited into the database, which gives it a number. If that fails, it stays deposited."""
+    """Move the inbox's records into the database, which numbers them. If that fails, they stay in the inbox."""
     inbox = _inbox()
     with contextlib.suppress(*STORE_ERRORS):
         _make_directory()
@@ -113,7 +120,7 @@ def take_in(patience: float = LOCK_TIMEOUT, *, most: int | None = None, with_old
 
 
 def save(record: RunRecord, patience: float = LOCK_TIMEOUT) -> None:
-    """Raises OSError."""
+    """Store a record, and number it if the database is free. Raises OSError."""
     deposit(record)
     take_in(patience, with_old_files=not database_path().exists())
 
@@ -146,7 +153,7 @@ def read(
     *, in_full: bool = False, only: str | None = None, patience: float = LOCK_TIMEOUT, with_old_files: bool = True
 ) -> StoredRuns:
     """Return whatever can be read: of all records, or of the one with this id. Raises only NewerStore."""
-    # In this order, nothing is missed that moves from the one to the other meanwhile.
+    # The inbox is read first, so that a record that moves to the database meanwhile is not missed.
     deposited = [record for record in _inbox().waiting().values() if only in (None, record.id)]
     loaded, known = _read_database(in_full, only, patience)
     records = {record.id: record for record in loaded.records}
@@ -163,7 +170,7 @@ def read(
     return loaded
 
 
-def _read_database(in_full: bool, only: str | None, patience: float) -> tuple[StoredRuns, set[str]]:
+def _read_database(in_full: bool, only: str | None, timeout: float) -> tuple[StoredRuns, set[str]]:
     path, loaded = database_path(), StoredRuns()
     try:
         if not path.stat().st_size:
@@ -174,7 +181,7 @@ def _read_database(in_full: bool, only: str | None, patience: float) -> tuple[St
         return StoredRuns(trouble=_describe(error)), set()
     for opening in (opened, opened_to_read):
         try:
-            with opening(path, patience / 2) as database:
+            with opening(path, timeout / 2) as database:
                 loaded = StoredRuns()
                 for record in database.records(in_full=in_full, only=only):  # those before a damaged page are kept
                     loaded.records.append(record)

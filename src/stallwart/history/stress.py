@@ -1,4 +1,4 @@
-"""The record of a run of `stallwart stress`."""
+"""Connects `stallwart stress` to the history."""
 
 import os
 
@@ -15,6 +15,8 @@ from stallwart.history.store import save_if_possible
 
 
 class StressEntry:
+    """Looks up the earlier runs for the diagnosis of a stress run, and then records it."""
+
     def __init__(self, stress: StressEvidence, machine: Machine | None, python: str, exit_status: int) -> None:
         self._record = stress_record(stress, this_host(), exit_status)
         self._draft = Draft([python], None, os.environ)

@@ -1,4 +1,4 @@
-"""The parts of a report and their shared phrases, in no format yet. Every string in them is plain text."""
+"""The building blocks of a report, independent of its format. Every string in them is plain text."""
 
 import time
 from collections.abc import Sequence
@@ -15,6 +15,8 @@ class Code(str):
 
 @dataclass
 class Table:
+    """Rows of text, under an optional heading."""
+
     head: Sequence[str]
     """Empty for a list of names and values."""
     rows: Sequence[Sequence[str]]
@@ -22,6 +24,8 @@ class Table:
 
 @dataclass
 class Listing:
+    """Lines that are shown as they are, such as a stack or output."""
+
     lines: Sequence[str]
     caption: str = ""
     end_matters: bool = False
@@ -33,6 +37,8 @@ Block = str | Table | Listing
 
 @dataclass
 class Section:
+    """A titled part of a report."""
+
     title: str
     """Our own words, never the job's."""
     blocks: list[Block]

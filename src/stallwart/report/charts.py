@@ -1,4 +1,4 @@
-"""Brings the timelines of all supervisors onto one row of columns, and turns those into the shapes of the chart."""
+"""Draws the timeline: resamples those of all supervisors to one grid of columns, and turns that into SVG paths."""
 
 import itertools
 import math
@@ -30,6 +30,8 @@ _TICKS = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10800, 
 
 @dataclass
 class Lane:
+    """The progress of one rank, by column."""
+
     rate: Values
     """Steps a second."""
     stall: Values
@@ -38,6 +40,8 @@ class Lane:
 
 @dataclass
 class Readings:
+    """One metric of one GPU, by column."""
+
     low: Values
     mean: Values
     high: Values
@@ -45,6 +49,8 @@ class Readings:
 
 @dataclass
 class Grid:
+    """The timelines of a job, resampled to columns of equal length."""
+
     start: float
     end: float
     columns: int
@@ -58,7 +64,7 @@ class Grid:
 
 
 def make_grid(parts: list[tuple[Timeline, Stretch]], *, ended_well: bool = False) -> Grid | None:
-    """Raises UserError if a timeline is damaged."""
+    """Return None if the timelines are too short to draw. Raises UserError if one is damaged."""
     parts = [(timeline, stretch) for timeline, stretch in parts if stretch.end - stretch.start >= 1]
     if not parts:
         return None
@@ -72,7 +78,9 @@ def make_grid(parts: list[tuple[Timeline, Stretch]], *, ended_well: bool = False
             _add(grid, timeline, slots, _Columns(np.maximum.accumulate(times), edges), ended_well)
     whole_job = grid.lanes.pop(WHOLE_JOB, None)
     if whole_job and not any(np.nansum(lane.rate) for lane in grid.lanes.values()):
-        grid.lanes = {WHOLE_JOB: Lane(np.sign(whole_job.rate), whole_job.stall)}  # it moves or not, but has no pace
+        grid.lanes = {
+            WHOLE_JOB: Lane(np.sign(whole_job.rate), whole_job.stall)
+        }  # it moves or not, but has no step rate
     return grid
 
 
@@ -117,7 +125,7 @@ def _add(grid: Grid, timeline: Timeline, slots: list[Slot], columns: _Columns, e
 
 
 def _table(rows: Sequence[Sequence[float]], width: int) -> Values:
-    """Several times quicker than `np.array`."""
+    """Make an array, several times faster than `np.array`."""
     return np.fromiter(itertools.chain.from_iterable(rows), float, len(rows) * width).reshape(-1, width)
 
 
@@ -152,7 +160,7 @@ def _lane(steps: Values, stall: Values, expected: NDArray[np.bool_], columns: _C
 
 
 def _readings(bands: Values, columns: _Columns) -> Readings:
-    """GPUs are read less often than steps, so a reading stands for some seconds."""
+    """Resample one metric. GPUs are read less often than steps, so each reading is held for some seconds."""
     ends = columns.times[1:]
     latest = np.maximum.accumulate(np.where(bands[3] > 0, np.arange(len(ends)), 0))
     low, high, total, count = np.where(ends - ends[latest] <= _READING_LASTS, bands[:, latest], bands)
@@ -163,6 +171,8 @@ def _readings(bands: Values, columns: _Columns) -> Readings:
 
 @dataclass
 class ChartRow:
+    """The drawn row of one rank, or of a group of ranks."""
+
     label: str
     at_fault: bool
     paths: dict[str, str]
@@ -171,6 +181,8 @@ class ChartRow:
 
 @dataclass
 class Curve:
+    """The drawn plot of one metric, over all ranks or GPUs."""
+
     title: str
     unit: str
     top: float
@@ -184,6 +196,8 @@ class Curve:
 
 @dataclass
 class Chart:
+    """All that the template needs to draw one timeline."""
+
     grid: Grid
     rows: list[ChartRow]
     curves: list[Curve]
@@ -289,7 +303,7 @@ def _line(values: Values, top: float) -> str:
 
 
 def _points(values: Values, columns: list[int], top: float, *, backwards: bool = False) -> str:
-    """Each value spans its column, so that a dip of one column has a width."""
+    """Return a stepped path. Each value spans its column, so that a dip of one column is visible."""
     heights = np.round(100 - 100 * np.clip(values / top, 0, 1)).astype(int).tolist()
     runs = [(height, len(list(run))) for height, run in itertools.groupby(heights)]
     sign = "-" if backwards else ""
@@ -313,7 +327,7 @@ def _ticks(grid: Grid) -> list[tuple[float, str]]:
 
 
 def _marks(grid: Grid, entries: list[IncidentEntry]) -> Iterator[tuple[float, str, IncidentEntry]]:
-    """A mark that is too close to a later one goes without its number."""
+    """Place the incidents. One that is too close to a later one gets no number."""
     labelled_at = math.inf
     for entry in reversed(entries[-_MOST_MARKS:]):
         if grid.start <= entry.incident.detected_at <= grid.end + max(30, grid.column_seconds):

@@ -1,4 +1,4 @@
-"""Collects what is stored of a run: from the history, from its incidents' directories and from its timelines."""
+"""Collects the data of a report: from the history, from the incidents' directories and from the timelines."""
 
 import contextlib
 import math
@@ -25,6 +25,8 @@ _DEPTHS = ("", "*/", "*/*/")
 
 
 class IncidentEntry(Struct, kw_only=True):
+    """One incident, with its evidence and output if they were read."""
+
     number: int
     """From 1, in the order of time."""
     incident: Incident
@@ -33,13 +35,15 @@ class IncidentEntry(Struct, kw_only=True):
 
 
 class ReportData(Struct, kw_only=True):
+    """Everything that a report is made from."""
+
     run: RunRecord | None = None
     entries: list[IncidentEntry] = []
     """The oldest first. The report is about the last."""
     timelines: list[Timeline] = []
     """One for each supervisor."""
     remedies: list[RunRecord] = []
-    """The bisections, stress tests and notes that bear on the run."""
+    """The bisections, stress tests and notes that concern the run."""
     gaps: list[str] = []
     """What could not be read."""
     names_kept: bool = True
@@ -69,7 +73,7 @@ class ReportData(Struct, kw_only=True):
 
 
 def gather(name: str | None, *, in_depth: int) -> ReportData:
-    """Only the last `in_depth` incidents come with their evidence and output."""
+    """Collect a run or a path. Only the last `in_depth` incidents come with their evidence and output."""
     data = ReportData()
     try:
         records = list_runs(in_full=False)
@@ -105,7 +109,7 @@ def _find_for(run: RunRecord, records: list[RunRecord], data: ReportData) -> tup
         if not os.path.isdir(shared):
             data.gaps.append(f"the job's directory {shared} is gone or out of reach, so other nodes may be missing")
         places += incidents_under(shared)
-        timelines = [*sorted(shared.glob(f"{SHARED_FOLDER}/*.json")), *timelines]  # one's own copy is the newer
+        timelines = [*sorted(shared.glob(f"{SHARED_FOLDER}/*.json")), *timelines]  # the local copy is newer
     return [place for place in places if os.path.exists(place)], timelines
 
 
@@ -200,7 +204,7 @@ def _began_at(timelines: Path) -> float:
 def _detected_at(directory: Path) -> float:
     try:
         return read_incident(directory).detected_at
-    except (UserError, OSError):  # it is read again, and then complained of
+    except (UserError, OSError):  # it is read again, and then reported
         return math.inf
 
 

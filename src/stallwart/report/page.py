@@ -62,7 +62,7 @@ def as_html(data: ReportData) -> str:
 
 
 def _prose(text: str) -> Markup:
-    """Our advice puts commands between backticks."""
+    """Escape a text, and show what it has between backticks as code."""
     parts = re.split(r"`([^`]+)`", printable(shorten(text, 4000)))
     return Markup().join(Markup("<code>{}</code>").format(part) if at % 2 else part for at, part in enumerate(parts))
 

@@ -1,4 +1,4 @@
-"""The sections of a report: an incident's error, stacks and output, and what the job ran on."""
+"""What a report says, and in which order: the summary, the failure, what was tried, and what the job ran on."""
 
 import collections
 import itertools
@@ -226,7 +226,7 @@ def stacks(entry: IncidentEntry) -> Section:
 
 
 def _other_threads(entry: IncidentEntry) -> Iterator[Block]:
-    """The thread that holds a lock is as telling as the one that waits for it."""
+    """Show the culprit's other threads: one may hold the lock that it waits for."""
     culprit, shown = entry.incident.culprit, [party.stack for party in entry.incident.parties]
     for process in _processes(entry):
         if culprit and (process.pid, process.rank) == (culprit.pid, culprit.rank):
@@ -255,7 +255,7 @@ def kernel_lines(data: ReportData) -> Section:
 
 
 def _texts(logs: list[LogEvidence]) -> list[str]:
-    """A rule for a job's output can also match a harmless line of the boot."""
+    """Return the kernel's lines, without the harmless ones that only a rule for a job's output has matched."""
     for_output = {rule.id for rule in built_in_knowledge().rules.values() if not (rule.kernel or rule.xid or rule.sxid)}
     events = [each for log in logs for each in log.events if set(each.rules) - for_output or "NVRM" in each.text]
     return [each.text + (f"  [{each.count} times]" if each.count > 1 else "") for each in events]
@@ -267,7 +267,7 @@ def output(entry: IncidentEntry) -> Section | None:
 
 
 def lines_of(text: str) -> list[str]:
-    """Of a line that a progress bar has redrawn, only its last state."""
+    """Split output into lines. Of one that a progress bar has redrawn, keep the last state."""
     lines = text.rstrip().split("\n") if text.strip() else []
     return [shorten(re.sub(r"\x1b\[[0-9;?]*[A-Za-z]", "", line.rstrip().rpartition("\r")[2]), 500) for line in lines]
 
@@ -281,7 +281,7 @@ def _name(process: Process) -> str:
 
 
 def label_of(name: str) -> str:
-    """Word a name of the history's fingerprint."""
+    """Return the label for a name in the history's fingerprint."""
     return (_VERSIONS | _BUS).get(name) or re.sub(r"^(?:package|setting)\.", "", name).replace("library.", "system lib")
 
 

@@ -26,7 +26,7 @@ Band = tuple[int, int, int, int]
 
 
 class Slot(Struct, array_like=True):
-    """A stretch of time that begins where the one before it ends."""
+    """The steps and GPU readings of one interval, which begins where the one before it ends."""
 
     end: float
     """In seconds since the run began."""
@@ -54,6 +54,8 @@ def _joined(first: Band | None, second: Band | None) -> Band | None:
 
 
 class Stretch(Struct, kw_only=True):
+    """A series of slots: the whole run, or the minutes before an incident."""
+
     start: float
     end: float
     slots: msgspec.Raw
@@ -67,6 +69,8 @@ class Stretch(Struct, kw_only=True):
 
 
 class TimelineGpu(Struct, kw_only=True):
+    """A GPU of the host, and the ranks that used it."""
+
     index: int
     name: str | None = None
     ranks: list[int] | None = None
@@ -74,6 +78,8 @@ class TimelineGpu(Struct, kw_only=True):
 
 
 class Timeline(Struct, kw_only=True):
+    """The JSON of a timeline file."""
+
     schema: int = SCHEMA
     kind: str = KIND
     run_id: str
@@ -116,7 +122,10 @@ def prune(files: Iterable[Path]) -> None:
 
 
 class Track:
-    """Finished slots are kept as JSON, which takes a tenth of the memory and makes saving them almost free."""
+    """Builds a `Stretch` of bounded size, by joining slots in pairs whenever it is full.
+
+    Finished slots are kept as JSON, which takes a tenth of the memory and makes saving them almost free.
+    """
 
     def __init__(self, start: float = 0, most: int = MOST_SLOTS) -> None:
         self._start = self._open_since = start

@@ -1,4 +1,4 @@
-"""Makes the report that a file's name asks for, fit to be shared: a page, Markdown, or an archive with both."""
+"""Makes a report that can be shared, in the format of its file's name: HTML, Markdown, or an archive with both."""
 
 import contextlib
 import functools

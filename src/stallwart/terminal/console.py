@@ -68,7 +68,7 @@ def aligned(rows: Sequence[Sequence[str]], bold: Container[int] = ()) -> "Render
 
 
 def to_json(value: object) -> bytes:
-    """Without secrets, like all that is printed here."""
+    """Return indented JSON, without secrets."""
     return msgspec.json.format(to_compact_json(value), indent=2) + b"\n"
 
 

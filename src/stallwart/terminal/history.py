@@ -120,7 +120,7 @@ def _trend(trend: Trend, calendar: Calendar) -> Iterator[RenderableType]:
     )
     if trend.since is None:
         yield labelled("So far:", describe_period(trend.before, trend), indent=2)
-        yield labelled("", f'{verdict(trend)} Tell of a fix that is not seen here: stallwart history --note "TEXT"', 1)
+        yield labelled("", f'{verdict(trend)} Record a fix that is not seen here: stallwart history --note "TEXT"', 1)
         return
     change = f"{describe_changes(trend.changes)} ({calendar.day(trend.changes[0].time)})"
     yield labelled("Before:", describe_period(trend.before, trend), indent=2)

@@ -8,7 +8,7 @@ from stallwart.util.text import printable
 
 
 def say(text: str, *, keep_lines: bool = False) -> None:
-    """A stream that is closed, full or missing costs only the line."""
+    """Print a line. A stream that is closed, full or missing is no error."""
     with contextlib.suppress(OSError, ValueError):
         if sys.stderr is not None:
             sys.stderr.write(f"stallwart: {printable(gate.clean_text(text), keep_lines=keep_lines)}\n")

@@ -1,3 +1,5 @@
+"""`stallwart attach`."""
+
 from typing import Annotated
 
 import typer

@@ -1,3 +1,5 @@
+"""`stallwart report`."""
+
 import gc
 import sys
 from pathlib import Path

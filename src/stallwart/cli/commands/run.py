@@ -1,3 +1,5 @@
+"""`stallwart run`, with the options of `cli.options`."""
+
 import inspect
 from collections.abc import Iterator
 from typing import Annotated, Any

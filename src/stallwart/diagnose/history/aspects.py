@@ -13,6 +13,8 @@ Scope = Literal["machine", "program", "code", "allocation"]
 
 
 class Aspect(NamedTuple):
+    """How one entry of a fingerprint is shown and weighed."""
+
     label: str
     """With {} for the rest of a name such as `package.numpy`."""
     weight: int
@@ -83,7 +85,7 @@ def title_of(name: str) -> str:
 
 
 def importance(difference: Difference) -> int:
-    """A step within one release series counts for less, except in WSL's kernel, where such a step ended freezes."""
+    """Weigh a difference. A minor release counts for less, except of WSL's kernel, where one ended freezes."""
     weight, group = aspect_of(difference.name).weight, difference.name.partition(".")[0]
     sides = (difference.before or "", difference.after or "")
     if group == "kernel" and any("microsoft" in side.lower() for side in sides):

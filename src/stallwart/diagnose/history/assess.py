@@ -1,4 +1,4 @@
-"""The opinion of earlier runs: above all, what has changed since the command last worked."""
+"""What earlier runs add to a diagnosis: above all, what has changed since the command last worked."""
 
 from typing import NamedTuple
 
@@ -16,6 +16,8 @@ from stallwart.util.text import count
 
 
 class _Suspect(NamedTuple):
+    """A cause that certain changes can bring about."""
+
     changed: tuple[str, ...]
     """How the names of the differences begin."""
     cause: str
@@ -50,7 +52,7 @@ _NEED_NO_GPU = ("install.library_conflict", "hardware.host")
 
 
 def assess_history(history: HistoryEvidence, situation: Assessment, diagnosis: Diagnosis) -> Assessment:
-    """`diagnosis` is what the other evidence has come to. History proves nothing, and leaves a proof as it is."""
+    """Add to `diagnosis`, which the other evidence gave. History proves nothing, and leaves a proof as it is."""
     run = history.present
     calendar = Calendar(run.failures[-1].time if run.failures else run.began_at, history.utc_offset)
     if run.kind == "stress":
@@ -99,7 +101,7 @@ def _describe(trend: Trend, calendar: Calendar) -> str:
 
 
 def _failed_stress_runs(history: HistoryEvidence) -> list[FailureEvent]:
-    """Those of this host, unless it has been changed since."""
+    """Return this host's failed stress runs since it was last changed."""
     changed_at = max((change.time for change in history.changes if change.program is None), default=0)
     own = (run for run in history.earlier if run.kind == "stress" and run.host == history.present.host)
     return events_of(run for run in own if run.began_at >= changed_at)

@@ -18,6 +18,8 @@ _START_SECONDS = 120.0
 
 
 class FailureEvent(NamedTuple):
+    """A past failure, with the run in which it happened."""
+
     run: PastRun
     failure: PastFailure
 
@@ -28,7 +30,7 @@ class FailureEvent(NamedTuple):
 
     @property
     def is_unexplained(self) -> bool:
-        """A crash or hang that was not put down to the job itself. Unstable hardware looks like a kernel's bug."""
+        """A crash or hang that was not blamed on the job itself. Unstable hardware can look like a kernel's bug."""
         cause, confidence = self.failure.cause or "", self.failure.confidence
         doubtful = confidence == "possible" or (cause == "code.kernel_bug" and confidence != "confirmed")
         return self.family is not None and (doubtful or not cause.startswith(_NOT_THE_MACHINE))
@@ -51,7 +53,7 @@ class FailureEvent(NamedTuple):
 
 
 def events_of(runs: Iterable[PastRun]) -> list[FailureEvent]:
-    """Return the failures, the oldest first. Of one that several supervisors recorded, the culprit's copy stands."""
+    """Return the failures, the oldest first. If several supervisors recorded one, keep the culprit's copy."""
     by_job: dict[str, list[FailureEvent]] = collections.defaultdict(list)
     for run in runs:
         by_job[run.job] += [FailureEvent(run, failure) for failure in run.failures]
@@ -73,7 +75,7 @@ def _is_copy(event: FailureEvent, other: FailureEvent) -> bool:
 
 
 def at_same_step(first: PastFailure, second: PastFailure) -> bool:
-    """A job that resumes counts its steps anew but prints on; one that prints rarely shows less than it counts."""
+    """Compare counted and printed steps: a resumed job counts from 0 again, and a quiet one prints few steps."""
     printed = first.printed == second.printed and first.printed is not None and first.printed[1] > 0
     if not (first.steps and second.steps):
         return printed

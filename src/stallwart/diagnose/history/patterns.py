@@ -99,7 +99,7 @@ def assess_scatter(
 
 
 def _distinct(events: list[FailureEvent]) -> list[FailureEvent]:
-    """One line that crashes again and again is one bug. A CUDA error, though, shows wherever the job next waits."""
+    """Count repeated crashes at one line once. CUDA errors all count, since they show wherever the job next waits."""
     latest: dict[object, FailureEvent] = {}
     for index, event in enumerate(events):
         at_its_line = event.at_start or (event.failure.symptom == "native_crash" and event.failure.location)
@@ -144,7 +144,7 @@ def _blame_the_gpu(
 
 
 def _gpu_clues(weight: float, evidence: list[Citation], situation: Assessment) -> list[Clue]:
-    """History tells the card and not what ails it. An undervolt that other evidence shows must stay ahead."""
+    """Blame a GPU. History does not show what is wrong with it, so a fault that other evidence shows gains too."""
     supported = {clue.cause for clue in situation.clues if clue.weight > 0}
     weights = {"hardware.gpu": weight} | {cause: weight * 2 / 3 for cause in _GPU_FAULTS if cause in supported}
     return [Clue(cause=cause, weight=each, evidence=evidence) for cause, each in weights.items()]

@@ -12,11 +12,13 @@ from stallwart.evidence.history import HostChange, PastRun
 
 Unit = Literal["hours", "starts"]
 _SEPARATE_EPISODE = 0.002
-"""A quiet stretch that is less likely than this at the later rate ends one spell of trouble, or precedes the first."""
+"""A stretch without failures that is less likely than this at the later rate separates two series of them."""
 WANTED_CONFIDENCE = 0.95
 
 
 class Period(Struct):
+    """The failures in some hours of work, or in some starts."""
+
     failures: int = 0
     exposure: float = 0
     """In the trend's unit."""
@@ -26,18 +28,20 @@ class Period(Struct):
 
 
 class Trend(Struct, kw_only=True):
+    """A host's rate of crashes or of hangs, before its latest changes and since."""
+
     host: str | None
     family: Family
     programs: list[str]
     """Those that have failed."""
     unit: Unit
     began_at: float
-    """The change with which this spell of trouble did, or 0."""
+    """The time of the change with which this series of failures began, or 0."""
     last_failed_at: float
     before: Period
     changes: list[HostChange] = []
     since: Period | None = None
-    """None if nothing has changed since the trouble began."""
+    """None if nothing has changed since the failures began."""
     confidence: float = 0
     """One minus the chance of so few failures since, had the change made no difference."""
     needed: float | None = None
@@ -45,7 +49,7 @@ class Trend(Struct, kw_only=True):
 
 
 def trend_of(host: str | None, family: Family, runs: list[PastRun], changes: list[HostChange]) -> Trend | None:
-    """Only supervised runs count, since of the others nobody knows how long they had worked."""
+    """Compute the trend from supervised runs only: how long the others had worked is unknown."""
     local = [run for run in runs if run.host == host and run.kind == "run" and run.program]
     counted = [each for each in events_of(local) if each.family == family and each.has_a_rate]
     events = [each for each in without_repeats(counted) if each.failure.host in (host, None)]
@@ -76,7 +80,7 @@ def trend_of(host: str | None, family: Family, runs: list[PastRun], changes: lis
 
 
 def _comparable(events: list[FailureEvent], unit: Unit) -> Callable[[PastRun], bool]:
-    """Clean time counts only in a job that could have shown the fault."""
+    """Return a test for the runs that could have shown the fault. Only their clean time counts."""
     commands, programs = {each.run.command for each in events}, {each.run.program for each in events}
     needs_gpu = all(event.run.uses_gpu for event in events)
 
@@ -106,7 +110,7 @@ def _periods(runs: list[PastRun], events: list[FailureEvent], changes: list[Host
 
 
 def _current_episode(periods: list[Period], unit: Unit) -> int:
-    """Return the period from which on the failures belong together."""
+    """Return the index of the period with which the current series of failures began."""
     failing = [index for index, period in enumerate(periods) if period.failures]
     for previous, index in reversed(list(zip([-1, *failing], failing, strict=False))):
         quiet, later = sum(periods[previous + 1 : index], Period()), sum(periods[index : failing[-1] + 1], Period())

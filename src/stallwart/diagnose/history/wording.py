@@ -14,6 +14,8 @@ _MOST_LISTED = 3
 
 
 class Calendar:
+    """Words dates in the run's time zone, with only as much detail as is needed."""
+
     def __init__(self, now: float, utc_offset: int) -> None:
         self._offset = utc_offset
         self._today = self._local(now)
