@@ -21,9 +21,10 @@ from tests.history.made_up import false_cures, false_cures_at_start, record
 
 TRIALS, PAIRS = 10_000, 30
 STALLWART = """
+import sys, types
+if {without}:
+    sys.modules["stallwart.history.callback"] = types.SimpleNamespace(follow=lambda run: None)
 from stallwart.cli.main import main
-from stallwart.watch import followers
-followers._MODULES = [name for name in followers._MODULES if not ({without} and "history" in name)]
 main()
 """
 

@@ -1,4 +1,7 @@
-"""Measures reports, the recorder, the removal of secrets and the cost of alerts, each beside a peer in one run."""
+"""Measures reports, the recorder, the removal of secrets and the cost of alerts, each beside a peer in one run.
+
+python -m benchmarks.report [large|recorder|secrets|alerts]
+"""
 
 import argparse
 import json
@@ -15,6 +18,7 @@ from pathlib import Path
 from stallwart.privacy.names import Anonymiser
 from stallwart.privacy.secrets import scrub_text
 from stallwart.report.timeline import Slot, Track
+from tests.report.invented import large_job
 
 STALLWART = [sys.executable, "-m", "stallwart"]
 AWKWARD = [
@@ -31,8 +35,6 @@ def cpu_seconds(work):
 
 
 def large(directory):
-    from tests.report.invented import large_job
-
     large_job(directory / "job", hosts=125, samples=600)
     peer = cpu_seconds(lambda: [len(json.loads(file.read_bytes())) for file in directory.glob("job/timelines/*")])
     for name in ("a.html", "a.md", "a.tar.gz"):

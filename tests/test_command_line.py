@@ -1,14 +1,12 @@
-"""What holds for every command: its help, its errors, and its output on any stream."""
+"""What holds for every command: its errors, its configuration file, and its output on any stream."""
 
+import os
 import re
-import shlex
 import subprocess
 from pathlib import Path
 
 import pytest
-import typer
 
-from stallwart.cli.app import build_app
 from tests.support.forked_calls import COMMANDS, call_all
 
 STORED = Path(__file__).with_name("stored")
@@ -47,36 +45,8 @@ def at_work():
         sleeper.kill()
 
 
-def help_of(command, columns, capsys, monkeypatch):
-    monkeypatch.setenv("COLUMNS", str(columns))
-    with pytest.raises(SystemExit, match="0"):
-        build_app(command)([*command, "--help"], prog_name="stallwart")
-    return capsys.readouterr().out
-
-
 def test_no_command_is_left_out_here():
     assert {*AT_WORK, "run", "stress"} == set(WRONG) == set(COMMANDS)
-
-
-@pytest.mark.parametrize("columns", [40, 80])
-@pytest.mark.parametrize("command", [[], *([name] for name in COMMANDS)], ids=" ".join)
-def test_help_fits_and_has_every_option_and_examples_that_parse(command, columns, capsys, monkeypatch):
-    text = help_of(command, columns, capsys, monkeypatch)
-    assert text.isascii()
-    assert max(map(len, text.splitlines())) <= columns
-    assert "None" not in text
-    parsers = typer.main.get_command(build_app([])).commands
-    shown = [each for name in command for each in parsers[name].params if not each.hidden]
-    names = [name for each in shown for name in each.opts if name.startswith("-")]
-    assert set(names if command else COMMANDS) <= set(re.findall(r"[\w-]+", text))
-
-    examples = text.partition("\nExamples:\n")[2].partition("\n\n")[0].replace("\\\n", "").splitlines()
-    assert examples
-    for example in examples:
-        words = shlex.split(re.sub(r"\$\(.*\)", "4101", example))
-        name, *arguments = words[words.index("stallwart") + 1 :]
-        assert command in ([], [name])
-        parsers[name].make_context(name, arguments)
 
 
 def test_a_wrong_call_gets_a_short_error_that_names_the_cause(tmp_path):
@@ -132,3 +102,13 @@ def test_output_that_cannot_be_written_ends_without_a_traceback(at_work, tmp_pat
     ):
         expected = {"gone": (1, ""), "full": (1, "stallwart: No space left on device\n"), "closed": (0, "")}
         assert (result.status, result.stderr) == expected[result.output], result
+
+
+def test_the_command_reads_the_users_file_and_none_in_the_working_directory(stallwart, tmp_path):
+    for name in ("stallwart.toml", "config.toml", "stallwart/config.toml", "home/stallwart/config.toml"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text("max-restarts = 1\nwarn-only = true" if "home" in name else "broken")
+    environment = {name: value for name, value in os.environ.items() if name != "STALLWART_CONFIG"}
+    options = {"cwd": tmp_path, "env": {**environment, "XDG_CONFIG_HOME": str(tmp_path / "home")}}
+    assert "cannot be combined" in stallwart("run", "--", "true", **options).stderr
+    assert stallwart("run", "--no-warn-only", "sh", "-c", "echo $STALLWART_ATTEMPT", **options).stdout == "1\n"

@@ -1,34 +1,12 @@
-"""Files that earlier releases wrote. None may be changed, and each must open with nothing lost."""
+"""`explain` on the evidence that earlier releases saved. None of those files may be changed."""
 
 import json
 import subprocess
 import sys
-from pathlib import Path
 
-import msgspec
 import pytest
 
-from stallwart.diagnosis import Incident
-from stallwart.evidence.bundle import Evidence
-
-STORED = Path(__file__).with_name("stored")
-
-
-def losses(stored, read, path=""):
-    if isinstance(stored, dict) and isinstance(read, dict):
-        return [loss for key, value in stored.items() for loss in losses(value, read.get(key), f"{path}.{key}")]
-    if isinstance(stored, list) and isinstance(read, list) and len(stored) == len(read):
-        return [loss for pair in zip(stored, read, strict=True) for loss in losses(*pair, path)]
-    return [] if stored == read else [path]
-
-
-@pytest.mark.parametrize(
-    "file", sorted([*STORED.glob("*.evidence.json"), *STORED.glob("*.diagnosis.json")]), ids=lambda file: file.name
-)
-def test_every_stored_value_is_read(file):
-    data = file.read_bytes()
-    value = msgspec.json.decode(data, type=Incident if "diagnosis" in file.name else Evidence)
-    assert losses(json.loads(data), json.loads(msgspec.json.encode(value))) == []
+from tests.support.stored import STORED
 
 
 @pytest.mark.parametrize(

@@ -2,12 +2,14 @@
 
 import os
 import signal
+import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
 from stallwart.bisect.journal import read_contents
+from stallwart.bisect.runner import end_leftovers
 from tests.support.supervised import wait_until
 
 JOBS = Path(__file__).with_name("jobs")
@@ -132,3 +134,17 @@ def test_a_command_that_cannot_start_is_an_error_and_no_failure_to_cure(bench):
     outcome = bench.run(["no-such-program"])
     assert (outcome.status, outcome.report) == (127, {})
     assert outcome.stderr.endswith("stallwart: no-such-program: command not found\n")
+
+
+def test_what_a_killed_search_left_running_is_ended_and_nothing_else(tmp_path):
+    ours, other = (
+        subprocess.Popen(["sleep", "600"], env={**os.environ, "STALLWART_BISECT": str(tmp_path / name / "trial-3")})
+        for name in ("ours", "other")
+    )
+    try:
+        assert end_leftovers(tmp_path / "ours") == []
+        assert (ours.wait(10), other.poll()) == (-15, None)
+    finally:
+        for process in (ours, other):
+            process.kill()
+            process.wait()

@@ -53,7 +53,7 @@ def _stretch(ranks, start, end, samples, stalls, hot_rank):
 
 
 def large_job(directory, hosts, samples):
-    """A week of 8 ranks a host, with a slow spell, a pause of 90 s, and three hangs that end in an incident."""
+    """A week of 8 ranks a host, with a slow period, a pause of 90 s, and three hangs that end in an incident."""
     culprit = hosts * 5 + 1
     hangs = [(0.18 * WEEK, 0.18 * WEEK + 400), (0.62 * WEEK, 0.62 * WEEK + 9000), (WEEK - 300, WEEK)]
     stalls = [*hangs, (0.8 * WEEK, 0.8 * WEEK + 90)]
@@ -71,15 +71,15 @@ def large_job(directory, hosts, samples):
         )
         (directory / "timelines" / f"run{host}.json").write_bytes(msgspec.json.encode(timeline))
     evidence = stored_evidence("mismatched-collective")
-    told, host = diagnose(evidence), f"dgx-{culprit // 8:03}"
+    diagnosis, host = diagnose(evidence), f"dgx-{culprit // 8:03}"
     others = [rank for rank in range(8 * hosts) if rank != culprit]
     parties: list[Party] = [
-        structs.replace(told.parties[0], ranks=[culprit], place=f"{host}, GPU {culprit % 8}"),
-        structs.replace(told.parties[1], ranks=[rank for rank in others if rank % 8]),
-        structs.replace(told.parties[2], ranks=[rank for rank in others if not rank % 8]),
+        structs.replace(diagnosis.parties[0], ranks=[culprit], place=f"{host}, GPU {culprit % 8}"),
+        structs.replace(diagnosis.parties[1], ranks=[rank for rank in others if rank % 8]),
+        structs.replace(diagnosis.parties[2], ranks=[rank for rank in others if not rank % 8]),
     ]
     for number, (_, ended) in enumerate(hangs, 1):
-        blamed = structs.replace(told.culprit, rank=culprit, host=host)
+        blamed = structs.replace(diagnosis.culprit, rank=culprit, host=host)
         changes = {"detected_at": BEGAN_AT + ended, "culprit": blamed, "parties": parties}
         save_incident(directory / f"incident-{number}", evidence, "step 1: loss 2.5\n" * 200, **changes)
     return culprit

@@ -1,7 +1,5 @@
 import json
-import os
 import shutil
-import subprocess
 from pathlib import Path
 
 import msgspec
@@ -10,14 +8,13 @@ import pytest
 from stallwart.bisect import journal as journals
 from stallwart.bisect.conclusion import conclude
 from stallwart.bisect.journal import SearchJournal, identify, read_contents
-from stallwart.bisect.runner import end_leftovers
 from stallwart.bisect.search import BisectSettings
 from stallwart.bisect.session import BisectSession
 from stallwart.diagnose.knowledge import built_in_knowledge
 from stallwart.errors import UserError
-from tests.test_stored_formats import losses
+from tests.support.stored import losses
 
-STORED = Path(__file__).parents[1] / "stored" / "bisect.journal.json"
+STORED = Path(__file__).parents[2] / "stored" / "bisect.journal.json"
 KEY = "0123456789abcdef"
 
 
@@ -66,17 +63,3 @@ def test_an_edited_script_begins_a_new_search_but_another_budget_does_not(tmp_pa
     assert identify(BisectSettings(command=command, budget=1), plan, {}) == before
     script.write_text("two")
     assert identify(BisectSettings(command=command), plan, {}) != before
-
-
-def test_what_a_killed_search_left_running_is_ended_and_nothing_else(tmp_path):
-    ours, other = (
-        subprocess.Popen(["sleep", "600"], env={**os.environ, "STALLWART_BISECT": str(tmp_path / name / "trial-3")})
-        for name in ("ours", "other")
-    )
-    try:
-        assert end_leftovers(tmp_path / "ours") == []
-        assert (ours.wait(10), other.poll()) == (-15, None)
-    finally:
-        for process in (ours, other):
-            process.kill()
-            process.wait()

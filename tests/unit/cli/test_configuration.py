@@ -1,5 +1,4 @@
 import dataclasses
-import os
 import re
 from pathlib import Path
 
@@ -10,7 +9,7 @@ from stallwart.cli.options import OPTIONS
 from stallwart.errors import UserError
 from stallwart.settings import RunSettings
 
-MANUAL = (Path(__file__).parents[2] / "docs" / "configuration.md").read_text()
+MANUAL = (Path(__file__).parents[3] / "docs" / "configuration.md").read_text()
 
 
 @pytest.fixture
@@ -82,13 +81,3 @@ def test_a_misspelt_variable_is_pointed_out_and_our_others_are_not(configured, c
     assert (
         capsys.readouterr().err == "stallwart: STALLWART_HANG_TIMOUT is ignored; did you mean STALLWART_HANG_TIMEOUT?\n"
     )
-
-
-def test_the_command_reads_the_users_file_and_none_in_the_working_directory(stallwart, tmp_path):
-    for name in ("stallwart.toml", "config.toml", "stallwart/config.toml", "home/stallwart/config.toml"):
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text("max-restarts = 1\nwarn-only = true" if "home" in name else "broken")
-    environment = {name: value for name, value in os.environ.items() if name != "STALLWART_CONFIG"}
-    options = {"cwd": tmp_path, "env": {**environment, "XDG_CONFIG_HOME": str(tmp_path / "home")}}
-    assert "cannot be combined" in stallwart("run", "--", "true", **options).stderr
-    assert stallwart("run", "--no-warn-only", "sh", "-c", "echo $STALLWART_ATTEMPT", **options).stdout == "1\n"
