@@ -23,7 +23,7 @@ TRIALS, PAIRS = 10_000, 30
 STALLWART = """
 import sys, types
 if {without}:
-    sys.modules["stallwart.history.callback"] = types.SimpleNamespace(follow=lambda run: None)
+    sys.modules["stallwart.history.callback"] = types.SimpleNamespace(HistoryCallback=lambda run: None)
 from stallwart.cli.main import main
 main()
 """

@@ -27,15 +27,19 @@ from stallwart.history.environment import ObservedEnvironment
 from stallwart.history.recall import recall_in_time
 from stallwart.history.store import save_if_possible
 from stallwart.privacy import gate
+from stallwart.probe.variables import MPI, TORCH
 from stallwart.supervisor.launch import PROBE_VARIABLE
 from stallwart.supervisor.relay import KEPT_TAIL
 
 _MOST_ASKED_FOR_SECRETS = 16
 _MOST_READ_CLOSELY = 8
-_LOOK_SECONDS = 0.4
+_SNAPSHOT_SECONDS = 0.4
+_RANK_VARIABLES = ("LOCAL_RANK", *(rank for rank, _ in (TORCH, *MPI)))
 
 
 class AttachRecord:
+    """The history's record of one `stallwart attach`."""
+
     def __init__(self, members: list[TreeProcess], observer: Observer) -> None:
         root, self._observer = members[0], observer
         command, directory, environment = root.command, None, {}
@@ -60,10 +64,10 @@ class AttachRecord:
         record.uses_gpu = any(process.uses_gpu for process in job.look.processes)
         record.gpus = gpus_of(job.look.processes, job.gpus)
         variables = self._observer.rank_environment()
-        sighting = ObservedEnvironment(
+        observed = ObservedEnvironment(
             variables=variables, python=self._python, gpus=job.gpus, snapshot=evidence.machine
         )
-        evidence.history = recall_in_time(record, lambda: self._draft.finish(record, sighting))
+        evidence.history = recall_in_time(record, lambda: self._draft.finish(record, observed))
 
     def record(self, diagnosis: Diagnosis) -> None:
         """The failure of a job under `stallwart run` is counted in that run's record."""
@@ -91,19 +95,19 @@ def attach(pid: int, seconds: float, *, native: bool = False) -> Diagnosis:
         raise UserError(f"process {pid} ended while it was being looked at", 1)
     members = tree.alive()
     job = job_evidence(observer, snapshot, "attach", snapshot.window)
-    visit = AttachRecord(members, observer)
+    entry = AttachRecord(members, observer)
     output = _recent_output(members)
-    _, diagnosis = complete(job, output, lambda _: _snapshot(observer, members[0]), visit.add_evidence)
-    visit.record(diagnosis)
+    _, diagnosis = complete(job, output, lambda _: _snapshot(observer, members[0]), entry.add_evidence)
+    entry.record(diagnosis)
     return diagnosis
 
 
 def _watch(observer: Observer, seconds: float, *, native: bool) -> JobSnapshot:
-    """A healthy GPU loop is nearly always at the same line, so it takes many looks to see it move."""
+    """A healthy GPU loop is nearly always at the same line, so it takes many snapshots to see it move."""
     end = time.monotonic() + seconds
     places: dict[int, set[tuple[Frame, ...]]] = {}
     while not places or time.monotonic() < end:
-        time.sleep(min(seconds, _LOOK_SECONDS))
+        time.sleep(min(seconds, _SNAPSHOT_SECONDS))
         snapshot = observer.snapshot()
         for process in snapshot.processes:
             stack = python_frames(process.threads[0].stack) if process.threads else []
@@ -143,9 +147,6 @@ def _top_of_job(pid: int) -> int:
             break
         top, below = parent.pid, parent
     return top
-
-
-_RANK_VARIABLES = ("RANK", "LOCAL_RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
 
 
 def _shares_rank(below: TreeProcess, parent: TreeProcess) -> bool:

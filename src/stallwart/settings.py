@@ -15,6 +15,8 @@ def is_trial(environment: Mapping[str, str]) -> bool:
 
 @dataclass(frozen=True, kw_only=True)
 class RunSettings:
+    """The options of `stallwart run`."""
+
     hang_timeout: float | None = None
     """Seconds without progress or work before the job is stopped.
 

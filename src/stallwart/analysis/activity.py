@@ -40,6 +40,8 @@ _SERVICES = re.compile(
 
 @dataclass
 class Activity:
+    """What one process waits in, and what work it did during a snapshot."""
+
     process: Process
     wait: Wait
     """What the main thread is in, whether or not it works."""

@@ -55,6 +55,8 @@ class Call:
 
 
 class Mismatch(NamedTuple):
+    """Ranks that are in different collectives of one group."""
+
     calls: list[Call]
     odd: list[Call]
     """Those that differ from the rest; empty when no side is more suspect than the other."""
@@ -163,7 +165,7 @@ def odd_ones(calls: list[Call], kinds: list[str]) -> list[Call]:
 
 def _habit(call: Call) -> int:
     if call.entry is None:
-        return int(call.operation is None)  # DDP's own calls are the habit
+        return int(call.operation is None)  # DDP's own calls are the usual ones
     alike = [
         entry
         for entry in entries_like(call.process, call.entry)

@@ -10,6 +10,8 @@ from stallwart.evidence.job import Error, Frame, JobSnapshot, Process, Raised
 
 
 class Signal(IntEnum):
+    """Linux's signal numbers. The `signal` module has those of the system that reads the evidence."""
+
     SIGHUP = 1
     SIGINT = 2
     SIGQUIT = 3
@@ -48,6 +50,8 @@ _CRASH_SIGNALS = {Signal.SIGSEGV, Signal.SIGABRT, Signal.SIGBUS, Signal.SIGFPE, 
 
 @dataclass
 class ProcessFailure:
+    """How and when one process has failed."""
+
     process: Process
     time: float
     kind: Literal["error", "crash", "killed", "exit"]

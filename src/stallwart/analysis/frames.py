@@ -69,5 +69,5 @@ def _short_path(file: str) -> str:
 
 
 def frames_in_message(message: str) -> list[Frame]:
-    """A loader's worker sends its traceback inside the message. Return it, innermost first."""
+    """A DataLoader worker sends its traceback inside the message. Return it, innermost first."""
     return [Frame(function, file, int(line)) for file, line, function in reversed(_TRACEBACK_LINE.findall(message))]

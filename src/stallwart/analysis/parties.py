@@ -55,6 +55,8 @@ def blame(process: Process, stack: list[Frame], job: JobEvidence) -> Culprit:
 
 
 class Parties:
+    """Groups the processes of a diagnosis that were doing the same thing at the same place."""
+
     def __init__(self, job: JobEvidence) -> None:
         self._job = job
         self._groups: dict[object, Party] = {}

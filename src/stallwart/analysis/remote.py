@@ -28,7 +28,7 @@ class Remote:
         self._records: dict[object, list[Collective]] = {}
         self._ranks: dict[Spans, list[int]] = {}
         self._groups: dict[tuple[GroupShape, int | None], Group] = {}
-        self.sights = [node.sight for node in nodes if node.sight and not node.here]
+        self.node_snapshots = [node.sight for node in nodes if node.sight and not node.here]
         for node in nodes:
             if node.sight and not node.here:
                 self._add(node, node.sight)

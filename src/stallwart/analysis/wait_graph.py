@@ -47,7 +47,7 @@ class WaitGraph:
     """The part of `out_of_sight` that other supervisors cannot see either."""
     at_rendezvous: bool = False
     nodes: JobNodes | None = None
-    """With these, the look and everything else here is of the whole job."""
+    """With these, the snapshot and everything else here is of the whole job."""
     waits_for_unseen_ranks: bool = False
     """They are all that is `out_of_sight`."""
 
@@ -89,7 +89,7 @@ class WaitGraph:
         return found
 
     def focus(self, activity: Activity) -> Activity:
-        """Return the process in which this one is really held up: a loader's worker or a child, else itself."""
+        """Return the process in which this one is really held up: a DataLoader worker or a child, else itself."""
         for _ in range(len(self.activities)):
             children = [child for child in self.children(activity) if not _is_idle_helper(child)]
             if activity.wait.kind == "loader":
@@ -107,11 +107,11 @@ def analyse(snapshot: JobSnapshot, nodes: JobNodes | None = None) -> WaitGraph:
     _note_rendezvous(graph)
     for subject in graph.subjects:
         subject.stuck_for_good = is_stuck_for_good(subject, graph)
-    sights = _add_other_nodes(graph, nodes) if nodes else []
+    node_snapshots = _add_other_nodes(graph, nodes) if nodes else []
     _compare_ranks(graph)
     _find_awaited(graph)
-    _find_workers(graph, sights)
-    _find_excuse(graph, sights)
+    _find_workers(graph, node_snapshots)
+    _find_excuse(graph, node_snapshots)
     return graph
 
 
@@ -151,7 +151,7 @@ def _add_other_nodes(graph: WaitGraph, nodes: JobNodes) -> list[NodeSnapshot]:
     graph.calls |= {process.pid: [Call(process, RENDEZVOUS, [])] for process in joining}
     graph.subjects += remote.activities.values()
     graph.subjects.sort(key=lambda subject: subject.process.rank or 0)
-    return remote.sights
+    return remote.node_snapshots
 
 
 def _compare_ranks(graph: WaitGraph) -> None:
@@ -205,14 +205,14 @@ def _find_awaited(graph: WaitGraph) -> None:
     graph.awaited = [subject for subject in free if suspicion(subject) == most]
 
 
-def _find_workers(graph: WaitGraph, sights: list[NodeSnapshot]) -> None:
+def _find_workers(graph: WaitGraph, node_snapshots: list[NodeSnapshot]) -> None:
     found: dict[int, tuple[Activity, str]] = {}
 
     def note(activity: Activity, work: str | None) -> None:
         if work:
             found.setdefault(activity.process.pid, (activity, work))
 
-    waits_for_anyone = any(sight.waits_for_anyone for sight in sights)
+    waits_for_anyone = any(sight.waits_for_anyone for sight in node_snapshots)
     reached = [subject for subject in graph.subjects if not graph.is_blocked_by_ranks(subject)]
     for activity in reached:
         gpu = "computing on the GPU" if activity.gpu_work else None
@@ -234,21 +234,21 @@ def _find_workers(graph: WaitGraph, sights: list[NodeSnapshot]) -> None:
         for activity in graph.activities.values():
             note(activity, activity.work or activity.side_work or _work_beside(activity.process))
     graph.workers, graph.waits_for_anyone = list(found.values()), waits_for_anyone
-    _find_what_is_unseen(graph, reached, sights)
+    _find_what_is_unseen(graph, reached, node_snapshots)
 
 
 def _work_beside(process: Process) -> str | None:
     return process.node.sight.any_work if isinstance(process, RemoteProcess) and process.node.sight else None
 
 
-def _find_what_is_unseen(graph: WaitGraph, reached: list[Activity], sights: list[NodeSnapshot]) -> None:
+def _find_what_is_unseen(graph: WaitGraph, reached: list[Activity], node_snapshots: list[NodeSnapshot]) -> None:
     anyone = graph.waits_for_anyone
     pids = {each.process.pid for each in reached}
     away = [a for a in graph.activities.values() if a.wait.kind == "elsewhere" and (anyone or a.process.pid in pids)]
     reasons = {each.wait == AT_RENDEZVOUS: f"{each.process.name} is {each.wait.text}" for each in away[::-1]}
     ends = [graph.focus(each) for each in graph.subjects if each.process.pid in pids]
     unsure = MAY_BE_LOOPING if _may_be_looping(ends) else _idle_server_above(ends, graph)
-    elsewhere = next((sight.out_of_sight for sight in sights if sight.out_of_sight), None)
+    elsewhere = next((sight.out_of_sight for sight in node_snapshots if sight.out_of_sight), None)
     graph.delegated = reasons.get(False) or unsure or elsewhere
     graph.out_of_sight = graph.delegated or (None if graph.nodes else reasons.get(True))
     # Without a flight recorder, a wait for the GPU may be one for a collective.
@@ -274,8 +274,8 @@ def _may_be_looping(ends: list[Activity]) -> bool:
     return all(each.may_be_looping for each in ranks) if ranks else any(each.may_be_looping for each in ends)
 
 
-def _find_excuse(graph: WaitGraph, sights: list[NodeSnapshot]) -> None:
-    graph.excuse = graph.excuse or next((sight.excuse for sight in sights if sight.excuse), None)
+def _find_excuse(graph: WaitGraph, node_snapshots: list[NodeSnapshot]) -> None:
+    graph.excuse = graph.excuse or next((sight.excuse for sight in node_snapshots if sight.excuse), None)
     prompt = next((each for each in graph.activities.values() if _at_prompt(each)), None)
     if prompt:
         graph.excuse = prompt.wait.text if prompt.wait.kind == "prompt" else IN_DEBUGGER.text

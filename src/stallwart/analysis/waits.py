@@ -35,6 +35,8 @@ FOR_OTHER_NODES = "waiting for the other nodes to join"
 
 
 class Wait(NamedTuple):
+    """What a thread is blocked in."""
+
     kind: Kind
     text: str
     """Completes "it is ..."."""
@@ -114,7 +116,7 @@ def _in_pytorch(process: Process, thread: Thread, frames: list[Frame]) -> Wait |
     if operation := next(filter(None, map(_OPERATIONS.match, c10d)), None):
         return Wait("collective", f"waiting in {operation[1]}", operation[1])
     if any(_has_function(frames[:20], "/data/dataloader.py", name) for name in ("_get_data", "_shutdown_workers")):
-        return Wait("loader", "waiting for its data loader")
+        return Wait("loader", "waiting for its DataLoader")
     native = " ".join(f"{frame.function} {frame.file}" for frame in native_frames(thread.stack))
     if _COLLECTIVE_LIBRARIES.search(native):
         return Wait("collective", "waiting in a collective")

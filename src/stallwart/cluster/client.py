@@ -1,4 +1,4 @@
-"""One supervisor's line to the others. Its thread does all the I/O, so a stalled directory stalls nothing else."""
+"""One supervisor's connection to the others. Its thread does all the I/O, so a stalled mount stalls nothing else."""
 
 import collections
 import contextlib
@@ -39,12 +39,16 @@ _NO_SNAPSHOT = msgspec.Raw(b"null")
 
 @dataclass
 class Delivery:
+    """A command in a node's inbox."""
+
     number: int
     command: NodeCommand
     evidence: NodeEvidence | None = None
 
 
 class ClusterClient:
+    """Sends this node's heartbeats, fetches commands, and takes over as coordinator when needed."""
+
     def __init__(self, run: Run, placement: Placement, status: Status) -> None:
         assert placement.folder
         self.placement, self.folder = placement, placement.folder
@@ -54,7 +58,7 @@ class ClusterClient:
         self.inbox: collections.deque[Delivery] = collections.deque()
         self.verdicts: dict[int, SharedDiagnosis] = {}
         self.notices: collections.deque[str] = collections.deque()
-        """What the leader wants said."""
+        """What the coordinator wants printed."""
         self.was_wiped = False
         """The directory was removed under a running job."""
         self.status = status
@@ -115,14 +119,14 @@ class ClusterClient:
 
     def _serve(self) -> None:
         try:
-            self._beat_until_left()
+            self._run_until_left()
         finally:
             if not self.status.left:  # through an error of ours, which must not pass for the death of this node
                 self.status, self._reported = structs.replace(self.status, aloof=True), None
                 with contextlib.suppress(OSError):
                     self._report()
 
-    def _beat_until_left(self) -> None:
+    def _run_until_left(self) -> None:
         turned_at = time.monotonic()
         while True:
             self._wake.clear()
@@ -143,7 +147,7 @@ class ClusterClient:
             self._wake.wait(max(0, self._interval - spent))
 
     def turn(self, elapsed: float) -> None:
-        """One beat: read the bulletin, report, lead if it falls to us, and fetch the orders."""
+        """One heartbeat: read the coordinator's state, report, coordinate if it falls to us, and fetch the commands."""
         self._follow_coordinator(elapsed)
         while self._outbox and self.state.job:
             self._store.share_diagnosis(self.state.job, *self._outbox[0])
@@ -179,14 +183,14 @@ class ClusterClient:
                 )
 
     def _take(self, state: CoordinatorState) -> None:
-        if state.job != self.state.job:  # what was ordered before we came is not meant for us
-            if not self._is_over:  # else they are the last word of our job, which a node that thaws has yet to read
+        if state.job != self.state.job:  # what was sent before we came is not meant for us
+            if not self._is_over:  # else they are our job's last, which a node that was frozen has yet to read
                 self.inbox.clear()
             self._fetched = self._joined_at = state.orders
             self._commands, self._is_over = [], False
         self.state = structs.replace(state)
         if state.coupled and self.status.ties == "coupled" and not (self.leads or state.resigned):
-            self.state.members = max(2, state.members)  # the leader counts a newcomer only a beat later
+            self.state.members = max(2, state.members)  # the coordinator counts a newcomer only a heartbeat later
         if state.job and state.coupled and self.state.members > 1:
             self._run.shared_folder = self.folder / f"run-{state.job}"
 
@@ -223,7 +227,7 @@ class ClusterClient:
             delivery = Delivery(self._fetched + 1, command)
             if (
                 isinstance(command, DiagnoseCommand) and self._diagnosed_job != job
-            ):  # each job numbers its verdicts anew
+            ):  # each job numbers its diagnoses anew
                 self._diagnosed_job, self.verdicts = job, {}
             if isinstance(command, DiagnoseCommand) and command.speaker == self.name:
                 delivery.evidence = self._store.take_evidence(job, command.verdict, self.name)
@@ -255,5 +259,5 @@ class ClusterClient:
 
 
 def _news(status: Status) -> object:
-    """What the leader should hear of at once."""
+    """What the coordinator should hear of at once."""
     return structs.replace(status, progress_at=0, worked_at=0, steps=0, step_seconds=None, hang_timeout=0)

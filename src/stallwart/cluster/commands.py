@@ -1,4 +1,4 @@
-"""The leader's means: its bulletin, its questions and its orders. Whoever takes over starts from the same ones."""
+"""The coordinator's commands, and the choice of the node that is to diagnose. A successor starts from the same log."""
 
 import logging
 import time
@@ -30,6 +30,8 @@ _log = logging.getLogger(__name__)
 
 
 class CommandLog:
+    """Sends the coordinator's questions and commands, and remembers those of this attempt."""
+
     def __init__(
         self, store: SharedStore, state: CoordinatorState, past: list[NodeCommand], environment: Mapping[str, str]
     ) -> None:
@@ -56,12 +58,12 @@ class CommandLog:
 
     def send(self, command: NodeCommand) -> None:
         number = self.state.orders + 1
-        # A leader before us may have given an order that it did not live to announce. That one stands.
+        # A coordinator before us may have sent a command that it did not live to announce. That one stands.
         given = (
             command if self._store.give_command(self._job, number, command) else self._store.command(self._job, number)
         )
         if given:
-            _log.debug("order %d to all nodes: %s", number, given)
+            _log.debug("command %d to all nodes: %s", number, given)
             self.state.orders, self._asked_at = number, None
             self._note(given)
 
@@ -78,7 +80,7 @@ class CommandLog:
         return self._asked_at is not None
 
     def has_answers(self, members: list[Member], timeout: float) -> bool:
-        """Ask everyone for a fresh look, and say whether those are in. No cache can make an answer out of date."""
+        """Ask everyone for a fresh snapshot, and say whether those are in. A cached answer cannot pass for one."""
         if self._asked_at is None:
             self.state.ask, self._asked_at = self.state.ask + 1, time.monotonic()
         return not self.awaits_answers(members, timeout)
@@ -114,7 +116,7 @@ class CommandLog:
         return command if command and command.verdict > self._diagnosed else None
 
     def why_ending(self, *, warned: bool) -> str | None:
-        """Only the leader asks Slurm, which thousands of nodes must not do at once."""
+        """Only the coordinator asks Slurm, which thousands of nodes must not do at once."""
         if "SLURM_JOB_ID" not in self._environment:
             return None
         from stallwart.scheduler.slurm import why_ending

@@ -1,4 +1,4 @@
-"""One supervisor's term as the leader: it reads every summary, so that the others need read only its bulletin."""
+"""One supervisor's term as coordinator: it reads every node's report, so that the others need read only its state."""
 
 import time
 from collections.abc import Callable
@@ -18,6 +18,8 @@ _LEAVING_SECONDS = 15.0
 
 
 class CoordinatorTerm:
+    """Finds the job's members at each heartbeat, and runs the `Coordinator` for them."""
+
     def __init__(
         self,
         store: SharedStore,
@@ -41,7 +43,7 @@ class CoordinatorTerm:
         since_the_end = self._commands.seconds_since_the_end if self._commands else 0
         stays = self._member_list.is_running(state.leader)
         if since_the_end and stays and (since_the_end > _LEAVING_SECONDS or not self._member_list.anyone_is_leaving):
-            # A command that merely shares the directory leads, and has outlasted the job. The next one starts afresh.
+            # We merely share the directory, and have outlasted the job. The next one starts afresh.
             self._member_list.remove_the_absent()
             self._commands, self._coordinator, self._past, state.job = None, None, [], new_job_id()
         state.job = state.job or self._find_job()
@@ -73,7 +75,7 @@ class CoordinatorTerm:
         return self._coordinator.take_turn(members)
 
     def _find_job(self) -> str | None:
-        """A newcomer that finds an old bulletin must listen for a while: the rest of that run may be alive."""
+        """A newcomer that finds an old state must wait for a while: the rest of that run may be alive."""
         old = self._predecessor
         if job := self._member_list.living_job():
             if old and old.job == job:

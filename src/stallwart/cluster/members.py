@@ -1,4 +1,4 @@
-"""The leader's record of who is in the job, who has fallen silent, and how their clocks differ."""
+"""The coordinator's record of who is in the job, who has fallen silent, and how their clocks differ."""
 
 import collections
 import time
@@ -20,12 +20,14 @@ _OVERDUE_SECONDS = 3.0
 
 @dataclass(eq=False)
 class Member:
+    """One supervisor, as the coordinator knows it."""
+
     summary: NodeReport
     heartbeat: Heartbeat
     missing: bool = False
     """Its file is gone or unreadable. A dead node removes nothing, so this says nothing of the node."""
     steps_since: int = 0
-    """How often the job was seen to have made steps after this one's next beat was due."""
+    """How often the job was seen to have made steps after this one's next heartbeat was due."""
     unwatched: bool = False
     _offsets: collections.deque[float] = field(default_factory=lambda: collections.deque(maxlen=32))
     _snapshot: tuple[float | None, NodeSnapshot | None] = (None, None)
@@ -69,7 +71,7 @@ class Member:
 
     @property
     def clock_ahead(self) -> float:
-        """A summary is read after it was written, so a small lag is no sign that the clocks differ."""
+        """A report is read after it was written, so a small lag is no sign that the clocks differ."""
         offset = max(self._offsets, default=0)
         return 0 if -0.5 - self.heartbeat.interval < offset <= 0 else offset
 
@@ -97,6 +99,8 @@ class Member:
 
 
 class MemberList:
+    """Reads every node's report, and times its heartbeats."""
+
     def __init__(self, store: SharedStore, silences: dict[str, float] | None = None) -> None:
         self._store = store
         self._known: dict[str, Member] = {}
@@ -159,7 +163,7 @@ class MemberList:
                 member.unwatched |= member.steps_since >= 2 or overdue - paused_for > _RUNS_ON_SECONDS
 
     def _without_replaced(self, members: list[Member]) -> list[Member]:
-        """An elastic job forms anew without a node, and a pod that is started again takes its forerunner's ranks."""
+        """An elastic job forms anew without a node, and a pod that is started again takes its predecessor's ranks."""
         gone = [member for member in members if member.silent or member.status.exit_status is not None]
         running = [member for member in members if member.running]
         sizes = {member.status.world_size for member in running if member.status.ranks}

@@ -1,6 +1,7 @@
 """What the supervisors of one job write for each other.
 
-A time whose name ends in `_at` is on the writer's monotonic clock, and means something only beside its `now`.
+A time whose name ends in `_at` is on the writer's monotonic clock, and means something only beside its `now`. Tags and
+fields are the format on disk, which nodes with different releases share, so they keep their first names.
 """
 
 from typing import Literal, TypeVar
@@ -41,10 +42,12 @@ class NodeFailure(Struct, kw_only=True, omit_defaults=True):
     minor: bool = False
     """The job may well go on: programs end their own workers, and scripts try things that may fail."""
     verdict: int = 0
-    """The one that covers it."""
+    """The number of the diagnosis that covers it."""
 
 
 class Status(Struct, kw_only=True, omit_defaults=True):
+    """How the job stands on one node."""
+
     ties: CouplingKind = "unknown"
     ranks: list[int] = []
     world_size: int | None = None
@@ -56,10 +59,10 @@ class Status(Struct, kw_only=True, omit_defaults=True):
     warn_only: bool = False
     restarts: bool = False
     aloof: bool = False
-    """It follows no orders: its watching has failed, or its command ended before the job was known to be one."""
+    """It follows no commands: its watching has failed, or its command ended before the job was known to be one."""
     paused: bool = False
     looked: float | None = None
-    """The time of the look that the sight shows."""
+    """The time of its latest snapshot."""
     answered: int = 0
     obeyed: int = 0
     trouble: NodeFailure | None = None
@@ -69,11 +72,11 @@ class Status(Struct, kw_only=True, omit_defaults=True):
     vote: RestartVote | None = None
     left: bool = False
     incident: Incident | None = None
-    """What it diagnosed while aloof."""
+    """What it diagnosed on its own."""
 
 
 class NodeReport(Struct, kw_only=True, omit_defaults=True):
-    """Each supervisor replaces its own at every beat."""
+    """One node's file, which it replaces at every heartbeat."""
 
     schema: int
     name: str
@@ -92,7 +95,7 @@ class NodeReport(Struct, kw_only=True, omit_defaults=True):
 
 
 class CoordinatorState(Struct, kw_only=True, omit_defaults=True):
-    """The leader replaces it at every beat. Its size does not depend on the job's."""
+    """The coordinator's file, which it replaces at every heartbeat. Its size does not depend on the job's."""
 
     schema: int
     leader: str
@@ -102,12 +105,12 @@ class CoordinatorState(Struct, kw_only=True, omit_defaults=True):
     members: int = 1
     coupled: bool = False
     complete: bool = False
-    """Every rank is accounted for, so a command with no known ties is no part of the job."""
+    """Every rank is accounted for, so a command with no known coupling is no part of the job."""
     urgent: bool = False
     idle: bool = False
-    """Nobody is known to work, so a verdict may be on its way."""
+    """Nobody is known to work, so a diagnosis may be on its way."""
     ask: int = 0
-    """Rises when the leader wants a fresh, close look from everyone."""
+    """Rises when the coordinator wants a fresh, close snapshot from everyone."""
     orders: int = 0
     resigned: bool = False
     closed: bool = False
@@ -115,11 +118,11 @@ class CoordinatorState(Struct, kw_only=True, omit_defaults=True):
 
 
 class DiagnoseCommand(Struct, kw_only=True, omit_defaults=True, tag="Judge"):
-    """One node is to diagnose, and all are to take its verdict."""
+    """One node is to diagnose, and all are to take its diagnosis."""
 
     verdict: int = 0
     speaker: str | None = None
-    """None if the verdict has been asked for before."""
+    """The node that is to diagnose. None if this diagnosis has been asked for before."""
     occasion: Occasion = "failure"
     stop: Scope = "nothing"
     older_than: float = 0
@@ -145,18 +148,20 @@ class JobEnded(Struct, kw_only=True, omit_defaults=True, tag="Ended"):
 
 
 NodeCommand = DiagnoseCommand | JobCancelled | JobEnded | RestartDecision
-"""Each is a numbered file that only one writer can make, so two leaders cannot disagree."""
+"""Each is a numbered file that only one writer can make, so two coordinators cannot disagree."""
 
 
 class NodeEvidence(Struct, kw_only=True):
-    """What the leader hands to the node that is to diagnose."""
+    """What the coordinator hands to the node that is to diagnose."""
 
     nodes: JobNodes
     looked: float | None = None
-    """Which of that node's looks belongs with these."""
+    """Which of that node's snapshots belongs with these."""
 
 
 class SharedDiagnosis(Struct, kw_only=True, omit_defaults=True):
+    """The job's one diagnosis, from the node that made it."""
+
     host: str
     incident: Incident
     folder: str | None = None
@@ -172,7 +177,7 @@ def ends_the_run(order: NodeCommand) -> bool:
 
 
 def commands_of_the_attempt(earlier: list[Kept], order: NodeCommand, entry: Kept) -> list[Kept]:
-    """Add the entry for an order to those before it. A decision on a restart begins a new attempt."""
+    """Add the entry for a command to those before it. A decision on a restart begins a new attempt."""
     return [] if isinstance(order, RestartDecision) else [*earlier, entry][-_KEPT_COMMANDS:]
 
 
@@ -181,7 +186,7 @@ def encode(message: object) -> bytes:
 
 
 def _without_secrets(message: object) -> object:
-    """Only the parts with a job's text. Names, ids and workarounds must arrive as they are, and a beat stay cheap."""
+    """Only the parts with a job's text. Names, ids and workarounds must arrive as they are, and cheaply."""
     if isinstance(message, NodeSnapshot):
         subjects, any_work, excuse = gate.clean((message.subjects, message.any_work, message.excuse))
         return replace(message, subjects=subjects, any_work=any_work, excuse=excuse)
@@ -207,6 +212,6 @@ def decode(data: bytes | msgspec.Raw | None, kind: type[Message]) -> Message | N
 
 
 def interval_for(tempo: Tempo, members: int) -> float:
-    """A large job beats more slowly, so that the file server sees a bounded rate."""
+    """A large job has slower heartbeats, so that the file server sees a bounded rate."""
     shortest, beats_a_second = _SHORTEST_AND_RATE[tempo]
     return max(shortest, members / beats_a_second)

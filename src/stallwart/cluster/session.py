@@ -1,4 +1,4 @@
-"""This supervisor's place in a job of many, from the first attempt to the last word."""
+"""This supervisor's place in a job of many, from the first attempt to the end."""
 
 import contextlib
 import functools
@@ -30,6 +30,8 @@ _ENDINGS = {
 
 
 class ClusterSession:
+    """Joins the job's other supervisors and, at the end, deals with Slurm and with hosts at fault."""
+
     def __init__(self, run: Run) -> None:
         self._run = run
         self.placement = placement_of(run.environment, run.command, run.settings.job_dir)
@@ -41,7 +43,7 @@ class ClusterSession:
             self.client.start()
         self.obeyed = 0
         self.hosts_at_fault: list[str] = []
-        """Of the verdicts that the nodes have shared."""
+        """Of the diagnoses that the nodes have shared."""
         self.stopped_by: str | None = None
         self.asked_slurm = False
         self.reports_the_end = True
@@ -84,6 +86,8 @@ def _prune(jobs: Path) -> None:
 
 
 class Coupling:
+    """Says whether this node's processes depend on any elsewhere. Tasks may merely share a directory."""
+
     def __init__(self, placement: Placement) -> None:
         self.kind: CouplingKind = "coupled" if placement.distributed else "unknown"
         self.ranks: list[int] = []

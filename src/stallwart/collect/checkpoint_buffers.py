@@ -14,16 +14,18 @@ _MOST_REMEMBERED = 4096
 
 @dataclass
 class RankCheckpoint:
+    """One rank's Checkpointer: its progress, and the descriptors of its snapshots."""
+
     seat: "RankIdentity"
     pid: int
     memory: dict[int, int] = field(default_factory=dict)
     restored: int | None = None
     reached: int | None = None
     outcome: "WriteResult | None" = None
-    """From its keeper or the rescue, once the last snapshot is dealt with."""
+    """From its writer process or the rescue, once the last snapshot is dealt with."""
     orderly: bool = False
     connected: bool = True
-    """Whether the rank or its keeper is still there."""
+    """Whether the rank or its writer process is still there."""
 
     def release(self) -> None:
         while self.memory:
@@ -31,6 +33,8 @@ class RankCheckpoint:
 
 
 class CheckpointBuffers:
+    """Keeps the ranks' shared memory alive, so that a snapshot outlasts its rank."""
+
     def __init__(self) -> None:
         self._by_connection: dict[object, RankCheckpoint] = {}
         self.all: list[RankCheckpoint] = []
@@ -42,7 +46,9 @@ class CheckpointBuffers:
         try:
             message = wire.decode(line)
             kind, checkpoint = message["kind"], self._by_connection.get(connection)
-            if message["schema"] != SCHEMA:  # the job has another release of Stallwart; its keeper is on its own
+            if (
+                message["schema"] != SCHEMA
+            ):  # the job has another release of Stallwart; its writer process is on its own
                 return False
             if kind == "opened":
                 self._open(connection, RankCheckpoint(RankIdentity(*message["seat"]), pid or int(message["pid"])))

@@ -1,4 +1,4 @@
-"""Turns a look into an incident: gathers the remaining evidence and diagnoses it."""
+"""Turns a snapshot into an incident: gathers the remaining evidence and diagnoses it."""
 
 import re
 import socket

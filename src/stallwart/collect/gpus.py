@@ -16,6 +16,8 @@ _KEPT_XIDS = 200
 
 
 class Telemetry:
+    """Recent samples of all GPUs, their processes and their Xids."""
+
     def __init__(self) -> None:
         self.gpus: list[GpuIdentity] = []
         self.processes: list[GpuProcess] = []

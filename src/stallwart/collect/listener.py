@@ -35,6 +35,8 @@ class _Connection:
 
 
 class Listener:
+    """Receives the probes' messages, and asks the probes for stacks."""
+
     def __init__(self, server: socket.socket | None, tree: ProcessTree, progress: ProgressTracker) -> None:
         self.checkpoints = CheckpointBuffers()
         self._tree = tree

@@ -20,6 +20,8 @@ _MOST_EXTRA_SECONDS = 8
 
 
 class CheckRequest(Struct, kw_only=True):
+    """The job for which the machine is checked."""
+
     environment: dict[str, str]
     command: list[str]
     own_pids: set[int]
@@ -29,6 +31,8 @@ class CheckRequest(Struct, kw_only=True):
 
 
 class MachineCheck(Struct):
+    """A snapshot of the machine, left as JSON until it is needed, and its findings."""
+
     snapshot: msgspec.Raw
     findings: list[Finding]
     """Those that matter to this job."""

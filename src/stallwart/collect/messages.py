@@ -23,6 +23,8 @@ class _Message(Struct, tag_field="kind", kw_only=True):
 
 
 class Hello(_Message, tag="hello"):
+    """A probe's first message, also after a fork."""
+
     pid: int
     parent: int
     name: str
@@ -31,6 +33,8 @@ class Hello(_Message, tag="hello"):
 
 
 class Identity(_Message, tag="identity"):
+    """The rank and the GPU of a process, whenever they change."""
+
     variables: dict[str, str] = {}
     rank: int | None = None
     """With `world_size`: from the process group, so beyond doubt."""
@@ -43,10 +47,14 @@ class Identity(_Message, tag="identity"):
 
 
 class ReporterStarted(_Message, tag="thread"):
+    """The probe's thread can answer from now on."""
+
     tid: int
 
 
 class Progress(_Message, tag="progress"):
+    """Optimizer steps and collectives so far."""
+
     steps: int = 0
     last_step_at: float = 0
     operations: int = 0
@@ -57,11 +65,15 @@ class Progress(_Message, tag="progress"):
 
 
 class Saved(_Message, tag="saved"):
+    """A `torch.save` after a step."""
+
     time: float
     loads: int
 
 
 class ErrorRaised(_Message, tag="error"):
+    """An exception, as it happens."""
+
     error: Error
 
 
@@ -72,10 +84,12 @@ class RecorderDump(_Message, tag="record"):
 
 
 class Handled(_Message, tag="handled"):
-    pass
+    """The job has got over the exception that it was handling."""
 
 
 class ExitCall(_Message, tag="exit_call"):
+    """A call of `sys.exit` or `os._exit`."""
+
     time: float
     status: int
     stack: list[Frame]
@@ -83,6 +97,8 @@ class ExitCall(_Message, tag="exit_call"):
 
 
 class LeavingGroup(_Message, tag="leaving"):
+    """A call of `destroy_process_group`."""
+
     time: float
     groups: list[Group] | None
 
@@ -94,10 +110,14 @@ class Finished(_Message, tag="finished"):
 
 
 class Goodbye(_Message, tag="goodbye"):
+    """The process ends in order."""
+
     time: float
 
 
 class ThreadStack(Struct, kw_only=True):
+    """One Python thread in an answer."""
+
     tid: int
     name: str = ""
     daemon: bool = False
@@ -107,6 +127,8 @@ class ThreadStack(Struct, kw_only=True):
 
 
 class Answer(_Message, tag="answer"):
+    """The probe's part of a snapshot."""
+
     threads: list[ThreadStack]
     still_for: float | None
     groups: list[Group] | None
@@ -141,6 +163,8 @@ def decode(line: bytes) -> Message | None:
 
 @dataclass
 class ProbeReport:
+    """What one probe has reported so far."""
+
     main_ident: int
     identity: Identity = field(default_factory=Identity)
     reporter_tid: int | None = None
@@ -187,7 +211,7 @@ class ProbeReport:
                 self.left_group_at = None if message.groups else self.left_group_at
                 self.groups = message.groups or self.groups
             case _:
-                self._take_farewell(message)
+                self._take_ending(message)
 
     def _take_progress(self, progress: Progress) -> None:
         if self.left_group_at and progress.operations != self.progress.operations and not self.finished_at:
@@ -207,7 +231,7 @@ class ProbeReport:
                 error.time = earlier.time
             self.fatal = error
 
-    def _take_farewell(self, message: Message) -> None:
+    def _take_ending(self, message: Message) -> None:
         match message:
             case RecorderDump():
                 self.last_collectives = message.collectives

@@ -48,6 +48,8 @@ def listening_sockets() -> set[int]:
 
 
 class Connection(NamedTuple):
+    """One TCP socket, as the kernel's table shows it."""
+
     inode: int
     local: str
     peer: str
@@ -104,6 +106,8 @@ def _aligned(length: int) -> int:
 
 
 class NetworkReader:
+    """Shows, without sending anything, whether the job's connections to other nodes still carry."""
+
     def __init__(self) -> None:
         self._were_up = _interfaces_up() | _infiniband_ports_up()
 

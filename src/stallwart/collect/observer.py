@@ -22,6 +22,8 @@ _GPU_SECONDS = 4.5
 
 
 class Observer:
+    """Takes snapshots of a process tree."""
+
     def __init__(
         self, tree: ProcessTree, telemetry: Telemetry, listener: Listener | None, own_input: str | None
     ) -> None:

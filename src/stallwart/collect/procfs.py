@@ -28,6 +28,8 @@ _SYSCALLS = {} if _COLUMN is None else {number: name for name, row in _CALLS.ite
 
 
 class Stat(NamedTuple):
+    """The fields of /proc/PID/stat that matter here."""
+
     name: str
     state: str
     parent: int
@@ -57,6 +59,8 @@ class Counters(NamedTuple):
 
 
 class Syscall(NamedTuple):
+    """The system call that a thread is blocked in."""
+
     name: str
     arguments: list[int]
 

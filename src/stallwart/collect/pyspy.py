@@ -40,6 +40,8 @@ class _Trace(Struct):
 
 @dataclass
 class Dump:
+    """The stacks of one process, or why there are none."""
+
     stacks: dict[int, list[Frame]] = field(default_factory=dict)
     """By thread id."""
     names: dict[int, str] = field(default_factory=dict)

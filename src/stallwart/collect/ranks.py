@@ -6,12 +6,8 @@ from typing import NamedTuple
 
 from stallwart.collect.messages import Identity
 from stallwart.collect.tree import TreeProcess
+from stallwart.probe.variables import MPI, SLURM, TORCH, number_in
 
-_RANK_AND_SIZE = (
-    ("RANK", "WORLD_SIZE"),
-    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
-    ("PMI_RANK", "PMI_SIZE"),
-)
 _LAUNCHER_MODULES = {
     "torch.distributed.run", "torch.distributed.launch", "deepspeed.launcher.launch", "deepspeed.launcher.runner",
     "accelerate.commands.launch",
@@ -23,6 +19,8 @@ _LAUNCHER_PROGRAMS = {
 
 
 class Role(NamedTuple):
+    """The rank of a process, and whether that is beyond doubt."""
+
     rank: int
     world_size: int | None
     world: str
@@ -46,11 +44,6 @@ def variables_of(member: TreeProcess) -> dict[str, str]:
     return (member.report.identity.variables if member.report else None) or member.variables
 
 
-def _number(variables: dict[str, str], name: str) -> int | None:
-    text = variables.get(name, "").strip()
-    return int(text) if text.isascii() and text.isdigit() else None
-
-
 def _claim(member: TreeProcess, spawn_index: int | None) -> Role | None:
     identity = member.report.identity if member.report else Identity()
     variables = variables_of(member)
@@ -61,14 +54,14 @@ def _claim(member: TreeProcess, spawn_index: int | None) -> Role | None:
         return None
     spawn_index = spawn_index if identity.spawn_index is None else identity.spawn_index
     if spawn_index is not None and "LOCAL_RANK" not in variables:
-        return Role(spawn_index, _number(variables, "WORLD_SIZE"), world, certain=True)
-    for rank_name, size_name in _RANK_AND_SIZE:
-        if (rank := _number(variables, rank_name)) is not None:
-            return Role(rank, _number(variables, size_name), world, certain=False)
-    if (rank := _number(variables, "LOCAL_RANK")) is not None and not _number(variables, "NODE_RANK"):
-        return Role(rank, _number(variables, "WORLD_SIZE"), world, certain=False)  # Lightning sets no RANK
-    tasks = _number(variables, "SLURM_STEP_NUM_TASKS") or 0
-    if tasks > 1 and (rank := _number(variables, "SLURM_PROCID")) is not None:
+        return Role(spawn_index, number_in(variables, "WORLD_SIZE"), world, certain=True)
+    for rank_name, size_name in (TORCH, *MPI):
+        if (rank := number_in(variables, rank_name)) is not None:
+            return Role(rank, number_in(variables, size_name), world, certain=False)
+    if (rank := number_in(variables, "LOCAL_RANK")) is not None and not number_in(variables, "NODE_RANK"):
+        return Role(rank, number_in(variables, "WORLD_SIZE"), world, certain=False)  # Lightning sets no RANK
+    tasks = number_in(variables, SLURM[1]) or 0
+    if tasks > 1 and (rank := number_in(variables, SLURM[0])) is not None:
         return Role(rank, tasks, world, certain=False)
     return None
 
@@ -108,7 +101,7 @@ def _self_launching_parents(by_pid: dict[int, TreeProcess], roles: dict[int, Rol
     for pid, role in roles.items():
         parent = by_pid.get(by_pid[pid].parent)
         has_rank_zero = any(other.rank == 0 and other.world == role.world for other in roles.values())
-        on_first_node = _number(variables_of(by_pid[pid]), "LOCAL_RANK") == role.rank
+        on_first_node = number_in(variables_of(by_pid[pid]), "LOCAL_RANK") == role.rank
         if parent is None or parent.pid in roles or has_rank_zero or is_launcher(parent) or not on_first_node:
             continue
         if _script(parent) == _script(by_pid[pid]) != "":

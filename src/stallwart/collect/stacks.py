@@ -21,12 +21,12 @@ from stallwart.evidence.job import Frame, Process, Thread
 
 _BUSY_SHARE = 0.05
 _FRESH_SECONDS = 20.0
-_MOST_DUMPS_A_LOOK = 64
+_MOST_DUMPS_A_SNAPSHOT = 64
 
 
 @dataclass
 class _Known:
-    """What earlier looks have shown of one process."""
+    """What earlier snapshots have shown of one process."""
 
     dump: pyspy.Dump = field(default_factory=pyspy.Dump)
     dumped_at: float = float("-inf")
@@ -51,6 +51,8 @@ class _Known:
 
 
 class StackReader:
+    """Gives the threads of a snapshot their stacks, reading each no more often than needed."""
+
     def __init__(self, listener: Listener | None, meter: ThreadMeter) -> None:
         self.problems: dict[str, None] = {}
         self.spawn_indices: dict[int, int] = {}
@@ -91,7 +93,7 @@ class StackReader:
     def _each(action: Callable[[Process], None], processes: list[Process]) -> None:
         if processes:
             with ThreadPoolExecutor(min(8, len(os.sched_getaffinity(0)))) as pool:
-                list(pool.map(action, processes[:_MOST_DUMPS_A_LOOK]))
+                list(pool.map(action, processes[:_MOST_DUMPS_A_SNAPSHOT]))
 
     def _busy(self, thread: Thread) -> bool:
         return thread.usage.cpu_seconds >= _BUSY_SHARE * self._meter.window
@@ -112,7 +114,7 @@ class StackReader:
     def _has_moved(self, process: Process, closely: bool) -> bool:
         """A dump of a thread that ran meanwhile may be torn, and one of a thread that has run since is out of date.
 
-        Pollers always have run, so an ordinary look waits for the thread to come to rest.
+        Pollers always have run, so an ordinary snapshot waits for the thread to come to rest.
         """
         known = self._known[process.pid]
         moved = {tid for tid, then in known.totals.items() if then != self._meter.totals(tid)}

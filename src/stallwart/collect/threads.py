@@ -34,6 +34,8 @@ class CounterReading:
 
 @dataclass
 class Measured:
+    """What one process consumed during the window."""
+
     threads: list[Thread]
     other_cpu_seconds: float
     ran_commands: bool

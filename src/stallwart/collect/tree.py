@@ -15,7 +15,7 @@ import psutil
 from stallwart.collect import procfs
 from stallwart.collect.messages import ProbeReport
 from stallwart.evidence.job import Ending
-from stallwart.probe.session import variables_of_interest
+from stallwart.probe.variables import variables_of_interest
 
 _PYTHON = re.compile(r"(python|pypy)[\d.]*[a-z]?( \(deleted\))?$")
 _PIDFD_GET_INFO = 0xC040FF0B  # Linux 6.15 tells the exit status here even after the parent has collected it
@@ -27,6 +27,8 @@ _MOST_ENDED_NOTABLE = 512
 
 @dataclass
 class TreeProcess:
+    """A process of the job, alive or ended."""
+
     pid: int
     parent: int
     """The first one seen, even if that has ended since."""

@@ -14,6 +14,8 @@ REPORT_SECONDS = 0.6
 
 
 class Frame(Struct, frozen=True, omit_defaults=True):
+    """One frame of a live stack."""
+
     function: str
     file: str
     """For a native frame, the library."""
@@ -24,7 +26,7 @@ class Frame(Struct, frozen=True, omit_defaults=True):
 
 
 class Usage(Struct, omit_defaults=True):
-    """What a thread consumed during the window of a look."""
+    """What a thread consumed during the window of a snapshot."""
 
     cpu_seconds: float = 0
     wakeups: int = 0
@@ -35,6 +37,8 @@ class Usage(Struct, omit_defaults=True):
 
 
 class Thread(Struct, kw_only=True, omit_defaults=True):
+    """One thread of a process in a snapshot."""
+
     tid: int
     name: str = ""
     state: str = "S"
@@ -96,12 +100,16 @@ class Collective(Struct, kw_only=True, omit_defaults=True):
 
 
 class Raised(Struct, kw_only=True, omit_defaults=True):
+    """One exception."""
+
     type: str
     message: str
     stack: list[Frame] = []
 
 
 class Error(Struct, kw_only=True, omit_defaults=True):
+    """An exception that the probe has reported, and what became of it."""
+
     time: float
     fate: Literal["fatal", "unwinding", "handling", "thread"]
     """It ended the program; is sure to, once clean-up is over; is being handled; or ended only a side thread."""
@@ -110,6 +118,8 @@ class Error(Struct, kw_only=True, omit_defaults=True):
 
 
 class Ending(Struct, kw_only=True, omit_defaults=True):
+    """How a process ended."""
+
     time: float
     status: int | None = None
     """The exit status, or the negative number of the signal."""
@@ -121,6 +131,8 @@ class Ending(Struct, kw_only=True, omit_defaults=True):
 
 
 class Process(Struct, kw_only=True, omit_defaults=True):
+    """One process in a snapshot."""
+
     pid: int
     parent: int
     name: str
@@ -180,6 +192,8 @@ class JobSnapshot(Struct, kw_only=True, omit_defaults=True):
 
 
 class JobEvidence(Struct, kw_only=True, omit_defaults=True):
+    """All that was seen of a watched job at an incident."""
+
     host: str
     occasion: Occasion
     failed: bool = False

@@ -11,6 +11,8 @@ Spans = tuple[tuple[int, int, int], ...]
 
 
 class Operation(Struct, frozen=True, array_like=True, gc=False):
+    """A flight-recorder entry, with its stack as an index."""
+
     sequence: int
     name: str
     done: bool
@@ -30,6 +32,8 @@ class GroupRecord(Struct, frozen=True, gc=False):
 
 
 class GroupShape(Struct, frozen=True, gc=False):
+    """A process group, without any one member's count."""
+
     name: str
     backend: str
     ranks: Spans
@@ -89,6 +93,8 @@ class NetworkState(Struct, kw_only=True, omit_defaults=True):
 
 
 class NodeSnapshot(Struct, kw_only=True, omit_defaults=True):
+    """One node's snapshot, condensed for the coordinator."""
+
     subjects: list[ProcessSummary] = []
     stacks: list[Stack] = []
     groups: list[GroupShape] = []
@@ -121,10 +127,12 @@ class JobNode(Struct, kw_only=True, omit_defaults=True):
 
 
 class JobNodes(Struct, kw_only=True, omit_defaults=True):
+    """All nodes of a job, heard or not."""
+
     members: list[JobNode]
     absent: int = 0
     """How many more the launcher was told to expect."""
     absent_names: list[str] = []
     """Hosts, or numbers such as "node rank 2", as far as they are known."""
     timed_out: str | None = None
-    """Who gave up waiting. The sights are then from just before that."""
+    """Who gave up waiting. The snapshots are then from just before that."""

@@ -12,7 +12,7 @@ from .hooks import allocate_lock
 
 MESSAGE_MARK = "\x1e"
 _HIGH_DESCRIPTOR = 700
-_PATIENCE_SECONDS = 1
+_SEND_TIMEOUT_SECONDS = 1
 
 
 def to_json(value: object) -> str:
@@ -27,6 +27,8 @@ def to_json(value: object) -> str:
 
 
 class Channel:
+    """One process's connection to the supervisor."""
+
     def __init__(self, name: str, inherited: Channel | None = None) -> None:
         """In a forked child it takes the place of the parent's, so that faulthandler's descriptor is never closed."""
         connection = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM)
@@ -37,7 +39,7 @@ class Channel:
             credentials = connection.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, 12)
             if int.from_bytes(credentials[4:8], sys.byteorder) not in (0, os.geteuid()):
                 raise PermissionError("another user listens there")
-            timeout = _PATIENCE_SECONDS.to_bytes(8, sys.byteorder) + bytes(8)
+            timeout = _SEND_TIMEOUT_SECONDS.to_bytes(8, sys.byteorder) + bytes(8)
             connection.setsockopt(_socket.SOL_SOCKET, _socket.SO_SNDTIMEO, timeout)
             if inherited and inherited.is_open():
                 self.descriptor: int = os.dup2(connection.fileno(), inherited.descriptor, inheritable=False)

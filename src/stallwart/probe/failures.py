@@ -29,6 +29,8 @@ _MOST_THREAD_ERRORS = 100
 
 
 class Failures:
+    """Reports exceptions and calls of exit."""
+
     def __init__(self, session: Session) -> None:
         self._session = session
         self.reset()

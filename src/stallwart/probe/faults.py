@@ -15,6 +15,8 @@ STACK_SIGNAL = 16
 
 
 class FaultHandler:
+    """Points `faulthandler` at our socket until the job wants it."""
+
     def __init__(self) -> None:
         self.is_ours = not faulthandler.is_enabled()
         self._enable = faulthandler.enable

@@ -10,6 +10,8 @@ import time
 
 
 class MotionSensor:
+    """Measures for how long the main thread has run no Python."""
+
     def __init__(self) -> None:
         import ctypes
 

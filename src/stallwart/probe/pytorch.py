@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 
 class PyTorch:
+    """Counts steps, batches and collectives."""
+
     def __init__(self) -> None:
         self._c10d: Any = None
         self._inherited_group: int | None = None

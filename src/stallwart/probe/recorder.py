@@ -32,6 +32,8 @@ _FRAMES_A_COLLECTIVE = 24
 
 
 class FlightRecorder:
+    """Dumps the flight recorder, and tracks when NCCL's may not be dumped."""
+
     def __init__(self, count_operations: Callable[[], int | None]) -> None:
         self._count_operations = count_operations
         self._version = (0, 0)
@@ -118,7 +120,7 @@ class FlightRecorder:
             if with_nccl and dump and self._may_ask_cuda(dump, is_blocked):
                 whole = _dump(dump, True, with_stacks, False)  # a finished batch shows that only in its last entry
                 entries += self._unless_captured(settle_batches(whole.get("entries", [])))
-        return [_collective(entry) for found in self._by_group(entries) for entry in _worth_telling(found)] or None
+        return [_collective(entry) for found in self._by_group(entries) for entry in _worth_sending(found)] or None
 
     def _may_ask_cuda(self, dump: Callable[..., bytes], is_blocked: bool) -> bool:
         self.note_settings()
@@ -216,7 +218,7 @@ def _is_point_to_point(entry: Entry) -> bool:
     return bool(entry.get("is_p2p")) or entry["profiling_name"].partition(":")[2].startswith(("send", "recv"))
 
 
-def _worth_telling(entries: list[Entry]) -> list[Entry]:
+def _worth_sending(entries: list[Entry]) -> list[Entry]:
     """With NCCL the CPU runs far ahead, so the operation that matters is the oldest pending one.
 
     The newest collective says how far the rank has got, and any send or receive that its numbers may be out of step.

@@ -17,12 +17,14 @@ if TYPE_CHECKING:
     from .channel import Channel
     from .session import Session
 
-_BEAT_MILLISECONDS = 500
+_HEARTBEAT_MILLISECONDS = 500
 _BLOCKED_AFTER_SECONDS = 1.0
 _SYNCHRONOUS_SIGNALS = {_signal.SIGSEGV, _signal.SIGBUS, _signal.SIGFPE, _signal.SIGILL, _signal.SIGABRT}
 
 
 class Reporter:
+    """The probe's thread."""
+
     def __init__(self, session: Session, channel: Channel) -> None:
         self._session = session
         self._channel = channel
@@ -48,7 +50,7 @@ class Reporter:
         poller = select.poll()
         poller.register(self._channel.descriptor, select.POLLIN)
         while True:
-            asked = poller.poll(_BEAT_MILLISECONDS)
+            asked = poller.poll(_HEARTBEAT_MILLISECONDS)
             if self._stopped or not self._channel.is_open():
                 return
             question = os.read(self._channel.descriptor, 4096) if asked else None
@@ -58,12 +60,12 @@ class Reporter:
                 if self._stopped:
                     return
                 still_for = self._motion.still_for() if self._motion else None
-                quietly(self._beat)
+                quietly(self._heartbeat)
                 quietly(self._session.failures.check_handling)
                 if question and question.strip(b"!"):
                     quietly(self._answer, still_for, b"S" in question)
 
-    def _beat(self) -> None:
+    def _heartbeat(self) -> None:
         self._session.announce()
         self._session.failures.check_uncaught()
         self.report_progress()

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 
 class Saves:
+    """Reports saves, with the number of loads."""
+
     def __init__(self, session: Session, serialization: ModuleType) -> None:
         self._session = session
         self._loads = 0

@@ -11,29 +11,22 @@ from .failures import Failures
 from .faults import FaultHandler
 from .hooks import Spy, get_ident, quietly
 from .pytorch import PyTorch
+from .variables import variables_of_interest
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from types import ModuleType
-    from typing import Any, Mapping
+    from typing import Any
 
     from .reporter import Reporter
 
-_VARIABLES = (
-    "RANK", "LOCAL_RANK", "NODE_RANK", "WORLD_SIZE", "MASTER_PORT", "TORCHELASTIC_MAX_RESTARTS",
-    "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "PMI_RANK", "PMI_SIZE", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS",
-    "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "CUDA_LAUNCH_BLOCKING",
-)  # fmt: skip
 _DRIVERS = ("libcuda.so", "libcudart.so", "libamdhip64.so")
 _PR_SET_PTRACER = 0x59616D61
 
 
-def variables_of_interest(environment: Mapping[str, str]) -> dict[str, str]:
-    """Pick the variables that say who a process is, and those that steer NCCL."""
-    return {name: environment[name] for name in list(environment) if name in _VARIABLES or name.startswith("NCCL_")}
-
-
 class Session:
+    """The probe's state in one process."""
+
     def __init__(self, address: str) -> None:
         self._address = address
         self._channel: Channel | None = None

@@ -34,6 +34,8 @@ _WITHOUT_WORKERS = {
 
 
 class Switches:
+    """Applies the switch of one trial inside PyTorch."""
+
     def __init__(self, session: Session) -> None:
         self._file = os.path.join(os.environ[FOLDER_VARIABLE], NOTES_FILE)
         self._switch = os.environ.get(SWITCH_VARIABLE)

@@ -1,24 +1,23 @@
 """What the environment and the command say of this process's place in a job of many tasks."""
 
+import functools
 import re
 import socket
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from stallwart.probe.variables import MPI, SLURM, number_in
 from stallwart.util.files import state_home
 
-_TASK_AND_COUNT = (
-    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
-    ("PMI_RANK", "PMI_SIZE"),
-    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
-)
 _NODES_OPTION = re.compile(r"(?:^|\s)--(?:nnodes|num[-_]machines)[=\s]+(\d{1,6})(?::(\d{1,6}))?(?![\w:])")
 _NODE_OPTION = re.compile(r"(?:^|\s)--(?:node|machine)[-_]rank[=\s]+(\d{1,6})\b")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Placement:
+    """This process's place among the tasks of a job."""
+
     host: str
     """As the scheduler names it."""
     folder: Path | None = None
@@ -40,20 +39,17 @@ class Placement:
 
 
 def placement_of(environment: Mapping[str, str], command: Sequence[str], job_dir: Path | None) -> Placement:
-    def number(name: str) -> int | None:
-        text = environment.get(name, "")
-        return int(text) if text.isascii() and text.isdigit() and len(text) < 9 else None
-
+    number = functools.partial(number_in, environment)
     text = " ".join(command)
     nodes = _NODES_OPTION.search(text) or _NODES_OPTION.search(f"--nnodes={environment.get('PET_NNODES')}")
     nodes = nodes or _NODES_OPTION.search("--nnodes=1" if "--standalone" in text.split() else "")
     least, most = (int(nodes[1]), int(nodes[2] or nodes[1])) if nodes else (None, 1)
     node = _NODE_OPTION.search(text)
     task, tasks = int(node[1]) if node else number("NODE_RANK"), least
-    launcher = next((pair for pair in _TASK_AND_COUNT if (number(pair[1]) or 0) > 1), None)
+    launcher = next((pair for pair in (*MPI, SLURM) if (number(pair[1]) or 0) > 1), None)
     if launcher:
         task, tasks = map(number, launcher)
-    by_srun = launcher is not None and number("SLURM_STEP_NUM_TASKS") == tasks
+    by_srun = launcher is not None and number(SLURM[1]) == tasks
     mpi = launcher is not None and not by_srun
     has_peers = (number("WORLD_SIZE") or 0) > 1 or (launcher is not None and "MASTER_ADDR" in environment)
     default = _default_name(environment, by_srun=by_srun) if launcher else None

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from stallwart.callbacks import CallbackList, Factories, Run
 from stallwart.errors import UserError
+from stallwart.probe.variables import MPI
 from stallwart.settings import RunSettings
 from stallwart.supervisor import signals
 from stallwart.supervisor.launch import InheritedState, inherited_environment
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
 STOPPED_A_HANG = 124
 OWN_ERROR = 125
 _LAST_REPORT_SECONDS = 8.0
-_SIGNS_OF_A_CLUSTER = ("SLURM_JOB_ID", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
+_SIGNS_OF_A_CLUSTER = ("SLURM_JOB_ID", *(size for _, size in MPI))
 
 
 def run_attempts(command: list[str], settings: RunSettings, callbacks: Factories) -> int:

@@ -49,6 +49,6 @@ class JobConsole:
 
         if self.machine is None:
             return
-        self.say(f"{self.machine} has a known trap for this job; `stallwart doctor` shows all checks")
+        self.say(f"{self.machine} has a known problem for this job; `stallwart doctor` shows all checks")
         with self._on_a_fresh_line():
             show_findings(make_console(sys.stderr), findings)

@@ -21,10 +21,12 @@ _URGENT_SECONDS = 12.0
 _COUPLING_SECONDS = 1.0
 _KILLED_BY_WARNING_SECONDS = 3.0
 RENDEZVOUS_SECONDS = 12.0
-"""Enough to take over from the leader of an earlier run."""
+"""Enough to take over from the coordinator of an earlier run."""
 
 
 class StatusPublisher:
+    """Builds this node's status for its next heartbeat."""
+
     def __init__(self, job: Job, session: ClusterSession, client: ClusterClient) -> None:
         self._job, self._session, self._client = job, session, client
         self.answered = 0
@@ -32,7 +34,7 @@ class StatusPublisher:
         self.failure: NodeFailure | None = None
         self.snapshot: JobSnapshot | None = None
         self.undisturbed: collections.deque[JobSnapshot] = collections.deque(maxlen=4)
-        """The last looks from before any failure or signal."""
+        """The last snapshots from before any failure or signal."""
         self._snapshot: bytes | None = None
         self._paused_since: float | None = None
         self._worked_at = self._coupling_checked_at = 0.0
@@ -44,7 +46,7 @@ class StatusPublisher:
         wiring = self._session.network.read(each.process.pid for each in graph.subjects)
         self.snapshot, self._snapshot = snapshot, encode(node_snapshot(graph, job.telemetry.gpus, wiring))
         self._paused_since = job.progress.last_progress if is_pause else None
-        # Work beside a rank that is in a collective counts only if no rank elsewhere is late, which the leader knows.
+        # Work beside a rank that is in a collective counts only if no rank elsewhere is late, as the coordinator knows.
         if graph.excuse or any(each.process.pid not in graph.calls for each, _ in graph.workers):
             self._worked_at = time.monotonic()
         if is_pause and not (self.failure or job.child.cancellation):
@@ -54,7 +56,7 @@ class StatusPublisher:
         self.show(analyse(self._job.observer.quick_snapshot()), is_pause=False)
 
     def snapshot_from(self, moment: float | None) -> JobSnapshot:
-        """Return the look that the leader went by or, if that is gone, the nearest."""
+        """Return the snapshot that the coordinator went by or, if that is gone, the nearest."""
         snapshots = [*self.undisturbed, self.snapshot or self._job.observer.quick_snapshot()]
         return min(snapshots, key=lambda snapshot: abs(snapshot.time - (moment or time.time())))
 
@@ -140,6 +142,8 @@ class StatusPublisher:
 
 
 class ConnectionNotices:
+    """Says when this node is out of touch with the others, and when it is back."""
+
     def __init__(self, client: ClusterClient, coupling: Coupling, say: Callable[[str], None]) -> None:
         self._client, self._coupling, self._say = client, coupling, say
         self._problem: str | None = None

@@ -269,6 +269,8 @@ class Stream:
 
 
 class Relay:
+    """Copies the job's standard output and error."""
+
     def __init__(self) -> None:
         self.capture = OutputBuffer()
         self.streams: dict[int, Stream] = {}

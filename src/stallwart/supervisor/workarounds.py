@@ -85,6 +85,8 @@ def has_helped(before: Attempt, after: Attempt) -> bool:
 
 @dataclass
 class WorkaroundTrial:
+    """A workaround, and the failure that it is tried against."""
+
     workaround: Workaround
     failed: Attempt
     case: IncidentRecord | None
@@ -93,6 +95,8 @@ class WorkaroundTrial:
 
 
 class WorkaroundTrials:
+    """The workarounds of one run: which are in force, and which is on trial."""
+
     def __init__(self, workarounds: list[Workaround]) -> None:
         self._workarounds = workarounds
         self.running: WorkaroundTrial | None = None

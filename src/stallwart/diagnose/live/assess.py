@@ -260,13 +260,13 @@ def _oom_clue(job: JobEvidence, evidence: list[Citation]) -> Clue:
 
 
 def _clues_for_killed_worker(job: JobEvidence) -> list[Clue]:
-    """Say what the kernel's own count makes of a loader's worker that SIGKILL ended."""
+    """Say what the kernel's own count makes of a DataLoader worker that SIGKILL ended."""
     if job.oom_kills is None:
         return []
     if job.oom_kills:
         return [_oom_clue(job, [])]
     evidence = [Citation(source="kernel", text="its count of OOM kills did not rise")]
-    summary = "A loader's worker was killed, but not by the kernel for lack of memory."
+    summary = "A DataLoader worker was killed, but not by the kernel for lack of memory."
     remedy = "Find the sender: a clean-up script, a scheduler, or a memory watchdog such as earlyoom."
     return [
         Clue(cause="code.dataloader", weight=2 * HINT, evidence=evidence, summary=summary, remedy=remedy),

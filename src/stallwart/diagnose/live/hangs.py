@@ -144,7 +144,7 @@ def _holdup(graph: WaitGraph, job: JobEvidence, result: Assessment, parties: Par
 
 def _name_below(inner: Activity, subject: Activity) -> str | None:
     owner = "" if subject.process.rank is None else f" of rank {subject.process.rank}"
-    kind = "loader worker" if is_loader_worker(inner) else inner.process.name
+    kind = "DataLoader worker" if is_loader_worker(inner) else inner.process.name
     return f"{kind}{owner} (pid {inner.process.pid})"
 
 
@@ -258,7 +258,7 @@ def _slow(name: str, state: str, evidence: list[Citation], *, is_waited_for: boo
 
 
 def _loader(name: str, state: str, evidence: list[Citation], subject: Activity, focus: Activity) -> list[Clue]:
-    summary = f"The data loader of {name} delivers nothing"
+    summary = f"The DataLoader of {name} delivers nothing"
     summary += "." if focus is subject else f": its worker is {state}."
     remedy = None
     if focus is not subject and location(focus.main.stack):
