@@ -4,7 +4,7 @@ python -m benchmarks.healthy_jobs simulated [--count N]
 python -m benchmarks.healthy_jobs real [--cuda] [--count N] [--parallel N] [--pauses KIND...] [--record DIR]
 python -m benchmarks.healthy_jobs record FILE -- COMMAND...
 
-`record` supervises any command and keeps what was seen in each pause, as a fixture for tests/run/recorded.
+`record` supervises any command and keeps what was seen in each pause, as a fixture for tests/unit/policy/recorded.
 """
 
 import argparse
@@ -27,7 +27,7 @@ TESTS = Path(__file__).parent.parent / "tests" / "run"
 def simulated(options):
     from stallwart.settings import RunSettings
     from tests.run.jobs.programs import generate
-    from tests.run.simulated_job import SimulatedJob
+    from tests.support.simulated_job import SimulatedJob
 
     shapes = (
         (None, {}),

@@ -17,7 +17,7 @@ import time
 from pathlib import Path
 
 from stallwart.util import files
-from tests.cluster.simulation import PER_NODE, SimulatedJob
+from tests.support.simulated_cluster import PER_NODE, SimulatedJob
 
 TRAFFIC = collections.Counter()
 

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from tests.support.supervised import JOB_PYTHON, JOBS, ddp, forked, free_port, torchrun
+from tests.support.supervised import JOB_PYTHON, JOBS, LOGGED, ddp, forked, free_port, torchrun, wait_until
 
 SOON = "--hang-timeout 4"
 ON_GPU = pytest.param(["--cuda"], id="nccl", marks=pytest.mark.gpu)
@@ -175,9 +175,14 @@ def test_what_only_looks_like_a_proof_of_deadlock_is_left_alone(bench, scenario)
 
 def test_a_node_never_stops_for_ranks_that_it_cannot_see(bench):
     world = {"MASTER_PORT": free_port(), "WORLD_SIZE": "2"}
-    job = [JOB_PYTHON, JOBS / "ddp.py", "nap"]
+    job = [JOB_PYTHON, JOBS / "ddp.py", "nap_until_told"]
     elsewhere = bench.start(job, env={**world, "RANK": "1"})
-    outcome = bench.run(job, SOON, env={**world, "RANK": "0"})
+    supervisor = bench.start(bench.command(job, "--hang-timeout 3"), {**world, "RANK": "0", **LOGGED})
+    wait_until(lambda: "rank 1 cannot be seen from here" in bench.read("stderr") and bench.read("napping"))
+    (bench.folder / "decisions.log").write_text("")  # of the start-up, which may have been slow
+    bench.wait_for_pause(7)
+    (bench.folder / "go").touch()
+    outcome = bench.finish(supervisor)
     assert (elsewhere.wait(60), outcome.status, outcome.report["incidents"]) == (0, 0, [])
     assert "rank 1 cannot be seen from here" in outcome.stderr
 

@@ -1,19 +1,13 @@
 """Programs that cannot deadlock are never stopped: thousands on a made-up clock, and a few for real."""
 
-import gzip
-from pathlib import Path
-
-import msgspec
 import pytest
 
-from stallwart.evidence.job import JobSnapshot
 from stallwart.settings import RunSettings
 from tests.run.jobs.programs import generate
-from tests.run.simulated_job import MadeUpPause, SimulatedJob
+from tests.support.simulated_job import SimulatedJob
 from tests.support.supervised import JOB_PYTHON, JOBS, free_port
 
 on_both = pytest.mark.parametrize("backend", ["gloo", "nccl"])
-RECORDED = sorted(Path(__file__).with_name("recorded").glob("*.json.gz"))
 
 
 def not_finished(backend, seeds, settings=None, **shape):
@@ -51,16 +45,6 @@ def test_the_same_programs_are_stopped_once_a_rank_calls_the_wrong_collective(ba
                 break
     assert len(endings) > 100
     assert set(endings) == {"stopped"}
-
-
-@pytest.mark.parametrize("file", RECORDED, ids=lambda file: file.name.partition(".")[0])
-def test_what_was_seen_of_real_nccl_jobs_gets_the_right_decision(file):
-    """benchmarks/healthy_jobs.py records these: for each pause, its length and the look, one look after another."""
-    verdicts = set()
-    for looks in msgspec.json.decode(gzip.decompress(file.read_bytes()), type=list[list[tuple[float, JobSnapshot]]]):
-        pause = MadeUpPause()
-        verdicts |= {pause.show(look, length) for length, look in looks}
-    assert verdicts == ({None, "stall"} if file.name.startswith("hung") else {None})
 
 
 @pytest.mark.parametrize(

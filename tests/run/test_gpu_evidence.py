@@ -1,12 +1,11 @@
 """Real jobs beside a stand-in for NVML, with a spinning library in place of the driver."""
 
 import shutil
-import time
 
 import pytest
 
 from stallwart.history import store
-from tests.support.supervised import build_library, wait_until
+from tests.support.supervised import LOGGED, build_library, wait_until
 
 pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler for the stand-in driver")
 
@@ -40,7 +39,7 @@ def start(bench):
     build_library(DRIVER, bench.folder / "libcuda.so.1")
 
     def start(script, options=""):
-        process = bench.start(bench.command(bench.script(script), options), {"CUDA_VISIBLE_DEVICES": "1"})
+        process = bench.start(bench.command(bench.script(script), options), {"CUDA_VISIBLE_DEVICES": "1", **LOGGED})
         wait_until(lambda: bench.read("stdout"))
         return process
 
@@ -57,7 +56,7 @@ def test_a_spinning_wait_is_a_hang_however_busy_another_gpu_is(bench, fake_nvml,
 def test_the_same_wait_is_left_alone_while_its_gpu_computes(bench, fake_nvml, start):
     fake_nvml(gpus=[card(0), card(1, COMPUTING)])
     process = start(WAITS, "--hang-timeout 3")
-    time.sleep(10)
+    bench.wait_for_pause(7)
     (bench.folder / "done").touch()
     outcome = bench.finish(process)
     assert (outcome.status, outcome.report["incidents"]) == (0, [])

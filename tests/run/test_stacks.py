@@ -6,9 +6,10 @@ import subprocess
 import psutil
 import pytest
 
-from stallwart.collect import pyspy
+from stallwart.collect import procfs, pyspy
 from stallwart.collect.gpus import Telemetry
 from stallwart.collect.observer import Observer
+from stallwart.collect.threads import ThreadMeter
 from stallwart.collect.tree import ProcessTree
 from tests.support.supervised import build_library, wait_until
 
@@ -56,3 +57,11 @@ def test_a_thread_that_has_come_to_rest_is_read_once_more_and_then_left_alone(ob
     assert place(observer.look()) == "second"
     monkeypatch.setattr(pyspy, "dump", None)
     assert place(observer.look()) == place(observer.look(thorough=set())) == "second"
+
+
+def test_spinning_during_a_slow_stack_dump_is_not_taken_for_ended_threads(bench):
+    pid, meter = bench.start(bench.script("while True: pass")).pid, ThreadMeter()
+    meter.measure([pid], set(), None)
+    wait_until(lambda: procfs.stat(pid).cpu_seconds > 0.7)
+    meter.discount(pid)
+    assert meter.measure([pid], set(), None)[pid].other_cpu_seconds < 0.2

@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from tests.run.terminal import Terminal
-from tests.support.supervised import wait_until
+from tests.support.supervised import LOGGED, wait_until
 
 
 @pytest.fixture
@@ -56,9 +56,10 @@ def test_the_job_hears_of_a_new_window_size(bench, terminal):
     ],
 )
 def test_a_person_at_a_prompt_may_take_their_time(bench, terminal, question, prompt, answer):
-    terminal.enter(bench.command(bench.script(question + "\npass"), "--hang-timeout 1"))
+    variables = [f"{name}={value}" for name, value in LOGGED.items()]
+    terminal.enter(["env", *variables, *bench.command(bench.script(question + "\npass"), "--hang-timeout 1")])
     terminal.expect(prompt)
-    time.sleep(5)
+    bench.wait_for_pause(4)
     terminal.type(answer)
     assert "stallwart" not in terminal.expect("42")
     assert terminal.status() == 0

@@ -7,12 +7,11 @@ import shutil
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
 
-from tests.support.supervised import STALLWART, wait_until
+from tests.support.supervised import LOGGED, STALLWART, wait_until
 
 DEADLOCK = "import threading; threading.Event().wait()"
 COUNTS_SIGNALS = """
@@ -180,8 +179,8 @@ def test_the_job_notices_when_its_reader_has_gone(bench):
 
 def test_a_job_whose_reader_pauses_is_not_hung(bench):
     job = ["head", "-c", "3000000", "/dev/zero"]
-    process = bench.start(bench.command(job, "--hang-timeout 1"), stdout=subprocess.PIPE)
-    time.sleep(5)
+    process = bench.start(bench.command(job, "--hang-timeout 1"), LOGGED, stdout=subprocess.PIPE)
+    bench.wait_for_pause(4)
     with process.stdout:
         assert len(process.stdout.read()) == 3_000_000
     assert bench.finish(process).status == 0

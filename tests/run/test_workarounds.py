@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from stallwart.history import store
 from tests.doctor.described import BOTH_OFF, GTX_1080, lay_out
 from tests.support.supervised import build_library, wait_until
 
@@ -59,7 +60,8 @@ FAILS_ON_THE_FIRST_GPU = """
     print(os.getpid())
     print(os.environ["CUDA_VISIBLE_DEVICES"], flush=True)
     if os.environ["STALLWART_ATTEMPT"] == "1":
-        time.sleep(6)  # NVML is asked once the job is silent
+        while not os.path.exists("seen"):
+            time.sleep(0.05)
         raise RuntimeError("CUDA error: unspecified launch failure")
     assert os.environ["STALLWART_ATTEMPT"] != os.environ.get("ALSO_FAILS")
 """
@@ -112,6 +114,8 @@ def fail_on_gpu(bench, fake_nvml, monkeypatch):
         process = bench.start(bench.command(job, f"{MANY} {options}"), variables)
         held = [{"pid": int(wait_until(lambda: bench.read("stdout")).split()[0]), "usedGpuMemory": 1 << 30}]
         fake_nvml(gpus=[{**gpus[0], "GetComputeRunningProcesses": held}, *gpus[1:]])
+        wait_until(lambda: any(record.gpus for record in store.list_runs()))  # it has been seen on its GPU
+        (bench.folder / "seen").touch()
         wait_until(lambda: "saved in" in bench.read("stderr"))
         with pytest.raises(subprocess.TimeoutExpired):
             process.wait(1)

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -18,6 +19,7 @@ JOBS = Path(__file__).parents[1] / "run" / "jobs"
 STALLWART = [sys.executable, "-m", "stallwart"]
 JOB_PYTHON = os.environ.get("STALLWART_TEST_PYTHON", sys.executable)
 """The drills can run on another Python with another PyTorch."""
+LOGGED = {"STALLWART_DEBUG": "decisions.log"}
 _FIRST_PORT = 10_000 + 500 * (int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]) % 38)
 _turns = itertools.count(os.getpid())  # two runs at once begin apart
 
@@ -113,6 +115,11 @@ class Bench:
     def read(self, name):
         file = self.folder / name
         return file.read_text(errors="replace") if file.exists() else ""
+
+    def wait_for_pause(self, seconds):
+        """Return once the policy has seen a pause that long. The supervisor needs the variables of `LOGGED`."""
+        pattern = r"no progress for ([\d.]+) s"
+        wait_until(lambda: any(float(each) >= seconds for each in re.findall(pattern, self.read("decisions.log"))))
 
     def finish(self, process):
         status = process.wait(180)

@@ -332,6 +332,13 @@ def nap(rank):
         time.sleep(PAUSE)
 
 
+def nap_until_told(rank):
+    if rank == 1:
+        Path("napping").write_text("yes")
+        while not os.path.exists("go"):
+            time.sleep(0.1)
+
+
 def thread_sends_later(rank):
     if rank == 0:
         threading.Timer(PAUSE, dist.send, (torch.ones(1), 1)).start()

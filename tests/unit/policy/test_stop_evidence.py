@@ -1,4 +1,4 @@
-"""What it takes to stop a job, on made-up looks and a made-up clock."""
+"""What it takes to stop a job, on made-up snapshots and a made-up clock."""
 
 import os
 
@@ -9,77 +9,23 @@ from stallwart.analysis.wait_graph import analyse
 from stallwart.collect.source import in_bounded_loop, is_synchronous, with_code
 from stallwart.diagnose.engine import diagnose
 from stallwart.evidence.bundle import Evidence
-from stallwart.evidence.gpu import GpuSample
 from stallwart.evidence.job import (
-    Collective,
     Ending,
     Error,
     Frame,
-    Group,
     JobEvidence,
-    JobSnapshot,
-    Process,
     Raised,
     Thread,
     Usage,
 )
 from stallwart.policy.failure import PendingFailure
 from stallwart.settings import RunSettings
-from tests.run.simulated_job import C10D, MadeUpPause, seconds_to_stop
+from tests.support.simulated_job import C10D, MadeUpPause, seconds_to_stop
+from tests.support.snapshots import in_call, locked, process, rank, snapshot, spinning, thread
 
 GIVEN = RunSettings(hang_timeout=15)
 LIBRARY = "/venv/lib/python3.12"
 AT_ONCE, AT_THE_DEFAULT, NEVER = 4, 310, None
-
-
-def thread(code, *inner, tid=10, **fields):
-    stack = [*inner, Frame("main", "/work/train.py", 7, code=code)]
-    return Thread(**{"tid": tid, "usage": Usage(), "still_for": 60, "stack": stack, **fields})
-
-
-def locked(**fields):
-    return thread("with lock:", **{"syscall": "futex", "private": True, "timed": False, **fields})
-
-
-def spinning(**fields):
-    return thread("loss.item()", **{"state": "R", "usage": Usage(cpu_seconds=1, wakeups=2), **fields})
-
-
-def in_call(operation, **fields):
-    return thread("", Frame(operation, C10D, 1), syscall="futex", private=True, timed=True, **fields)
-
-
-def process(*threads, **fields):
-    return Process(
-        **{
-            "pid": threads[0].tid,
-            "parent": 1,
-            "name": "train.py",
-            "started_at": 0,
-            "python": True,
-            "threads": list(threads),
-            **fields,
-        }
-    )
-
-
-def look(*processes, gpu=None):
-    samples = [GpuSample(index=0, time=0, utilisation=gpu[0], memory_utilisation=gpu[1])] if gpu else []
-    return JobSnapshot(time=0, window=1, root=10, processes=list(processes), gpu_samples=samples)
-
-
-def rank(number, backend, main, *others, pending=(), **entry):
-    main.tid = 10 * (number + 1)
-    entries = [
-        Collective(group=group, backend=backend, sequence=1, operation=name, done=False, **entry)
-        for group, name in pending
-    ]
-    groups = [
-        Group(name=name, backend=backend, ranks=[0, 1], sequence=sum(e.group == name for e in entries)) for name in "01"
-    ]
-    return process(
-        main, *others, rank=number, world_size=2, uses_gpu=backend == "nccl", groups=groups, collectives=entries or None
-    )
 
 
 SLEEPER = thread("time.sleep(10)", tid=11, syscall="sleep", daemon=True)
@@ -111,7 +57,7 @@ FEEDER = Thread(tid=11, usage=Usage(), stack=[Frame("_feed", f"{LIBRARY}/multipr
     ],
 )
 def test_a_circular_wait_is_a_proof_only_if_no_thread_could_end_it(beside, seconds):
-    seen = look(
+    seen = snapshot(
         rank(0, "gloo", in_call("barrier"), *beside, pending=[("0", "barrier")]), rank(1, "gloo", in_call("recv"))
     )
     assert (seconds_to_stop(seen), seconds_to_stop(seen, GIVEN)) == (seconds, seconds or 16)
@@ -129,13 +75,13 @@ def test_a_circular_wait_is_a_proof_only_if_no_thread_could_end_it(beside, secon
 )
 def test_with_nccl_the_stack_must_show_that_the_rank_waits_for_what_is_pending(operations, entry, gpu, seconds):
     ranks = [rank(n, "nccl", spinning(), pending=[(str(n), name)], **entry) for n, name in enumerate(operations)]
-    assert seconds_to_stop(look(*ranks, gpu=gpu)) == seconds
+    assert seconds_to_stop(snapshot(*ranks, gpu=gpu)) == seconds
 
 
 def test_a_recorded_mismatch_is_no_proof_while_a_party_to_it_does_something_else():
     def seen(second):
         first = rank(0, "gloo", in_call("all_reduce"), pending=[("0", "all_reduce")])
-        return look(first, rank(1, "gloo", second, pending=[("0", "broadcast")]))
+        return snapshot(first, rank(1, "gloo", second, pending=[("0", "broadcast")]))
 
     assert seconds_to_stop(seen(in_call("broadcast"))) == AT_ONCE
     assert seconds_to_stop(seen(thread("time.sleep(600)", syscall="sleep"))) == NEVER
@@ -145,26 +91,26 @@ def test_a_recorded_mismatch_is_no_proof_while_a_party_to_it_does_something_else
 def test_a_rank_has_not_left_while_an_exit_handler_of_the_users_runs(stack, seconds):
     leaver = rank(1, "gloo", Thread(tid=0, usage=Usage(), stack=stack, syscall="sleep"))
     leaver.finished = True
-    assert seconds_to_stop(look(rank(0, "gloo", in_call("barrier"), pending=[("0", "barrier")]), leaver)) == seconds
+    assert seconds_to_stop(snapshot(rank(0, "gloo", in_call("barrier"), pending=[("0", "barrier")]), leaver)) == seconds
 
 
 @pytest.mark.parametrize(
     ("seen", "seconds"),
     [
-        (look(process(locked())), AT_THE_DEFAULT),
-        (look(process(locked(), locked(tid=11))), AT_THE_DEFAULT),
-        (look(process(thread("", syscall="wait")), process(locked(tid=20), parent=10)), AT_THE_DEFAULT),
-        (look(process(spinning(), uses_gpu=True), gpu=(0, 0)), AT_THE_DEFAULT),
-        (look(process(spinning(), uses_gpu=True, steps=900)), AT_THE_DEFAULT),
-        (look(process(locked(timed=True))), NEVER),
-        (look(process(locked(), SLEEPER)), NEVER),
-        (look(process(locked(), listens=True)), NEVER),
-        (look(process(thread("time.sleep(3600)", syscall="sleep"))), NEVER),
-        (look(process(thread("reply = fetch()", syscall="read", target="socket"))), NEVER),
-        (look(process(thread("solve()", state="T"))), NEVER),
-        (look(process(thread("", syscall="wait")), process(thread("", tid=20, syscall="sleep"), parent=10)), NEVER),
-        (look(process(spinning(), uses_gpu=True), gpu=(100, 0)), NEVER),
-        (look(process(spinning(), uses_gpu=True)), NEVER),
+        (snapshot(process(locked())), AT_THE_DEFAULT),
+        (snapshot(process(locked(), locked(tid=11))), AT_THE_DEFAULT),
+        (snapshot(process(thread("", syscall="wait")), process(locked(tid=20), parent=10)), AT_THE_DEFAULT),
+        (snapshot(process(spinning(), uses_gpu=True), gpu=(0, 0)), AT_THE_DEFAULT),
+        (snapshot(process(spinning(), uses_gpu=True, steps=900)), AT_THE_DEFAULT),
+        (snapshot(process(locked(timed=True))), NEVER),
+        (snapshot(process(locked(), SLEEPER)), NEVER),
+        (snapshot(process(locked(), listens=True)), NEVER),
+        (snapshot(process(thread("time.sleep(3600)", syscall="sleep"))), NEVER),
+        (snapshot(process(thread("reply = fetch()", syscall="read", target="socket"))), NEVER),
+        (snapshot(process(thread("solve()", state="T"))), NEVER),
+        (snapshot(process(thread("", syscall="wait")), process(thread("", tid=20, syscall="sleep"), parent=10)), NEVER),
+        (snapshot(process(spinning(), uses_gpu=True), gpu=(100, 0)), NEVER),
+        (snapshot(process(spinning(), uses_gpu=True)), NEVER),
     ],
 )
 def test_only_the_users_own_time_out_stops_a_wait_that_may_still_end(seen, seconds):
@@ -173,7 +119,7 @@ def test_only_the_users_own_time_out_stops_a_wait_that_may_still_end(seen, secon
 
 def test_the_notice_says_that_such_a_job_is_left_to_wait():
     pause = MadeUpPause()
-    pause.show(look(process(thread("time.sleep(3600)", syscall="sleep"))), 25)
+    pause.show(snapshot(process(thread("time.sleep(3600)", syscall="sleep"))), 25)
     assert pause.said == [
         "no progress for 25 s: train.py (pid 10) is asleep at train.py:7 in main. "
         "It is left to wait, since that may still end. With --hang-timeout it would be stopped."
@@ -186,17 +132,17 @@ RETURNS = {"usage": Usage(wakeups=5), "still_for": 0, "syscall": "futex", "priva
 @pytest.mark.parametrize(
     "seen",
     [
-        look(process(thread("step(x).block_until_ready()", **RETURNS), uses_gpu=True), gpu=(100, 0)),
-        look(process(thread("float(step(x))", **{**RETURNS, "still_for": None}), uses_gpu=True), gpu=(100, 0)),
-        look(process(spinning(still_for=0.3), uses_gpu=True), gpu=(100, 0)),
-        look(process(spinning(same_line_only=True), uses_gpu=True), gpu=(100, 0)),
-        look(
+        snapshot(process(thread("step(x).block_until_ready()", **RETURNS), uses_gpu=True), gpu=(100, 0)),
+        snapshot(process(thread("float(step(x))", **{**RETURNS, "still_for": None}), uses_gpu=True), gpu=(100, 0)),
+        snapshot(process(spinning(still_for=0.3), uses_gpu=True), gpu=(100, 0)),
+        snapshot(process(spinning(same_line_only=True), uses_gpu=True), gpu=(100, 0)),
+        snapshot(
             process(
                 thread("time.sleep(9)", syscall="sleep"),
                 thread("step(x)", tid=11, daemon=True, **{**RETURNS, "still_for": None}),
             )
         ),
-        look(process(thread("float(step(x))", syscall="futex", private=True), uses_gpu=True), gpu=(100, 60)),
+        snapshot(process(thread("float(step(x))", syscall="futex", private=True), uses_gpu=True), gpu=(100, 60)),
     ],
 )
 def test_calls_that_return_and_a_gpu_that_computes_outlast_any_time_out(seen):
@@ -207,7 +153,7 @@ def test_calls_that_return_and_a_gpu_that_computes_outlast_any_time_out(seen):
 def test_a_failed_rank_of_a_job_that_a_rank_has_started_dooms_nobody(has_namesake, doomed):
     failed = process(locked(tid=30), rank=1, started_at=5, ending=Ending(time=0, status=1))
     others = [rank(1, "gloo", thread("time.sleep(9)", syscall="sleep"))] * has_namesake
-    seen = look(rank(0, "gloo", in_call("barrier"), pending=[("0", "barrier")]), *others, failed)
+    seen = snapshot(rank(0, "gloo", in_call("barrier"), pending=[("0", "barrier")]), *others, failed)
     failed.ending.time = seen.time = 9
     assert [each.pid for each in PendingFailure(failure_of(failed), None, 0, 0, float).doomed(analyse(seen))] == doomed
 
@@ -215,7 +161,7 @@ def test_a_failed_rank_of_a_job_that_a_rank_has_started_dooms_nobody(has_namesak
 @pytest.mark.parametrize(("parent", "seconds"), [(10, NEVER), (1, 16)])
 def test_the_workers_of_an_idle_server_are_not_hung(parent, seconds):
     server = process(thread("", Frame("_run_once", f"{LIBRARY}/asyncio/base_events.py"), syscall="epoll"), listens=True)
-    assert seconds_to_stop(look(server, process(locked(tid=20), parent=parent, rank=0)), GIVEN) == seconds
+    assert seconds_to_stop(snapshot(server, process(locked(tid=20), parent=parent, rank=0)), GIVEN) == seconds
 
 
 def frames_at(tmp_path, source, text):
@@ -275,5 +221,7 @@ def test_a_failure_that_may_be_ours_says_so(message, file, note):
         time=1, fate="fatal", chain=[Raised(type="RuntimeError", message=message, stack=[Frame("step", file)])]
     )
     failed = process(locked(), rank=0, probed=True, errors=[error], ending=Ending(time=1, status=1))
-    notes = diagnose(Evidence(job=JobEvidence(host="node", occasion="failure", failed=True, look=look(failed)))).notes
+    notes = diagnose(
+        Evidence(job=JobEvidence(host="node", occasion="failure", failed=True, look=snapshot(failed)))
+    ).notes
     assert [note in each for each in notes] == [True] * bool(note)

@@ -11,11 +11,10 @@ from hypothesis import strategies as st
 
 from stallwart.analysis.frames import location
 from stallwart.analysis.wait_graph import analyse
-from stallwart.collect import messages, procfs
+from stallwart.collect import messages
 from stallwart.collect.gpus import visible_gpus
 from stallwart.collect.ranks import assign_ranks
 from stallwart.collect.source import sure_to_escape
-from stallwart.collect.threads import ThreadMeter
 from stallwart.collect.tree import TreeProcess
 from stallwart.diagnose.engine import diagnose
 from stallwart.evidence.bundle import Evidence
@@ -37,7 +36,6 @@ from stallwart.machine import cgroup
 from stallwart.probe.channel import to_json
 from stallwart.supervisor.relay import KEPT_HEAD, KEPT_TAIL, OutputBuffer
 from stallwart.util.text import name_ranks, printable
-from tests.support.supervised import wait_until
 
 C10D = "/venv/site-packages/torch/distributed/distributed_c10d.py"
 plain_data = st.recursive(
@@ -204,14 +202,6 @@ def test_one_busy_sample_of_a_gpu_is_not_work(activity, working):
     process = Process(pid=1, parent=0, name="train.py", started_at=0, python=True, uses_gpu=True, threads=[spinning])
     samples = [GpuSample(index=0, time=99, utilisation=100, memory_utilisation=share) for share in activity]
     assert analyse(look_at([process], gpu_samples=samples)).working == working
-
-
-def test_spinning_during_a_slow_stack_dump_is_not_taken_for_ended_threads(bench):
-    pid, meter = bench.start(bench.script("while True: pass")).pid, ThreadMeter()
-    meter.measure([pid], set(), None)
-    wait_until(lambda: procfs.stat(pid).cpu_seconds > 0.7)
-    meter.discount(pid)
-    assert meter.measure([pid], set(), None)[pid].other_cpu_seconds < 0.2
 
 
 @pytest.mark.parametrize(

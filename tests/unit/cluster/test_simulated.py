@@ -13,7 +13,7 @@ from stallwart.cluster.node_snapshot import spans_of
 from stallwart.evidence.nodes import NetworkState
 from stallwart.scheduler.placement import placement_of
 from stallwart.util import files
-from tests.cluster.simulation import SimulatedJob
+from tests.support.simulated_cluster import SimulatedJob
 
 
 @pytest.fixture

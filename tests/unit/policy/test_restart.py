@@ -2,11 +2,21 @@
 
 import itertools
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stallwart.diagnosis import Culprit, Incident
-from stallwart.policy.restart import LONGEST_PAUSE, Attempt, pause_before_next, reason_to_give_up, seconds_lost
+from stallwart.diagnosis import Culprit, Incident, Workaround
+from stallwart.policy.restart import (
+    LONGEST_PAUSE,
+    Attempt,
+    RestartVote,
+    decide_restart,
+    pause_before_next,
+    reason_to_give_up,
+    reason_to_veto,
+    seconds_lost,
+)
 from stallwart.supervisor.restart import printed_position
 
 
@@ -54,3 +64,39 @@ def test_the_pause_doubles_up_to_its_limit():
 @given(st.integers(1, 99), st.integers(0, 10**6), st.sampled_from(["Epoch {}: step {}", "epoch={}, global_step={}/9"]))
 def test_the_last_printed_position_is_read(epoch, step, form):
     assert printed_position(f"epoch 0 iter 5\n{form.format(epoch, step)}\nKilled".encode()) == (epoch, step)
+
+
+P2P_OFF = Workaround(cause="platform.p2p", change={"NCCL_P2P_DISABLE": "1"}, cost="slower")
+YES, HOPELESS, VETO = RestartVote(), RestartVote(hopeless="no further"), RestartVote(veto="no GPU")
+
+
+@pytest.mark.parametrize(
+    ("votes", "reason", "proposal"),
+    [
+        ([YES], None, None),
+        ([HOPELESS], "no further", None),
+        ([VETO], "no GPU", None),
+        ([HOPELESS, YES], None, None),
+        ([HOPELESS, HOPELESS], "no further", None),
+        ([YES, VETO], "on node1, no GPU", None),
+        ([HOPELESS, RestartVote(proposal=P2P_OFF)], None, P2P_OFF),
+        ([RestartVote(replaces_gpu=True), RestartVote(proposal=P2P_OFF)], None, None),
+    ],
+)
+def test_one_node_or_many_restart_together_with_one_change_at_a_time(votes, reason, proposal):
+    decision = decide_restart([(f"node{index}", vote) for index, vote in enumerate(votes)])
+    assert (decision.reason, decision.proposal) == (reason, proposal)
+
+
+def test_a_job_does_not_restart_without_one_of_its_nodes():
+    assert decide_restart([("a", YES)], lost=["b"], left=["c"]).reason == "b is lost"
+    assert decide_restart([("a", YES)], left=["c"]).reason == "the supervisor on c has ended"
+
+
+def test_a_wish_to_end_the_limit_and_a_survivor_each_forbid_a_restart():
+    def veto(count=1, **last):
+        return reason_to_veto([Attempt(began_at=0, ended_at=1, status=1, **last)] * count, max_restarts=2)
+
+    assert (veto(2), veto(3)) == (None, "--max-restarts 2 is used up")
+    assert veto(ended_on_purpose="it was ended with SIGINT") == "it was ended with SIGINT"
+    assert veto(survivor="python (pid 7)") == "python (pid 7) of this attempt is still there"
