@@ -17,6 +17,7 @@ from msgspec import Struct
 
 from stallwart.evidence.machine import Outcome
 from stallwart.privacy import gate
+from stallwart.util.process import Helper, end_groups, start_helper
 from stallwart.util.text import shorten
 
 START_DEADLINE = 180.0
@@ -77,7 +78,7 @@ class _Group:
         self.result = CheckResult()
         self._task, self._folder, self._deadline = task, folder, deadline
         self._ranks = range(len(task.ordinals) if task.kind == "all_reduce" else 1)
-        self._processes: list[subprocess.Popen[bytes]] = []
+        self._processes: list[Helper] = []
         self._due, self._ready = time.monotonic() + START_DEADLINE, False
 
     def start(self, python: str) -> None:
@@ -91,15 +92,9 @@ class _Group:
         }
         for rank in self._ranks:
             task = json.dumps({**shared, "rank": rank, "report": str(self._folder / f"{rank}.json")})
+            command, environment = worker_command(python, "worker.py", task), self._environment(rank)
             with open(self._folder / f"{rank}.log", "wb") as log:
-                process = subprocess.Popen(
-                    worker_command(python, "worker.py", task),
-                    env=self._environment(rank),
-                    stdin=subprocess.DEVNULL,
-                    stdout=log,
-                    stderr=log,
-                    start_new_session=True,
-                )
+                process = start_helper(command, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
             self._processes.append(process)
 
     def _environment(self, rank: int) -> dict[str, str]:
@@ -166,13 +161,5 @@ class _Group:
 
     def end(self) -> None:
         processes, self._processes = self._processes, []
-        for process in processes:
-            if process.poll() is None:
-                with contextlib.suppress(ProcessLookupError):
-                    os.killpg(process.pid, signal.SIGKILL)
-        end = time.monotonic() + _KILL_DEADLINE
-        for process in processes:
-            try:
-                process.wait(max(0, end - time.monotonic()))
-            except subprocess.TimeoutExpired:
-                self.result.unkillable = True
+        if not end_groups(processes, _KILL_DEADLINE):
+            self.result.unkillable = True

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from stallwart.errors import UserError
 from stallwart.machine.files import Files
+from stallwart.util.process import run_helper
 
 DEADLINE = 10.0
 _PYTHON = re.compile(r"python[\d.]*t?")
@@ -19,9 +20,7 @@ def search_path(python: str, environment: Mapping[str, str]) -> list[str]:
     """Ask an interpreter where it finds packages. That takes milliseconds, and importing PyTorch seconds."""
     command = [python, "-c", "import sys; sys.stdout.write('\\0' + '\\0'.join(sys.path))"]
     try:
-        answer = subprocess.run(
-            command, env=environment, stdin=subprocess.DEVNULL, capture_output=True, timeout=DEADLINE, check=False
-        ).stdout
+        answer = run_helper(command, DEADLINE, env=environment).stdout
     except OSError as error:
         raise UserError(f"{python} cannot be run: {error.strerror}") from None
     except subprocess.TimeoutExpired:

@@ -11,6 +11,7 @@ from stallwart.evidence.log import LogEvidence
 from stallwart.evidence.machine import Machine
 from stallwart.logs.scan import scan_bytes
 from stallwart.machine.files import Files
+from stallwart.util.process import run_helper
 
 MOST_LINES = 20_000
 MOST_BYTES = 64 << 20
@@ -69,13 +70,12 @@ def _read_ring_buffer(since: float | None) -> str:
 
 def _read_journal(since: float | None, deadline: float, *options: str) -> str | None:
     command = ["journalctl", "--dmesg", "--quiet", "--no-pager", "--output=short-unix", f"--lines={MOST_LINES}"]
-    command += options
     try:
-        result = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=deadline, check=True)
+        result = run_helper([*command, *options], deadline)
     except (OSError, subprocess.SubprocessError):
         return None
     lines = result.stdout.decode(errors="replace").splitlines(keepends=True)
-    if not lines:  # without the right group, journalctl succeeds and prints nothing
+    if result.returncode or not lines:  # without the right group, journalctl succeeds and prints nothing
         return None
     kept = []
     wanted = since is None

@@ -1,18 +1,16 @@
-"""The one gateway to NVML. A sick GPU hangs its checker, so every call runs in a child that a deadline can abandon."""
+"""Asks NVML through a child process. A faulty GPU can hang any call, so each has a deadline."""
 
 import json
 import os
 import select
-import subprocess
-import sys
 import time
-from pathlib import Path
+from subprocess import DEVNULL, PIPE
 from typing import Literal, TypeVar
 
 import msgspec
 
 from stallwart.evidence.gpu import GpuIdentity, GpuProcess, GpuSample, XidEvent
-from stallwart.util.process import end_helper, start_helper
+from stallwart.util.process import Helper, close_pipes, end_helper, python_running, start_helper
 
 T = TypeVar("T")
 DEADLINE = 5.0
@@ -32,7 +30,7 @@ class Nvml:
     """A connection to the worker, which starts on first use. For one thread at a time."""
 
     def __init__(self) -> None:
-        self._worker: subprocess.Popen[bytes] | None = None
+        self._worker: Helper | None = None
         self._failure: NvmlUnavailable | None = None
 
     def __enter__(self) -> "Nvml":
@@ -59,7 +57,7 @@ class Nvml:
         return self.ask("nvml_queries.new_xids", list[XidEvent], deadline)
 
     def ask(self, query: str, result: type[T], deadline: float = DEADLINE) -> T:
-        """Run `module.function` of this package in the worker. After a hang or a failed start, always raises."""
+        """Run one of the queries that `nvml_worker` lists. After a hang or a failed start, always raises."""
         if self._failure:
             raise self._failure
         try:
@@ -77,9 +75,7 @@ class Nvml:
         worker, self._worker = self._worker, None
         if worker:
             end_helper(worker)
-            for pipe in (worker.stdin, worker.stdout):
-                if pipe:
-                    pipe.close()
+            close_pipes(worker)
 
     def _give_up(self, failure: NvmlUnavailable) -> NvmlUnavailable:
         self._failure = failure
@@ -87,7 +83,9 @@ class Nvml:
         return failure
 
     def _exchange(self, query: str, deadline: float) -> bytes:
-        worker = self._worker = self._worker or _start_worker()
+        worker = self._worker = self._worker or start_helper(
+            python_running("stallwart.machine.nvml_worker"), stdin=PIPE, stdout=PIPE, stderr=DEVNULL, bufsize=0
+        )
         assert worker.stdin
         assert worker.stdout
         worker.stdin.write(query.encode() + b"\n")
@@ -101,14 +99,3 @@ class Nvml:
                 raise self._give_up(NvmlUnavailable("failed", "NVML crashed the process that called it"))
             reply += chunk
         return reply
-
-
-def _start_worker() -> "subprocess.Popen[bytes]":
-    return start_helper(
-        [sys.executable, "-m", "stallwart.machine.nvml_worker"],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.DEVNULL,
-        bufsize=0,
-        cwd=Path(sys.executable).anchor,  # -m imports from the working directory, which is the user's
-    )

@@ -1,17 +1,18 @@
-"""The one gateway to Slurm. A missing, failing or silent Slurm gives no answer here, and never an exception."""
+"""Asks Slurm why a job is ending, and requeues it. A missing, failing or silent Slurm never raises an exception."""
 
 import contextlib
 import math
 import os
 import re
-import select
 import shutil
 import signal
+import subprocess
 import time
 from collections.abc import Mapping
 from typing import Literal
 
 from stallwart.util.hostlist import expand_hosts
+from stallwart.util.process import run_helper
 
 Ending = Literal["time_limit", "preemption", "node_failure", "requeue", "cancelled"]
 Job = dict[str, str]
@@ -87,13 +88,13 @@ def requeue(environment: Mapping[str, str], without: list[str]) -> str | None:
     if not (name := _job_name(environment)):
         return "this is not a Slurm job"
     if not (job := _show_job(environment, name)):
-        return _complaint(_run(environment, "scontrol", "show", "job", name))
+        return _last_error(_run(environment, "scontrol", "show", "job", name))
     partition = _fields(_run(environment, "scontrol", "--all", "show", "partition", job.get("Partition", "")))
     usable = set(_hosts_in(partition, "Nodes"))
     known = usable | set(expand_hosts(environment.get("SLURM_JOB_NODELIST", "")))
     bad = {host if host in known else host.partition(".")[0] for host in without}
-    if strangers := sorted(bad - known):
-        return f"Slurm knows no node {strangers[0]!r} for this job"
+    if unknown := sorted(bad - known):
+        return f"Slurm knows no node {unknown[0]!r} for this job"
     excluded = bad.union(_hosts_in(job, "ExcNodeList"))
     if reason := _obstacle(job, bad, len(usable - excluded) if usable else math.inf):
         return reason
@@ -103,7 +104,7 @@ def requeue(environment: Mapping[str, str], without: list[str]) -> str | None:
         answer = _run(environment, "scontrol", "requeue", name)
         job = _show_job(environment, name)
         if not _is_requeued(environment, job):
-            return _complaint(answer)
+            return _last_error(answer)
     return _exclude(environment, name, job, bad)
 
 
@@ -129,7 +130,7 @@ def _exclude(environment: Mapping[str, str], name: str, job: Job, bad: set[str])
             hosts = ",".join([job["ExcNodeList"], *missing] if before else missing)
             answer = _run(environment, "scontrol", "update", f"JobId={name}", f"ExcNodeList={hosts}")
             job = _show_job(environment, name) or job
-    return f"the job was requeued, but {','.join(missing)} could not be excluded: {_complaint(answer)}"
+    return f"the job was requeued, but {','.join(missing)} could not be excluded: {_last_error(answer)}"
 
 
 def _job_name(environment: Mapping[str, str]) -> str | None:
@@ -166,7 +167,7 @@ def _number(text: str | None) -> float:
     return int(text) if text and re.fullmatch(r"[0-9]{1,18}", text) else math.nan
 
 
-def _complaint(answer: str) -> str:
+def _last_error(answer: str) -> str:
     return answer.strip().rpartition("\n")[2][:300] or "scontrol gave no reason"
 
 
@@ -175,37 +176,21 @@ def _run(environment: Mapping[str, str], *command: str) -> str:
     if not (program := shutil.which(command[0], path=environment.get("PATH"))):
         return f"there is no {command[0]} on the PATH"
     own = {name: value for name, value in environment.items() if not name.startswith(("SINFO_", "SCONTROL_"))}
+    own["SLURM_TIME_FORMAT"] = "%s"
     try:
         for _ in range(_TRIES):
-            output = _output_of(program, command, {**own, "SLURM_TIME_FORMAT": "%s"})
-            if output is not None:
-                return output
-    except TimeoutError:
+            done = run_helper(
+                command, DEADLINE, executable=program, env=own, stderr=subprocess.STDOUT, preexec_fn=_unblock_signals
+            )
+            if done.returncode >= 0:  # Slurm signals every process of an ending job, this one too
+                return os.fsdecode(done.stdout)
+    except subprocess.TimeoutExpired:
         return f"{command[0]} did not answer within {DEADLINE:g} s"
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, subprocess.SubprocessError) as error:
         return f"{command[0]} cannot be run: {error}"
     return f"{command[0]} was killed"
 
 
-def _output_of(program: str, command: tuple[str, ...], environment: dict[str, str]) -> str | None:
-    """Return None if a signal ended it, as the one does that Slurm sends to every process of an ending job."""
-    reader, writer = os.pipe()
-    with open(reader, "rb", buffering=0) as pipe:
-        try:
-            actions = [(os.POSIX_SPAWN_DUP2, writer, 1), (os.POSIX_SPAWN_DUP2, writer, 2)]
-            pid = os.posix_spawn(program, command, environment, file_actions=actions, setsigmask=())
-        finally:
-            os.close(writer)
-        poller, output, end = select.poll(), b"", time.monotonic() + DEADLINE
-        poller.register(pipe)
-        while (left := end - time.monotonic()) > 0 and poller.poll(left * 1000) and (more := pipe.read(1 << 16)):
-            output += more
-    with contextlib.suppress(ChildProcessError):  # the supervisor may have collected it
-        while not (ended := os.waitpid(pid, os.WNOHANG))[0]:
-            if time.monotonic() >= end:
-                os.kill(pid, signal.SIGKILL)
-                raise TimeoutError
-            time.sleep(0.002)
-        if os.WIFSIGNALED(ended[1]):
-            return None
-    return os.fsdecode(output)
+def _unblock_signals() -> None:
+    """The supervisor blocks its signals, and a child would inherit that."""
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())

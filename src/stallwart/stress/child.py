@@ -15,6 +15,7 @@ import msgspec
 
 from stallwart.evidence.gpu import GpuIdentity
 from stallwart.evidence.stress import Ending, StressRun, StressTest, TestResult
+from stallwart.util.process import Helper, end_groups, kill_group, start_helper
 
 START_UP_SECONDS = 120.0
 """What a worker gets at least to load PyTorch, and again to prepare."""
@@ -52,18 +53,17 @@ class WorkerProcess:
         self._stop_at: float | None = None
         self._pending = b""
         self._errors: IO[bytes] = io.BytesIO()
-        self._process: subprocess.Popen[bytes] | None = None
+        self._process: Helper | None = None
         environment = {name: value for name, value in os.environ.items() if name not in _SPOILING_VARIABLES}
         try:
             self._errors = tempfile.TemporaryFile()  # noqa: SIM115 (closed in `close`)
-            self._process = subprocess.Popen(
+            self._process = start_helper(
                 [python, "-c", _BOOTSTRAP, str(Path(__file__).parent), json.dumps(orders)],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=self._errors,
                 bufsize=0,
                 env=environment | _ONE_THREAD,
-                start_new_session=True,  # Ctrl-C is for the supervisor, which then collects the results
             )
         except OSError as error:
             self._end("unable", f"{python} could not be started: {error.strerror or error}")
@@ -126,11 +126,7 @@ class WorkerProcess:
     def close(self, deadline: float) -> None:
         """Wait, at most until the monotonic `deadline`, for the memory to be given back."""
         if self._process:
-            with contextlib.suppress(subprocess.TimeoutExpired):  # one that is stuck in the driver never goes
-                self._process.wait(max(0.0, deadline - time.monotonic()))
-            for pipe in (self._process.stdin, self._process.stdout):
-                if pipe:
-                    pipe.close()
+            end_groups([self._process], deadline - time.monotonic())
         self._errors.close()
 
     def _read(self) -> None:
@@ -161,6 +157,5 @@ class WorkerProcess:
         self.kill()
 
     def kill(self) -> None:
-        if self._process and self._process.returncode is None:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(self._process.pid, signal.SIGKILL)
+        if self._process:
+            kill_group(self._process)

@@ -136,9 +136,9 @@ class SensorMonitor:
         self.gpus = {record.identity.index: record for record in records}
         self._first_counts = {gpu.index: gpu for gpu in first_counts if gpu.index in self.gpus}
         if self._first_counts:
-            slowdowns = self._ask("nvml_queries.slowdown_temperatures", list[int | None]) or []
+            slowdowns = self._ask("nvml_stress.slowdown_temperatures", list[int | None]) or []
             self._limits = {index: limit for index, limit in enumerate(slowdowns) if limit and 70 <= limit <= 110}
-            for index in self._ask("nvml_queries.gpus_that_report_xids", list[int]) or []:
+            for index in self._ask("nvml_stress.gpus_that_report_xids", list[int]) or []:
                 if index in self.gpus:
                     self.gpus[index].xids = []
             self._ask("nvml_queries.new_xids", list[XidEvent])

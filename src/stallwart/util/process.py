@@ -5,29 +5,37 @@ import contextlib
 import errno
 import os
 import select
+import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Sequence
-from typing import Any
+import time
+from collections.abc import Collection, Sequence
+from typing import Any, TypeAlias
+
+Helper: TypeAlias = "subprocess.Popen[bytes]"
 
 _DYING_SECONDS = 0.2
-"""One that is stuck in the driver cannot be waited for."""
+"""How long to wait for a killed child. One that is stuck in the driver never ends."""
 
-_running: "set[subprocess.Popen[bytes]]" = set()
-_starting = threading.Lock()
+_running: set[Helper] = set()
+_starting: set[int] = set()
+"""The threads inside `start_helper`. No lock is held there, since a start can hang on a stalled mount."""
 _leaving = threading.Event()
 
 
-def start_helper(command: Sequence[str], **options: Any) -> "subprocess.Popen[bytes]":
+def start_helper(command: Sequence[str], **options: Any) -> Helper:
     """Like Popen, in a session of its own: out of the way of Ctrl-C and Ctrl-Z."""
-    with _starting:
+    _starting.add(thread := threading.get_ident())
+    try:
         if _leaving.is_set():
             raise OSError(errno.ECANCELED, os.strerror(errno.ECANCELED))
         _running.difference_update([helper for helper in list(_running) if helper.returncode is not None])
         helper = subprocess.Popen(command, start_new_session=True, **options)
         _running.add(helper)
         return helper
+    finally:
+        _starting.discard(thread)
 
 
 def run_helper(
@@ -52,8 +60,8 @@ def python_running(module: str) -> list[str]:
     return [sys.executable, "-c", f"import sys; sys.path[0] or sys.path.pop(0); from {module} import main; main()"]
 
 
-def end_helper(helper: "subprocess.Popen[bytes]") -> None:
-    """Kill it, and whatever it has started."""
+def end_helper(helper: Helper) -> None:
+    """Kill it and its descendants, also those that have left its process group."""
     if helper.poll() is None:
         import psutil
 
@@ -69,16 +77,44 @@ def end_helper(helper: "subprocess.Popen[bytes]") -> None:
     _running.discard(helper)
 
 
+def kill_group(helper: Helper) -> None:
+    """Kill its process group, without waiting."""
+    if helper.returncode is None:  # or the number may be another's by now
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(helper.pid, signal.SIGKILL)
+
+
+def end_groups(helpers: Collection[Helper], seconds: float) -> bool:
+    """Kill their process groups, close their pipes, and say whether all have ended within that time."""
+    for helper in helpers:
+        kill_group(helper)
+    end = time.monotonic() + seconds
+    for helper in helpers:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            helper.wait(max(0, end - time.monotonic()))
+        close_pipes(helper)
+        _running.discard(helper)
+    return all(helper.returncode is not None for helper in helpers)
+
+
+def close_pipes(helper: Helper) -> None:
+    for pipe in filter(None, (helper.stdin, helper.stdout)):
+        pipe.close()
+
+
 @atexit.register
 def _end_all() -> None:
     _leaving.set()
-    if _starting.acquire(timeout=_DYING_SECONDS):  # a start may hang on a stalled mount
-        _starting.release()
+    end = time.monotonic() + _DYING_SECONDS
+    while _starting and time.monotonic() < end:
+        time.sleep(0.002)
     for helper in list(_running):
         end_helper(helper)
 
 
 def end_with_reader(descriptor: int) -> None:
+    """In a child: exit as soon as nobody reads this pipe, whatever the other threads are stuck in."""
+
     def wait() -> None:
         poller = select.poll()
         poller.register(descriptor, 0)  # a pipe without a reader is an error, which is always reported

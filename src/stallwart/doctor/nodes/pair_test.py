@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import select
-import signal
 import socket
 import subprocess
 import time
@@ -21,6 +20,7 @@ from stallwart.doctor.nodes.messages import LONGEST_TEST, ListenerAddress, NodeR
 from stallwart.doctor.nodes.placement import CheckOptions
 from stallwart.evidence.fleet import FleetNode, Readiness
 from stallwart.evidence.machine import Outcome
+from stallwart.util.process import end_groups, start_helper
 
 _NO_PARTNER = NodeResult(outcome="skipped", detail="the partner did not begin the test")
 
@@ -42,14 +42,13 @@ class PairWorker:
     def __init__(self, python: str) -> None:
         # NCCL_COMM_ID would send every pair to one address.
         environment = {name: value for name, value in os.environ.items() if name != "NCCL_COMM_ID"}
-        self._process = subprocess.Popen(
+        self._process = start_helper(
             worker_command(python, "pair_worker.py"),
             env={**environment, "OMP_NUM_THREADS": "1"},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
             bufsize=0,
-            start_new_session=True,
         )
         self._test, self._unread = 0, b""
         self._reports = {0: WorkerMessage()}
@@ -96,10 +95,7 @@ class PairWorker:
             self._reports[report.rank], self.port = report, self.port or report.port
 
     def close(self) -> None:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(self._process.pid, signal.SIGKILL)
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.communicate(timeout=2)
+        end_groups([self._process], 2)
 
 
 class PairTester:
