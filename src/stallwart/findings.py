@@ -11,6 +11,8 @@ Status = Literal["ok", "info", "warn", "fail", "unknown"]
 
 
 class Finding(Struct, kw_only=True):
+    """The result of one check."""
+
     check: str
     status: Status
     """`unknown` when the check did not run: that is never a pass."""
@@ -23,6 +25,14 @@ class Finding(Struct, kw_only=True):
     """The command or setting that fixes it or, for `unknown`, that allows the check."""
     details: dict[str, Any] = {}
     """The figures behind the summary, for programs."""
+
+
+def unknown(check: str, summary: str, remedy: str | None = None) -> Finding:
+    return Finding(check=check, status="unknown", summary=summary, remedy=remedy)
+
+
+def ok(check: str, summary: str) -> Finding:
+    return Finding(check=check, status="ok", summary=summary)
 
 
 def exit_status(findings: Iterable[Finding]) -> int:

@@ -9,7 +9,7 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from stallwart.evidence.stress import TestResult
+from stallwart.evidence.stress import StressResult
 from stallwart.stress.workers.nvrtc import KERNELS
 from stallwart.stress.workers.task import Task
 
@@ -60,6 +60,6 @@ def run_test():
             before(test)
         task.start_clock()
         test.run()
-        return msgspec.convert(task.tally, TestResult)
+        return msgspec.convert(task.tally, StressResult)
 
     return run

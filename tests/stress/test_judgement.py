@@ -15,8 +15,8 @@ from stallwart.evidence.stress import (
     PlantedBit,
     Skipped,
     StressEvidence,
+    StressResult,
     StressRun,
-    TestResult,
     Work,
     WrongWord,
 )
@@ -29,7 +29,7 @@ def run(test, gpu=None, wrong=0, step=None, ending="finished", together=False, v
     step = step or STEPS[test]
     words = [WrongWord(step=step, offset=64, expected=1 << 63, actual=1 << 63 | 4)] * bool(wrong)
     work = {step: Work(seconds=1, bytes_verified=verified, wrong_words=wrong)}
-    tally = TestResult(**{"step": step, "work": work, "wrong": words, "buffer_bytes": 95, "free_bytes": 100, **tally})
+    tally = StressResult(**{"step": step, "work": work, "wrong": words, "buffer_bytes": 95, "free_bytes": 100, **tally})
     return StressRun(tests={test: tally}, gpu=gpu, ending=ending, together=together)
 
 

@@ -18,6 +18,8 @@ Group = list[int]
 
 
 class RetrySettings(NamedTuple):
+    """A change to the environment under which a failed check is repeated."""
+
     name: Retry
     settings: dict[str, str | None]
 
@@ -26,11 +28,11 @@ def changes_for(kind: TrialKind, settings: NcclSettings) -> list[RetrySettings]:
     """Return those that would change something."""
     if kind in ("compute", "peer_copy"):
         return [RetrySettings("through_host", {})] if kind == "peer_copy" else []
-    steering = [
+    relevant = [
         each for each in settings.effective.values() if not each.name.startswith(("NCCL_DEBUG", "NCCL_VERSION"))
     ]
-    from_files: dict[str, str | None] = {each.name: neutral_value(each.name) for each in steering if each.in_file}
-    from_shell: dict[str, str | None] = {each.name: None for each in steering if not each.in_file}
+    from_files: dict[str, str | None] = {each.name: neutral_value(each.name) for each in relevant if each.in_file}
+    from_shell: dict[str, str | None] = {each.name: None for each in relevant if not each.in_file}
     if "NCCL_SOCKET_IFNAME" in from_shell:
         from_shell["NCCL_SOCKET_IFNAME"] = "lo"
     p2p: dict[str, str | None] = {} if settings.p2p_off() else {"NCCL_P2P_DISABLE": "1"}
@@ -64,7 +66,7 @@ def run_trials(
     visible = visible_gpus(machine, found.uuids)
     if missing := [index for index in chosen or [] if index not in visible]:
         raise UserError(f"--gpus: PyTorch does not see GPU {missing[0]}; it sees {', '.join(map(str, visible))}")
-    session = _Session(machine, run, {index: ordinal for index, (ordinal, _) in visible.items()}, announce)
+    session = _ActiveChecks(machine, run, {index: ordinal for index, (ordinal, _) in visible.items()}, announce)
     gpus = chosen or sorted(visible)
     for index in dict.fromkeys(() if force else gpus):
         if reason := busy_reason(visible[index][1]):
@@ -93,16 +95,18 @@ def visible_gpus(machine: Machine, uuids: list[str]) -> dict[int, tuple[int, Gpu
 
 
 def rounds(gpus: list[int]) -> Iterator[list[Group]]:
-    """Yield every pair once, in as few rounds as a tournament takes, with no GPU twice in a round."""
-    seats: list[int | None] = [*gpus, *[None] * (len(gpus) % 2)]
-    for _ in range(len(seats) - 1):
-        facing = itertools.islice(zip(seats, reversed(seats), strict=True), len(seats) // 2)
+    """Yield every pair once, in the fewest rounds, with no GPU twice in a round."""
+    slots: list[int | None] = [*gpus, *[None] * (len(gpus) % 2)]
+    for _ in range(len(slots) - 1):
+        facing = itertools.islice(zip(slots, reversed(slots), strict=True), len(slots) // 2)
         if pairs := [sorted((first, second)) for first, second in facing if first is not None and second is not None]:
             yield pairs
-        seats.insert(1, seats.pop())
+        slots.insert(1, slots.pop())
 
 
-class _Session:
+class _ActiveChecks:
+    """Runs the checks on the chosen GPUs, and repeats those that fail."""
+
     def __init__(
         self, machine: Machine, run: Runner, ordinals: dict[int, int], announce: Callable[[str], None]
     ) -> None:
@@ -117,13 +121,15 @@ class _Session:
 
     def test(self, gpus: list[int]) -> None:
         computed = self._attempt("compute", [[index] for index in dict.fromkeys(gpus)])
-        sound = [index for index in gpus if any(trial.gpus == [index] and trial.outcome == "ok" for trial in computed)]
-        distinct = len(set(sound)) == len(sound)
+        working = [
+            index for index in gpus if any(trial.gpus == [index] and trial.outcome == "ok" for trial in computed)
+        ]
+        distinct = len(set(working)) == len(working)
         kinds: list[TrialKind] = ["peer_copy", "all_reduce", "all_reduce_one_process"] if distinct else ["all_reduce"]
         for kind in kinds:
-            schedule = list(rounds(sound))
-            if sound and len(sound) != 2 and kind != "peer_copy":
-                schedule.append([sound])
+            schedule = list(rounds(working))
+            if working and len(working) != 2 and kind != "peer_copy":
+                schedule.append([working])
             for groups in schedule:
                 self._test_round(kind, groups)
 

@@ -1,4 +1,4 @@
-"""Runs the processes of trials side by side, and ends them at a deadline."""
+"""Runs the processes of several active checks side by side, and ends them at a deadline."""
 
 import contextlib
 import json
@@ -35,6 +35,8 @@ runpy.run_path(sys.argv.pop(), run_name="__main__")
 
 
 class CheckTask(Struct, kw_only=True):
+    """One active check to run."""
+
     kind: str
     ordinals: list[int] = []
     """CUDA's numbers for the GPUs."""
@@ -44,6 +46,8 @@ class CheckTask(Struct, kw_only=True):
 
 
 class CheckResult(Struct, kw_only=True):
+    """A worker's report on an active check, or the combined result of its workers."""
+
     outcome: Outcome | None = None
     ready: bool = False
     detail: str | None = None
@@ -60,10 +64,10 @@ def worker_command(python: str, script: str, *arguments: str) -> list[str]:
 def run_together(
     tasks: Sequence[CheckTask], python: str, deadline: float, pause: Callable[[float], None] = time.sleep
 ) -> list[CheckResult]:
-    with tempfile.TemporaryDirectory(prefix="stallwart-doctor-") as folder, contextlib.ExitStack() as stack:
+    with tempfile.TemporaryDirectory(prefix="stallwart-doctor-") as directory, contextlib.ExitStack() as stack:
         groups = []
         for position, task in enumerate(tasks):
-            groups.append(group := _Group(task, Path(folder, str(position)), deadline))
+            groups.append(group := _Group(task, Path(directory, str(position)), deadline))
             stack.callback(group.end)
             group.start(python)
         while not all([group.poll() for group in groups]):  # noqa: C419 - every group must be polled
@@ -72,28 +76,28 @@ def run_together(
 
 
 class _Group:
-    """The processes of one trial."""
+    """The processes of one check."""
 
-    def __init__(self, task: CheckTask, folder: Path, deadline: float) -> None:
+    def __init__(self, task: CheckTask, directory: Path, deadline: float) -> None:
         self.result = CheckResult()
-        self._task, self._folder, self._deadline = task, folder, deadline
+        self._task, self._directory, self._deadline = task, directory, deadline
         self._ranks = range(len(task.ordinals) if task.kind == "all_reduce" else 1)
         self._processes: list[Helper] = []
-        self._due, self._ready = time.monotonic() + START_DEADLINE, False
+        self._deadline_at, self._ready = time.monotonic() + START_DEADLINE, False
 
     def start(self, python: str) -> None:
-        self._folder.mkdir()
+        self._directory.mkdir()
         shared = {
             **msgspec.structs.asdict(self._task),
             "world_size": len(self._task.ordinals),
             "seed": secrets.randbits(30),
-            "store": str(self._folder / "store"),
+            "store": str(self._directory / "store"),
             "lifetime": int(START_DEADLINE + self._deadline + _KILL_DEADLINE),
         }
         for rank in self._ranks:
-            task = json.dumps({**shared, "rank": rank, "report": str(self._folder / f"{rank}.json")})
+            task = json.dumps({**shared, "rank": rank, "report": str(self._directory / f"{rank}.json")})
             command, environment = worker_command(python, "worker.py", task), self._environment(rank)
-            with open(self._folder / f"{rank}.log", "wb") as log:
+            with open(self._directory / f"{rank}.log", "wb") as log:
                 process = start_helper(command, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
             self._processes.append(process)
 
@@ -101,7 +105,7 @@ class _Group:
         changes = {
             "NCCL_DEBUG": "INFO",
             "NCCL_DEBUG_SUBSYS": "INIT,P2P,SHM,NET",
-            "NCCL_DEBUG_FILE": str(self._folder / f"{rank}.nccl"),
+            "NCCL_DEBUG_FILE": str(self._directory / f"{rank}.nccl"),
             "OMP_NUM_THREADS": "2",
             **self._task.settings,
         }
@@ -110,17 +114,17 @@ class _Group:
         return {name: value for name, value in {**os.environ, **changes}.items() if value is not None}
 
     def poll(self) -> bool:
-        """Return whether the trial is over."""
+        """Return whether the check is over."""
         if self.result.outcome:
             return True
         states = [self._state(rank) for rank in self._ranks]
         if not self._ready and all(state.ready or state.outcome for state in states):
-            self._due, self._ready = time.monotonic() + self._deadline, True
+            self._deadline_at, self._ready = time.monotonic() + self._deadline, True
         failed = [state for state in states if state.outcome not in (None, "ok")]
         if failed or all(state.outcome for state in states):
             # Peers of a failed rank wait for it, so there is no use in waiting for them.
             self.result = min(failed, key=lambda state: state.outcome != "wrong", default=states[0])
-        elif time.monotonic() < self._due:
+        elif time.monotonic() < self._deadline_at:
             return False
         elif self._ready:
             self.result = CheckResult(outcome="hung", detail=f"no end within {self._deadline:g} s")
@@ -141,12 +145,12 @@ class _Group:
             if status < 0
             else f"Exited with status {status}"
         )
-        last_words = gate.clean_text(self._read(f"{rank}.log").strip().rpartition("\n")[2])
-        return CheckResult(outcome="error", detail=f"{ending}: {shorten(last_words, 300)}" if last_words else ending)
+        last_line = gate.clean_text(self._read(f"{rank}.log").strip().rpartition("\n")[2])
+        return CheckResult(outcome="error", detail=f"{ending}: {shorten(last_line, 300)}" if last_line else ending)
 
     def _read(self, name: str) -> str:
         try:
-            with open(self._folder / name, errors="replace") as file:
+            with open(self._directory / name, errors="replace") as file:
                 return file.read(1 << 22)
         except FileNotFoundError:
             return ""

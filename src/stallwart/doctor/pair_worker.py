@@ -20,9 +20,8 @@ from typing import Any
 
 LARGEST = {"nccl": 1 << 24, "gloo": 1 << 22}  # elements
 TIMED_REPEATS = {"nccl": 8, "gloo": 2}
-LONG_ENOUGH = (
-    0.1  # seconds; after so slow an all-reduce no larger one follows, or a slow link would pass for a hung one
-)
+# After an all-reduce of this many seconds no larger one follows, or a slow link would pass for a hung one.
+LONG_ENOUGH = 0.1
 Report = Callable[..., None]
 _single = runpy.run_path(os.path.join(os.path.dirname(__file__), "worker.py"))
 
@@ -35,17 +34,17 @@ def devices(torch: Any, task: dict[str, Any], _: Report) -> dict[str, Any]:
 
 def all_reduce(torch: Any, task: dict[str, Any], report: Report) -> dict[str, Any]:
     distributed, rank, world = torch.distributed, task["rank"], task["world_size"]
-    patience = datetime.timedelta(seconds=task["lifetime"])
+    timeout = datetime.timedelta(seconds=task["lifetime"])
     report(stage=f"connecting to {task['address']}")
     # Rank 0 listens on a port of the system's choice, from now until it is killed.
-    store = distributed.TCPStore(task["address"], task["port"], world, rank == 0, patience, wait_for_workers=False)
+    store = distributed.TCPStore(task["address"], task["port"], world, rank == 0, timeout, wait_for_workers=False)
     report(stage="setting up", port=store.port)
     device = torch.device("cpu") if task["ordinal"] is None else torch.device("cuda", task["ordinal"])
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    distributed.init_process_group(task["backend"], store=store, rank=rank, world_size=world, timeout=patience)
+    distributed.init_process_group(task["backend"], store=store, rank=rank, world_size=world, timeout=timeout)
     rate = _check_sums(torch, task, device, report)
-    with contextlib.suppress(RuntimeError):  # whoever is told first is killed, perhaps with the store
+    with contextlib.suppress(RuntimeError):  # the rank that finishes first is killed, perhaps with the store
         store.set(f"done{rank}", "")
         store.wait([f"done{other}" for other in range(world)])
     return {"gigabytes_per_second": rate}
@@ -84,12 +83,12 @@ def _fork_rank(torch: Any, task: dict[str, Any], report: Report) -> int:
     if pid := os.fork():
         return pid
     try:
-        _be_rank(torch, task, report)
+        _run_rank(torch, task, report)
     finally:
         os._exit(1)
 
 
-def _be_rank(torch: Any, task: dict[str, Any], report: Report) -> None:
+def _run_rank(torch: Any, task: dict[str, Any], report: Report) -> None:
     signal.alarm(task["lifetime"])  # ends this process also if its parent was killed
     os.environ.update(task["settings"])
     try:
@@ -102,7 +101,7 @@ def _be_rank(torch: Any, task: dict[str, Any], report: Report) -> None:
 
 
 def _describe(error: Exception) -> str:
-    """NCCL's own words come last. A line must stay short enough to reach the pipe in one piece."""
+    """NCCL's own message comes last. A line must stay short enough to reach the pipe in one piece."""
     lines = f"{type(error).__name__}: {error}".split("\nException raised from")[0].strip().splitlines()
     return " ".join(line[:300] for line in lines[:1] + lines[1:][-1:]).encode("ascii", "replace").decode()
 
@@ -116,10 +115,10 @@ def _reporter(channel: int, task: dict[str, Any]) -> Report:
 
 def _serve(torch: Any, channel: int) -> None:
     ranks: dict[int, Report] = {}
-    orders = io.FileIO(0)  # without a buffer, no line can lie unread where select does not see it
+    tasks = io.FileIO(0)  # without a buffer, no line can lie unread where select does not see it
     while True:
         if select.select([0], [], [], 0.2)[0]:
-            line = orders.readline()
+            line = tasks.readline()
             if task := json.loads(line or "null"):
                 report = _reporter(channel, task)
                 ranks[_fork_rank(torch, task, report)] = report

@@ -1,4 +1,4 @@
-"""One process of one trial. It runs on the user's Python (3.8 or later) and imports nothing of Stallwart.
+"""One process of one active check. It runs on the user's Python (3.8 or later) and imports nothing of Stallwart.
 
 The only argument is the task, as JSON. Each report is a line of JSON in the task's `report` file: `ready` once
 PyTorch is loaded, and then the result.
@@ -21,7 +21,7 @@ FILLER = -1.0
 
 
 class WrongResult(Exception):
-    pass
+    """Data came back different from what was expected."""
 
 
 def fresh(torch: Any, seed: int, *shape: int, below: int = 4096) -> Any:

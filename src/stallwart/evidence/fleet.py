@@ -20,6 +20,8 @@ class Adapter(Struct, kw_only=True, omit_defaults=True):
 
 
 class RdmaPort(Struct, kw_only=True, omit_defaults=True):
+    """A port of an InfiniBand or RoCE adapter."""
+
     name: str
     """As NCCL_IB_HCA writes it: mlx5_0:1."""
     state: str | None = None
@@ -29,7 +31,7 @@ class RdmaPort(Struct, kw_only=True, omit_defaults=True):
 
 
 class Readiness(Struct, kw_only=True, omit_defaults=True):
-    """What a node can bring to a test."""
+    """Whether a node can take part in the tests, and with how many GPUs."""
 
     torch: bool
     gpus: int = 0
@@ -41,6 +43,8 @@ class Readiness(Struct, kw_only=True, omit_defaults=True):
 
 
 class FleetNode(Struct, kw_only=True, omit_defaults=True):
+    """One node: its snapshot, its network adapters and its part in the tests."""
+
     host: str
     machine: Machine
     adapters: dict[str, Adapter] = {}
@@ -51,6 +55,8 @@ class FleetNode(Struct, kw_only=True, omit_defaults=True):
 
 
 class PairTest(Struct, kw_only=True, omit_defaults=True):
+    """The result of one all-reduce between two nodes."""
+
     hosts: Pair
     round: int
     outcome: Outcome
@@ -59,6 +65,8 @@ class PairTest(Struct, kw_only=True, omit_defaults=True):
 
 
 class Attendance(Struct, kw_only=True, omit_defaults=True):
+    """Which of the expected nodes did not answer."""
+
     folder: str
     waited: float
     absent_hosts: list[str] = []
@@ -68,8 +76,14 @@ class Attendance(Struct, kw_only=True, omit_defaults=True):
     trouble: str | None = None
     """Why the directory could not be used."""
 
+    @property
+    def is_complete(self) -> bool:
+        return not (self.absent_hosts or self.absent_tasks or self.unnamed)
+
 
 class Fleet(Struct, kw_only=True, omit_defaults=True):
+    """All nodes and tests, as `doctor --nodes --save` writes them."""
+
     schema: int
     kind: str
     nodes: list[FleetNode]

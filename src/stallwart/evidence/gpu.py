@@ -1,9 +1,11 @@
-"""What NVML says of a GPU. None means that the card or the driver does not tell."""
+"""What NVML reports of a GPU. None means that the card or the driver does not report it."""
 
 from msgspec import Struct
 
 
 class GpuIdentity(Struct, kw_only=True, omit_defaults=True):
+    """Which GPU this is."""
+
     index: int
     """NVML's index, as nvidia-smi shows it."""
     uuid: str | None = None
@@ -14,6 +16,8 @@ class GpuIdentity(Struct, kw_only=True, omit_defaults=True):
 
 
 class GpuSample(Struct, kw_only=True, omit_defaults=True):
+    """A GPU's load, power and temperature at one moment."""
+
     index: int
     time: float
     utilisation: int | None = None
@@ -29,6 +33,8 @@ class GpuSample(Struct, kw_only=True, omit_defaults=True):
 
 
 class GpuProcess(Struct, kw_only=True, omit_defaults=True):
+    """A compute process on a GPU."""
+
     index: int
     pid: int
     """In the host's pid namespace, so not the job's own pid inside a container."""
@@ -36,6 +42,8 @@ class GpuProcess(Struct, kw_only=True, omit_defaults=True):
 
 
 class XidEvent(Struct, kw_only=True, omit_defaults=True):
+    """An Xid error that NVML delivered."""
+
     index: int | None
     time: float
     xid: int

@@ -21,16 +21,20 @@ class GpuUser(Struct, kw_only=True, omit_defaults=True):
     memory_used: int | None = None
     name: str | None = None
     state: Literal["running", "stopped", "zombie", "orphan", "gone"] | None = None
-    """`orphan` is a worker whose launcher has ended. None when the process is out of sight, as from a container."""
+    """`orphan` is a worker whose launcher has ended. None when the process is not visible, as from a container."""
 
 
 class NvLink(Struct, kw_only=True, omit_defaults=True):
+    """The state of one of a GPU's NVLinks."""
+
     link: int
     active: bool
     errors: int | None = None
 
 
 class Gpu(GpuIdentity, kw_only=True, omit_defaults=True):
+    """A GPU and its health."""
+
     capability: tuple[int, int] | None = None
     fault: str | None = None
     """An NVML error that is a finding in itself, such as "GPU is lost"."""
@@ -58,6 +62,8 @@ class Gpu(GpuIdentity, kw_only=True, omit_defaults=True):
 
 
 class GpuPair(Struct, kw_only=True, omit_defaults=True):
+    """What the driver claims of the connection between two GPUs."""
+
     first: int
     second: int
     claims_p2p: bool | None = None
@@ -85,12 +91,16 @@ class PciDevice(Struct, kw_only=True, omit_defaults=True):
 
 
 class NvmlFailure(Struct, kw_only=True, omit_defaults=True):
+    """Why NVML gave no answer."""
+
     state: Literal["absent", "hung", "failed"]
     reason: str
     code: int | None = None
 
 
 class Cpu(Struct, kw_only=True, omit_defaults=True):
+    """The processor, as /proc/cpuinfo describes it."""
+
     name: str | None = None
     vendor: str | None = None
     family: int | None = None
@@ -100,6 +110,8 @@ class Cpu(Struct, kw_only=True, omit_defaults=True):
 
 
 class Bios(Struct, kw_only=True, omit_defaults=True):
+    """The firmware and the board."""
+
     vendor: str | None = None
     version: str | None = None
     date: str | None = None
@@ -108,12 +120,16 @@ class Bios(Struct, kw_only=True, omit_defaults=True):
 
 
 class MemoryController(Struct, kw_only=True):
+    """The ECC error counts of one EDAC memory controller."""
+
     name: str
     corrected: int
     uncorrected: int
 
 
 class NcclFile(Struct, kw_only=True, omit_defaults=True):
+    """One of NCCL's configuration files."""
+
     path: str
     role: Literal["system", "user", "named"]
     """`named` is the file that NCCL_CONF_FILE names, and that replaces the user's."""
@@ -122,12 +138,16 @@ class NcclFile(Struct, kw_only=True, omit_defaults=True):
 
 
 class Interface(Struct, kw_only=True):
+    """A network interface that NCCL could choose."""
+
     name: str
     usable: bool
     """Up and, where addresses can be seen, with an IP address."""
 
 
 class Library(Struct, kw_only=True):
+    """One of NVIDIA's shared libraries."""
+
     name: str
     """Without `lib` and `.so`: cuda, nvidia-ml, cudnn, nccl."""
     version: str
@@ -137,6 +157,8 @@ class Library(Struct, kw_only=True):
 
 
 class PythonInstall(Struct, kw_only=True, omit_defaults=True):
+    """A Python environment, with its PyTorch build and NVIDIA's wheels."""
+
     path: str
     torch: str | None = None
     cuda: str | None = None
@@ -152,6 +174,8 @@ class PythonInstall(Struct, kw_only=True, omit_defaults=True):
 
 
 class Space(Struct, kw_only=True, omit_defaults=True):
+    """The size and free space of a file system."""
+
     path: str
     total: int
     free: int | None = None
@@ -159,6 +183,8 @@ class Space(Struct, kw_only=True, omit_defaults=True):
 
 
 class BuildLock(Struct, kw_only=True, omit_defaults=True):
+    """The lock file of a PyTorch extension build."""
+
     path: str
     age: float
     held: bool | None = None
@@ -186,6 +212,8 @@ class ActiveCheck(Struct, kw_only=True, omit_defaults=True):
 
 
 class Machine(Struct, kw_only=True, omit_defaults=True):
+    """The snapshot of one machine, as `doctor --save` writes it."""
+
     schema: int
     kind: str
     origin: Literal["live", "root", "reports"]
@@ -222,7 +250,7 @@ class Machine(Struct, kw_only=True, omit_defaults=True):
     """NVIDIA's packages in the dpkg database."""
 
     environment: dict[str, str] = {}
-    """Only the variables that steer NCCL and CUDA."""
+    """Only the variables that configure NCCL and CUDA."""
     nccl_files: list[NcclFile] | None = None
     interfaces: list[Interface] | None = None
     rdma_devices: list[str] | None = None

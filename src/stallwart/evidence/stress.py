@@ -1,4 +1,4 @@
-"""What `stallwart stress` saw. None means that the machine does not tell."""
+"""The evidence of `stallwart stress`. None means that the machine does not report it."""
 
 from typing import Literal
 
@@ -51,8 +51,8 @@ class PlantedBit(Struct, frozen=True, kw_only=True):
     bit: int
 
 
-class TestResult(Struct, kw_only=True, omit_defaults=True):
-    """A worker's own account of one test so far."""
+class StressResult(Struct, kw_only=True, omit_defaults=True):
+    """One test's results so far, as its worker reports them."""
 
     step: str | None = None
     """The step in progress."""
@@ -83,7 +83,7 @@ class TestResult(Struct, kw_only=True, omit_defaults=True):
 class StressRun(Struct, kw_only=True, omit_defaults=True):
     """One child process, from start to end."""
 
-    tests: dict[StressTest, TestResult]
+    tests: dict[StressTest, StressResult]
     together: bool = False
     """It ran while every other part was under load too."""
     gpu: int | None = None
@@ -115,6 +115,8 @@ class GpuRecord(Struct, kw_only=True, omit_defaults=True):
 
 
 class HostRecord(Struct, kw_only=True, omit_defaults=True):
+    """The CPU's temperature and the rise in the RAM's ECC counts during the run."""
+
     name: str | None = None
     memory_total: int | None = None
     peak_temperature: int | None = None
@@ -140,6 +142,8 @@ class UnfinishedRun(Struct, kw_only=True):
 
 
 class StressEvidence(Struct, kw_only=True):
+    """All that one stress run did and measured."""
+
     schema: int = 1
     started_at: float = 0.0
     seconds: float = 0.0

@@ -5,14 +5,14 @@ from pathlib import Path
 _NO_LIMIT = 1 << 60
 
 
-def _memory_folders(root: Path) -> list[Path]:
+def _memory_directories(root: Path) -> list[Path]:
     """Return the cgroup's directory and its ancestors, innermost first: a limit on any of them binds."""
     groups = dict(line.split(":", 2)[1:] for line in _read(root / "proc/self/cgroup").splitlines() if ":" in line)
     legacy = next((path for controllers, path in groups.items() if "memory" in controllers.split(",")), None)
     top = root / "sys/fs/cgroup" / ("" if legacy is None else "memory")
-    folder = top / (groups.get("", "") if legacy is None else legacy).lstrip("/")
+    directory = top / (groups.get("", "") if legacy is None else legacy).lstrip("/")
     # Inside a container the path is the host's, and only the top of the mount exists.
-    return [path for path in (folder, *folder.parents) if path.is_relative_to(top) and path.is_dir()]
+    return [path for path in (directory, *directory.parents) if path.is_relative_to(top) and path.is_dir()]
 
 
 def _read(path: Path) -> str:
@@ -22,8 +22,8 @@ def _read(path: Path) -> str:
         return ""
 
 
-def _number(folder: Path, *names: str) -> int | None:
-    texts = (_read(folder / name).strip() for name in names)
+def _number(directory: Path, *names: str) -> int | None:
+    texts = (_read(directory / name).strip() for name in names)
     return next((int(text) for text in texts if text.isdigit()), None)
 
 
@@ -32,15 +32,15 @@ def _counters(path: Path) -> dict[str, int]:
     return {pair[0]: int(pair[1]) for pair in pairs if len(pair) == 2 and pair[1].isdigit()}
 
 
-def _limit(folder: Path) -> int | None:
-    limit = _number(folder, "memory.max", "memory.limit_in_bytes")
+def _limit(directory: Path) -> int | None:
+    limit = _number(directory, "memory.max", "memory.limit_in_bytes")
     return limit if limit is not None and limit < _NO_LIMIT else None
 
 
 def oom_kills(root: Path = Path("/")) -> int | None:
     """Return how many processes of this cgroup the OOM killer has ended, or None when that is not readable."""
-    for folder in _memory_folders(root):
-        counters = _counters(folder / "memory.events") or _counters(folder / "memory.oom_control")
+    for directory in _memory_directories(root):
+        counters = _counters(directory / "memory.events") or _counters(directory / "memory.oom_control")
         if "oom_kill" in counters:
             return counters["oom_kill"]
     return None
@@ -48,16 +48,18 @@ def oom_kills(root: Path = Path("/")) -> int | None:
 
 def memory_limit(root: Path = Path("/")) -> int | None:
     """Return the tightest limit in bytes, or None when there is none."""
-    return min((limit for folder in _memory_folders(root) if (limit := _limit(folder)) is not None), default=None)
+    return min(
+        (limit for directory in _memory_directories(root) if (limit := _limit(directory)) is not None), default=None
+    )
 
 
 def memory_headroom(root: Path = Path("/")) -> int | None:
     """Return the bytes that can still be allocated under every limit, counting idle page cache as free."""
     rooms = []
-    for folder in _memory_folders(root):
-        if (limit := _limit(folder)) is not None:
-            statistics = _counters(folder / "memory.stat")
+    for directory in _memory_directories(root):
+        if (limit := _limit(directory)) is not None:
+            statistics = _counters(directory / "memory.stat")
             idle_cache = statistics.get("total_inactive_file", statistics.get("inactive_file", 0))
-            used = _number(folder, "memory.current", "memory.usage_in_bytes") or 0
+            used = _number(directory, "memory.current", "memory.usage_in_bytes") or 0
             rooms.append(max(0, limit - used + idle_cache))
     return min(rooms, default=None)

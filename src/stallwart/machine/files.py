@@ -13,7 +13,7 @@ ROOT_VARIABLE = "STALLWART_MACHINE_ROOT"
 
 
 class Files:
-    """Paths are absolute, as the machine itself would write them. Whatever cannot be read gives None or nothing."""
+    """Reads files by the absolute paths that the machine itself would use. An unreadable one gives None or nothing."""
 
     def __init__(self, root: Path) -> None:
         self._prefix = str(root.resolve()).rstrip("/")
@@ -58,8 +58,8 @@ class Files:
 
     def link_name(self, path: str) -> str | None:
         """Return the last part of a link's target, which an archive need not hold."""
-        folder, name = posixpath.split(path)
-        resolved = self.resolve(folder)
+        directory, name = posixpath.split(path)
+        resolved = self.resolve(directory)
         try:
             return None if resolved is None else posixpath.basename(os.readlink(f"{self._prefix}{resolved}/{name}"))
         except OSError:
@@ -124,4 +124,5 @@ def whole_number(text: str | None) -> int | None:
 
 
 def named_root() -> Path | None:
+    """Return the directory that stands in for the live machine, if there is one."""
     return Path(os.environ[ROOT_VARIABLE]) if os.environ.get(ROOT_VARIABLE) else None

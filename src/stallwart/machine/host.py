@@ -63,10 +63,10 @@ def _read_firmware(files: Files, machine: Machine) -> None:
 
 def _memory_controllers(files: Files) -> list[MemoryController]:
     controllers = []
-    for folder in files.glob("/sys/devices/system/edac/mc/mc*"):
-        corrected, uncorrected = files.number(f"{folder}/ce_count"), files.number(f"{folder}/ue_count")
+    for directory in files.glob("/sys/devices/system/edac/mc/mc*"):
+        corrected, uncorrected = files.number(f"{directory}/ce_count"), files.number(f"{directory}/ue_count")
         if corrected is not None or uncorrected is not None:
-            name = folder.rpartition("/")[2]
+            name = directory.rpartition("/")[2]
             controllers.append(MemoryController(name=name, corrected=corrected or 0, uncorrected=uncorrected or 0))
     return controllers
 

@@ -27,11 +27,11 @@ def search_path(python: str, environment: Mapping[str, str]) -> list[str]:
         raise UserError(f"{python} did not start within {DEADLINE:g} s") from None
     if b"\0" not in answer:
         raise UserError(f"{python} is not a working Python interpreter")
-    return [folder for folder in os.fsdecode(answer).split("\0")[1:] if folder.startswith("/")]
+    return [directory for directory in os.fsdecode(answer).split("\0")[1:] if directory.startswith("/")]
 
 
 def has_torch(python: str) -> bool:
-    return any(os.path.isdir(f"{folder}/torch") for folder in search_path(python, os.environ))
+    return any(os.path.isdir(f"{directory}/torch") for directory in search_path(python, os.environ))
 
 
 def find_python(named: str | None) -> str:

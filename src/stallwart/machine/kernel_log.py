@@ -24,7 +24,7 @@ _BOOT, _LOAD = b" Linux version ", b"NVRM: loading NVIDIA "
 
 
 class KernelLogUnreadable(Exception):
-    pass
+    """This user can read neither /dev/kmsg nor the journal."""
 
 
 def read_kernel_log(since: float | None = None, deadline: float = 1.5) -> str:

@@ -59,9 +59,14 @@ def _space(path: str) -> Space | None:
 def read_build_locks(files: Files, machine: Machine, environment: Mapping[str, str], homes: list[str]) -> None:
     caches = [f"{home}/.cache" for home in homes]
     caches = [environment["XDG_CACHE_HOME"]] if environment.get("XDG_CACHE_HOME") else caches
-    folders = [f"{cache}/torch_extensions" for cache in caches]
-    folders = [environment["TORCH_EXTENSIONS_DIR"]] if environment.get("TORCH_EXTENSIONS_DIR") else folders
-    paths = [path for folder in folders for pattern in ("*/lock", "*/*/lock") for path in files.glob(pattern, folder)]
+    directories = [f"{cache}/torch_extensions" for cache in caches]
+    directories = [environment["TORCH_EXTENSIONS_DIR"]] if environment.get("TORCH_EXTENSIONS_DIR") else directories
+    paths = [
+        path
+        for directory in directories
+        for pattern in ("*/lock", "*/*/lock")
+        for path in files.glob(pattern, directory)
+    ]
     open_files = _open_files() if paths and machine.origin == "live" else None
     locks = [
         BuildLock(
@@ -72,7 +77,7 @@ def read_build_locks(files: Files, machine: Machine, environment: Mapping[str, s
         for path in paths
         if (status := files.status(path))
     ]
-    machine.build_locks = locks if folders else None
+    machine.build_locks = locks if directories else None
 
 
 def _open_files() -> set[str]:

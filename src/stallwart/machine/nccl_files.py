@@ -1,4 +1,4 @@
-"""Collects what steers NCCL: the environment, its files, and the network devices that it chooses among."""
+"""Collects what configures NCCL: the environment, its files, and the network devices that it chooses among."""
 
 import os
 import re
@@ -12,16 +12,16 @@ from stallwart.machine.files import Files
 SYSTEM_FILE = "/etc/nccl.conf"
 _LOGIN_FILE = "/etc/environment"
 _MOST_LINES, _LONGEST = 500, 1024
-_STEERS = re.compile(r"(?:TORCH_)?NCCL_\w+|CUDA_(?:VISIBLE_DEVICES|DEVICE_ORDER|LAUNCH_BLOCKING)", re.ASCII)
+_RELEVANT = re.compile(r"(?:TORCH_)?NCCL_\w+|CUDA_(?:VISIBLE_DEVICES|DEVICE_ORDER|LAUNCH_BLOCKING)", re.ASCII)
 _SECRET = re.compile(r"TOKEN|SECRET|PASSW|CREDENTIAL|AUTH|(?:_|API)KEY|://[^/\s]*@", re.IGNORECASE)
 
 
 def steering_variables(environment: Mapping[str, str]) -> dict[str, str]:
-    """Keep the variables that steer NCCL and CUDA, and none that looks like a secret."""
+    """Keep the variables that configure NCCL and CUDA, and none that looks like a secret."""
     return {
         name: value[:_LONGEST]
         for name, value in environment.items()
-        if _STEERS.fullmatch(name) and not _SECRET.search(f"{name}={value}")
+        if _RELEVANT.fullmatch(name) and not _SECRET.search(f"{name}={value}")
     }
 
 

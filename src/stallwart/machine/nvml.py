@@ -27,7 +27,7 @@ class NvmlUnavailable(Exception):
 
 
 class Nvml:
-    """A connection to the worker, which starts on first use. For one thread at a time."""
+    """Sends queries to the NVML worker, which starts on first use. For one thread at a time."""
 
     def __init__(self) -> None:
         self._worker: Helper | None = None

@@ -31,7 +31,7 @@ _NVLINK_COUNTERS = range(4)  # replays, recoveries, and CRC errors in flow contr
 
 
 class Device:
-    """One GPU. A refused call gives None; one that shows the GPU to be sick also sets `fault`."""
+    """One GPU. A refused call gives None; one that shows the GPU to be faulty also sets `fault`."""
 
     def __init__(self, index: int) -> None:
         self.index = index

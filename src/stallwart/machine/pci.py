@@ -18,17 +18,17 @@ _NO_WIDTH = (0, 63, 255)  # what a sleeping or emulated device reports
 def read_pci(files: Files, machine: Machine) -> None:
     found: dict[str, PciDevice] = {}
     for address in files.names(_DEVICES):
-        folder = f"{_DEVICES}/{address}"
-        if files.number(f"{folder}/vendor") != _NVIDIA:
+        directory = f"{_DEVICES}/{address}"
+        if files.number(f"{directory}/vendor") != _NVIDIA:
             continue
-        kind = (files.number(f"{folder}/class") or 0) >> 8
+        kind = (files.number(f"{directory}/class") or 0) >> 8
         if kind == _OTHER_BRIDGE_CLASS:
             found[address] = PciDevice(address=address, role="nvswitch")
         elif kind >> 8 == _DISPLAY_CLASS:
-            found[address] = gpu = _device(files, address, "gpu", folder)
+            found[address] = gpu = _device(files, address, "gpu", directory)
             gpu.iommu_type = gpu.iommu_type or _group_type(files, address)
             above = ""
-            for name in (files.resolve(folder) or "").split("/")[1:-1]:
+            for name in (files.resolve(directory) or "").split("/")[1:-1]:
                 above += f"/{name}"
                 if _ADDRESS.fullmatch(name):
                     gpu.bridges.append(name)
@@ -40,10 +40,10 @@ def read_pci(files: Files, machine: Machine) -> None:
     machine.nvswitch = bool(switches) or any(device.role == "nvswitch" for device in machine.pci)
 
 
-def _device(files: Files, address: str, role: Literal["gpu", "bridge"], folder: str) -> PciDevice:
+def _device(files: Files, address: str, role: Literal["gpu", "bridge"], directory: str) -> PciDevice:
     def attribute(name: str) -> str:
         """An archive that kept no links has a device's files under either of its two paths."""
-        return f"{folder}/{name}" if files.exists(f"{folder}/{name}") else f"{_DEVICES}/{address}/{name}"
+        return f"{directory}/{name}" if files.exists(f"{directory}/{name}") else f"{_DEVICES}/{address}/{name}"
 
     def width(name: str) -> int | None:
         lanes = files.number(attribute(name))
@@ -53,7 +53,7 @@ def _device(files: Files, address: str, role: Literal["gpu", "bridge"], folder: 
     device = PciDevice(
         address=address,
         role=role,
-        driver=files.link_name(f"{folder}/driver"),
+        driver=files.link_name(f"{directory}/driver"),
         iommu_type=files.line(attribute("iommu_group/type")),
         link_width=width("current_link_width"),
         max_link_width=width("max_link_width"),
@@ -76,7 +76,7 @@ def _group_type(files: Files, address: str) -> str | None:
 def aer_total(text: str) -> int | None:
     counts = {name: int(count) for name, count in re.findall(r"^(\S.*) (\d{1,15})$", text, re.MULTILINE)}
     totals = [count for name, count in counts.items() if name.startswith("TOTAL_ERR")]
-    # Software that probes the bus causes these two, also on a sound link.
+    # Software that probes the bus causes these two, also on a healthy link.
     harmless = counts.get("UnsupReq", 0) + counts.get("NonFatalErr", 0)
     return max(0, sum(totals or counts.values()) - harmless) if counts else None
 

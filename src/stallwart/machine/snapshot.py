@@ -12,12 +12,10 @@ import msgspec
 from stallwart.diagnose.knowledge import Knowledge, load_knowledge
 from stallwart.errors import UserError
 from stallwart.evidence.machine import Machine, blank_machine
-from stallwart.machine import files as machine_root
 from stallwart.machine import gpus, host, kernel_log, limits, nccl_files, pci, software
-from stallwart.machine.files import Files
+from stallwart.machine.files import Files, named_root
 from stallwart.util.background import BackgroundCall
 
-ROOT_VARIABLE = machine_root.ROOT_VARIABLE
 NVML_DEADLINE = 6.0
 DEADLINE = 12.0
 
@@ -39,7 +37,7 @@ def take_snapshot(
     What has not been read after `deadline` seconds is left out.
     """
     environment = ({} if root else os.environ) if environment is None else environment
-    root = root or machine_root.named_root()
+    root = root or named_root()
     if root and not os.path.isdir(root):
         raise UserError(f"{root} is not a directory")
     files, knowledge = Files(root or Path("/")), knowledge or load_knowledge()
@@ -100,14 +98,14 @@ def _collect(base: Machine, collectors: dict[str, Collector], deadline: float) -
             part.unfinished[name] = f"{type(error).__name__}: {error}"
         return part
 
-    errands = {name: BackgroundCall(functools.partial(run, name)) for name in collectors}
+    calls = {name: BackgroundCall(functools.partial(run, name)) for name in collectors}
     end = time.monotonic() + deadline
     machine = copy.deepcopy(base)
-    for name, errand in errands.items():
-        if not errand.wait(end - time.monotonic()):
+    for name, call in calls.items():
+        if not call.wait(end - time.monotonic()):
             machine.unfinished[name] = f"no answer within {deadline:g} s"
             continue
-        part = errand.result()
+        part = call.result()
         for field in base.__struct_fields__:
             if (value := getattr(part, field)) != getattr(base, field):
                 known = getattr(machine, field)

@@ -10,7 +10,7 @@ from stallwart.evidence.machine import Library, Machine, PythonInstall
 from stallwart.machine.files import Files
 from stallwart.machine.interpreter import search_path
 
-_SYSTEM_FOLDERS = ("/usr/lib/x86_64-linux-gnu", "/usr/lib/aarch64-linux-gnu", "/usr/lib64", "/usr/lib")
+_SYSTEM_DIRECTORIES = ("/usr/lib/x86_64-linux-gnu", "/usr/lib/aarch64-linux-gnu", "/usr/lib64", "/usr/lib")
 _LIBRARY = re.compile(r"lib(cuda|nvidia-ml|cudnn|nccl|cublas|nvJitLink)\.so\.(\d{1,4}(?:\.\d{1,4})*)")
 _WHEEL = re.compile(r"([\w.]+)-(\d[\w.+]*)(?:\.dist-info|(?:-py[\d.]+)?\.egg-info)")
 _KEY_PACKAGE = re.compile(
@@ -29,12 +29,14 @@ _MOST_PYTHONS = 20
 
 def read_system_software(files: Files, machine: Machine, environment: Mapping[str, str]) -> None:
     preloaded = [path for path in re.split("[: ]", environment.get("LD_PRELOAD", "")) if path.startswith("/")]
-    searched = [folder for folder in environment.get("LD_LIBRARY_PATH", "").split(":") if folder.startswith("/")]
+    searched = [
+        directory for directory in environment.get("LD_LIBRARY_PATH", "").split(":") if directory.startswith("/")
+    ]
     found = [library for path in preloaded if (library := _library(files, path, "search_path"))]
-    for folder in dict.fromkeys(filter(None, map(files.resolve, searched))):
-        found += _libraries(files, folder, "search_path")
-    for folder in dict.fromkeys(filter(None, map(files.resolve, _SYSTEM_FOLDERS))):
-        found += _libraries(files, folder, "system")
+    for directory in dict.fromkeys(filter(None, map(files.resolve, searched))):
+        found += _libraries(files, directory, "search_path")
+    for directory in dict.fromkeys(filter(None, map(files.resolve, _SYSTEM_DIRECTORIES))):
+        found += _libraries(files, directory, "system")
     machine.libraries = found
     toolkit = files.text("/usr/local/cuda/version.json") or files.text("/usr/local/cuda/version.txt") or ""
     release = re.search(r'(?:"version"\s*:\s*"|CUDA Version )(\d{1,3}\.\d{1,3})', toolkit)
@@ -53,10 +55,10 @@ def _library(files: Files, path: str, place: Literal["system", "search_path"]) -
     return Library(name=match[1], version=match[2], path=target, place=place)
 
 
-def _libraries(files: Files, folder: str, place: Literal["system", "search_path"]) -> list[Library]:
+def _libraries(files: Files, directory: str, place: Literal["system", "search_path"]) -> list[Library]:
     """The loader follows the link with the short version, so files beside its target are mere leftovers."""
-    matches = [match for name in files.names(folder) if (match := _LIBRARY.fullmatch(name))]
-    found = [(match[2], library) for match in matches if (library := _library(files, f"{folder}/{match[0]}", place))]
+    matches = [match for name in files.names(directory) if (match := _LIBRARY.fullmatch(name))]
+    found = [(match[2], library) for match in matches if (library := _library(files, f"{directory}/{match[0]}", place))]
     linked = {library.name for version, library in found if "." not in version}
     return [library for version, library in found if "." not in version or library.name not in linked]
 
@@ -88,7 +90,7 @@ def read_described_pythons(files: Files, machine: Machine, homes: list[str]) -> 
 def read_install(files: Files, path: str, folders: list[str]) -> PythonInstall:
     """Describe the Python that looks for packages in these directories."""
     install = PythonInstall(path=path)
-    home = next((folder for folder in folders if files.exists(f"{folder}/torch/version.py")), None)
+    home = next((directory for directory in folders if files.exists(f"{directory}/torch/version.py")), None)
     if home is not None:
         build = files.text(f"{home}/torch/version.py") or ""
         fields = dict(re.findall(r"""^(\w+)(?::[^=\n]+)? ?= ?['"]([^'"\n]+)['"]""", build, re.MULTILINE))
@@ -96,12 +98,12 @@ def read_install(files: Files, path: str, folders: list[str]) -> PythonInstall:
         for metadata in files.glob("torch-*.dist-info/METADATA", home):
             install.pins = dict(_PIN.findall(files.text(metadata) or ""))
     install.others = {}
-    for folder in reversed(folders):  # the first one wins
-        wheels = filter(None, map(_WHEEL.fullmatch, files.names(folder)))
+    for directory in reversed(folders):  # the first one wins
+        wheels = filter(None, map(_WHEEL.fullmatch, files.names(directory)))
         versions = {re.sub("[_.]", "-", wheel[1]).lower(): wheel[2] for wheel in wheels}
         install.others |= {name: version for name, version in versions.items() if _KEY_PACKAGE.fullmatch(name)}
-        if home in (None, folder):
+        if home in (None, directory):
             install.packages |= {name: version for name, version in versions.items() if name.startswith("nvidia")}
-        if release := re.search(r"/python(3\.\d+)t?(?:/|$)", folder):
+        if release := re.search(r"/python(3\.\d+)t?(?:/|$)", directory):
             install.version = install.version or release[1]
     return install

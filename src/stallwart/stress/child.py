@@ -14,7 +14,7 @@ from typing import IO, Any, Literal
 import msgspec
 
 from stallwart.evidence.gpu import GpuIdentity
-from stallwart.evidence.stress import Ending, StressRun, StressTest, TestResult
+from stallwart.evidence.stress import Ending, StressResult, StressRun, StressTest
 from stallwart.util.process import Helper, end_groups, kill_group, start_helper
 
 START_UP_SECONDS = 120.0
@@ -32,9 +32,11 @@ _SPOILING_VARIABLES = ("NVIDIA_TF32_OVERRIDE", "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE
 
 
 class WorkerReport(msgspec.Struct):
+    """One line of a worker's output: its state and its results so far."""
+
     state: Literal["loading", "preparing", "ready", "running", "finished", "crashed", "unable"]
     progress: int
-    tests: dict[StressTest, TestResult]
+    tests: dict[StressTest, StressResult]
     core: int | None = None
     reason: str | None = None
     cards: list[GpuIdentity] = []
@@ -42,9 +44,11 @@ class WorkerReport(msgspec.Struct):
 
 
 class WorkerProcess:
+    """Starts one worker, reads its reports, and ends it when it hangs or is told to stop."""
+
     def __init__(self, python: str, orders: dict[str, Any], hang_timeout: float, gpu: int | None = None) -> None:
         self.orders, self.gpu = orders, gpu
-        self.report = WorkerReport("loading", 0, {test: TestResult() for test in orders["tests"]}, orders.get("core"))
+        self.report = WorkerReport("loading", 0, {test: StressResult() for test in orders["tests"]}, orders.get("core"))
         self.ending: Ending | None = None
         self.reason: str | None = None
         self.was_released = False

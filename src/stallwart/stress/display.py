@@ -1,4 +1,4 @@
-"""What a person sees of a stress run: the progress bar, and then the diagnosis."""
+"""The progress bar of a stress run, and its outcome: diagnosed, recorded and shown."""
 
 import contextlib
 import itertools
@@ -105,18 +105,20 @@ def _step(session: StressSession, gpu: int | None) -> str:
     child = next((child for child in session.children if child.gpu == gpu and not child.ending), None)
     if child is None or not child.report.tests:
         return ""
-    steps = (tally.step for tally in child.report.tests.values() if tally.step)
+    steps = (result.step for result in child.report.tests.values() if result.step)
     return ", ".join(steps) if child.report.state == "running" else "starting"
 
 
 def _errors(session: StressSession, gpu: int | None) -> str:
     runs = [run for run in (*session.evidence.runs, *(child.result() for child in session.children)) if run.gpu == gpu]
-    wrong = sum(tally.wrong_words for run in runs for tally in run.tests.values())
+    wrong = sum(result.wrong_words for run in runs for result in run.tests.values())
     endings = sorted({run.ending for run in runs if run.ending in ("crashed", "hung")})
     return ", ".join([count(wrong, "wrong word")] * bool(wrong) + list(endings))
 
 
 class StressOutcome(Struct, kw_only=True):
+    """The findings and the diagnosis of a stress run, as `--json` prints them."""
+
     schema: int = 1
     findings: list[Finding]
     diagnosis: Diagnosis

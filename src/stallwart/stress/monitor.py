@@ -1,7 +1,5 @@
-"""Watches temperature, power, throttling, Xids and error counters while the tests run, and sizes the host's share."""
+"""Watches temperature, power, throttling, Xids and error counters while the tests run."""
 
-import os
-import resource
 import threading
 from pathlib import Path
 from typing import TypeVar
@@ -12,17 +10,11 @@ from stallwart.diagnose.stress.health import POWER_CAP
 from stallwart.evidence.gpu import GpuSample, XidEvent
 from stallwart.evidence.machine import Gpu, Machine, blank_machine
 from stallwart.evidence.stress import GpuRecord, HostRecord
-from stallwart.machine.cgroup import memory_headroom
 from stallwart.machine.files import Files
 from stallwart.machine.host import read_system
 from stallwart.machine.nvml import Nvml, NvmlUnavailable
 from stallwart.stress.settings import StressSettings
 
-MIB = 1 << 20
-SHARE_OF_ROOM = 0.8
-WORKER_BYTES = 32 * MIB
-"""What a Python with numpy takes beside its buffer."""
-SMALLEST_BUFFER = 8 * MIB
 _CPU_SENSORS = ("coretemp", "k10temp", "zenpower", "cpu_thermal")
 _HOTTEST_CPU = 105
 T = TypeVar("T")
@@ -36,47 +28,6 @@ _THROTTLES = {
     0x40: "thermal emergency slowdown",
     0x80: "power brake",
 }
-
-
-def memory_room(root: Path = Path("/")) -> int:
-    """Return the bytes that can be taken without swapping or reaching a cgroup's limit."""
-    available, headroom = psutil.virtual_memory().available, memory_headroom(root)
-    return available if headroom is None else min(available, headroom)
-
-
-def allow_many_files() -> None:
-    """Each worker takes three descriptors, and a large server has more cores than the usual limit allows for."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = soft + 4 * len(usable_cores())
-    if soft != resource.RLIM_INFINITY:
-        resource.setrlimit(
-            resource.RLIMIT_NOFILE, (wanted if hard == resource.RLIM_INFINITY else min(wanted, hard), hard)
-        )
-
-
-def usable_cores() -> list[int]:
-    return sorted(os.sched_getaffinity(0))
-
-
-def share_out(room: int, cores: list[int], most: int | None) -> dict[int, int]:
-    """Return the buffer size for each core that gets a worker. Where memory is tight, fewer do."""
-    budget = int(room * SHARE_OF_ROOM)
-    workers = min(len(cores), budget // (2 * WORKER_BYTES), (most or budget) // SMALLEST_BUFFER)
-    if workers < 1:
-        return {}
-    each = min(budget - workers * WORKER_BYTES, most or budget) // workers
-    return {cores[number * len(cores) // workers]: each for number in range(workers)}
-
-
-def cache_bytes(cores: list[int], root: Path = Path("/")) -> int | None:
-    """Return the size of all the last-level caches that these cores use."""
-    files, caches = Files(root), {}
-    for core in cores:
-        for folder in files.glob(f"/sys/devices/system/cpu/cpu{core}/cache/index*")[-1:]:
-            kilobytes = (files.line(f"{folder}/size") or "").removesuffix("K")
-            if kilobytes.isdecimal():
-                caches[files.line(f"{folder}/shared_cpu_list")] = int(kilobytes) << 10
-    return sum(caches.values()) or None
 
 
 def cpu_temperature() -> tuple[int, int] | None:
@@ -93,8 +44,9 @@ def cpu_temperature() -> tuple[int, int] | None:
 
 
 class SensorMonitor:
-    """Samples on a thread of its own, since NVML can take seconds while a GPU is busy. A state counts once two
-    samples in a row show it: a change of clocks sets a slowdown flag for a moment, and sensors glitch.
+    """Samples the sensors on a thread of its own, since NVML can take seconds while a GPU is busy.
+
+    A state must show in two samples in a row: a change of clocks sets a slowdown flag briefly, and sensors glitch.
     """
 
     def __init__(self, settings: StressSettings, root: Path = Path("/")) -> None:
@@ -115,11 +67,8 @@ class SensorMonitor:
         """Why the run must stop, if it must."""
         if self.host.overheated_at or any(record.overheated_at for record in self.gpus.values()):
             return "overheating"
-        return (
-            "the loss of NVML"
-            if self._first_counts and self.nvml_failure and self.nvml_failure.state == "hung"
-            else None
-        )
+        has_hung = self._first_counts and self.nvml_failure and self.nvml_failure.state == "hung"
+        return "the loss of NVML" if has_hung else None
 
     def read_gpus(self) -> list[Gpu]:
         """Return every GPU's state now, and bring the counters of the watched ones up to date."""

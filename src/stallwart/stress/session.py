@@ -1,4 +1,4 @@
-"""A stress run from start to end: phase after phase of workers, under the monitor's eye."""
+"""Runs the phases of a stress run, each in its own worker processes, while the sensors are monitored."""
 
 import contextlib
 import random
@@ -14,23 +14,23 @@ import msgspec
 from stallwart.diagnose.machine import busy_reason
 from stallwart.evidence.machine import Gpu
 from stallwart.evidence.stress import Skipped, StressEvidence, StressTest, UnfinishedRun
-from stallwart.stress import monitor
+from stallwart.stress import resources
 from stallwart.stress.child import EXIT_GRACE, WorkerProcess
-from stallwart.stress.choice import WAIT_OR_FORCE, Choice, wanted
 from stallwart.stress.monitor import SensorMonitor
+from stallwart.stress.resources import WAIT_OR_FORCE, GpuSelection, named_gpus
 from stallwart.stress.settings import CORES, Phase, StressSettings, plan_round
 from stallwart.util.files import state_home, sync, write_whole
 
 TICK = 0.1
 SETTLING_SECONDS = 2.0
-GPU_WORKER_BYTES = 3072 * monitor.MIB
+GPU_WORKER_BYTES = 3072 * resources.MIB
 """What PyTorch, CUDA and the transfer buffers take of the host, for each GPU."""
 _OTHER_PYTHON = "Name a Python that has a CUDA build of PyTorch with --python; `stallwart doctor` checks the set-up."
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
 
 class StressSession:
-    """`show` is called many times a second, and may read the public attributes."""
+    """One stress run. `show` is called many times a second, and may read the public attributes."""
 
     def __init__(self, settings: StressSettings, show: Callable[["StressSession"], None] = lambda _: None) -> None:
         self.settings, self._show = settings, show
@@ -38,8 +38,8 @@ class StressSession:
         self.evidence = StressEvidence(started_at=time.time(), self_test=settings.self_test)
         self.phase: Phase | None = None
         self.children: list[WorkerProcess] = []
-        self._choice = Choice(settings)
-        self._journal = StressJournal()
+        self._selection = GpuSelection(settings)
+        self._marker = PhaseMarker()
         self._seconds_done = 0.0
         self._released_at: float | None = None
 
@@ -55,34 +55,34 @@ class StressSession:
 
     def run(self) -> StressEvidence:
         evidence, started = self.evidence, time.monotonic()
-        monitor.allow_many_files()
-        evidence.unfinished = self._journal.unfinished_run()
+        resources.allow_many_files()
+        evidence.unfinished = self._marker.unfinished_run()
         try:
             first_counts = self._choose_gpus() if self.settings.gpu_tests else []
-            self.monitor.start(self._choice.records, first_counts)
-            tests = tuple(test for test in self.settings.tests if self._choice.ordinals or test == "host-memory")
+            self.monitor.start(self._selection.records, first_counts)
+            tests = tuple(test for test in self.settings.tests if self._selection.ordinals or test == "host-memory")
             phases, rounds = plan_round(tests, self.settings.seconds)
             for phase in (phase for _ in range(rounds) for phase in phases):
-                if evidence.stopped or not (self._choice.ordinals or "host-memory" in tests):
+                if evidence.stopped or not (self._selection.ordinals or "host-memory" in tests):
                     break
                 self._run_phase(phase)
         finally:
             self.monitor.finish()
-        self._journal.end()
+        self._marker.end()
         evidence.seconds = time.monotonic() - started
         return self._complete()
 
     def _complete(self) -> StressEvidence:
         evidence = self.evidence
-        evidence.gpus, evidence.host = self._choice.records, self.monitor.host
-        evidence.skipped += self._choice.skipped
+        evidence.gpus, evidence.host = self._selection.records, self.monitor.host
+        evidence.skipped += self._selection.skipped
         if failure := self.monitor.nvml_failure:
             evidence.nvml_trouble = str(failure)
             evidence.driver_hang = str(failure) if failure.state == "hung" else evidence.driver_hang
         accounted = {(test, run.gpu) for run in evidence.runs for test in run.tests}
         accounted |= {(skip.test, skip.gpu) for skip in evidence.skipped}
         for test in self.settings.tests:
-            gpus: list[int | None] = [] if test == "host-memory" else list(self._choice.ordinals)
+            gpus: list[int | None] = [] if test == "host-memory" else list(self._selection.ordinals)
             if not gpus and all(other != test for other, _ in accounted):
                 gpus = [None]
             reason = f"not reached: the run was stopped by {evidence.stopped}"
@@ -90,26 +90,26 @@ class StressSession:
         return evidence
 
     def _choose_gpus(self) -> list[Gpu]:
-        choice, gpus, failure = self._choice, self.monitor.read_gpus(), self.monitor.nvml_failure
+        selection, gpus, failure = self._selection, self.monitor.read_gpus(), self.monitor.nvml_failure
         if failure and (failure.state == "hung" or (failure.state == "absent" and not self.settings.force)):
-            choice.skip(
+            selection.skip(
                 None,
                 f"no NVIDIA driver answers ({str(failure).removeprefix('NVML: ')})",
                 "`stallwart doctor` says why, if there is a GPU.",
             )
             return []
         if gpus:
-            wanted(self.settings.gpus, gpus)  # a mistyped name is told before the wait for PyTorch
+            named_gpus(self.settings.gpus, gpus)  # a mistyped name is reported before the wait for PyTorch
         lister = WorkerProcess(self.settings.python, self._orders((), 0, 0), self.settings.hang_timeout)
         self._supervise([lister])
         if lister.ending == "finished":
             gpus = self._settled_gpus(busy_reason) or gpus
-            choice.add(lister.report.cards, gpus)
+            selection.add(lister.report.cards, gpus)
         elif lister.ending != "stopped":
-            choice.skip(None, f"{self.settings.python}: {lister.reason}", _OTHER_PYTHON)
+            selection.skip(None, f"{self.settings.python}: {lister.reason}", _OTHER_PYTHON)
         if lister.ending == "hung":
             self.evidence.driver_hang = f"CUDA made {lister.reason}"
-        choice.add_faulty(gpus)
+        selection.add_faulty(gpus)
         return gpus
 
     def _settled_gpus(self, is_busy: Callable[[Gpu], object]) -> list[Gpu]:
@@ -124,14 +124,14 @@ class StressSession:
     def _run_phase(self, phase: Phase) -> None:
         gpu_tests = tuple(test for test in phase.tests if test != "host-memory")
         if gpu_tests:
-            self._leave_gpus_to_newcomers()
-        ordinals = dict(self._choice.ordinals) if gpu_tests else {}
+            self._skip_newly_used_gpus()
+        ordinals = dict(self._selection.ordinals) if gpu_tests else {}
         if gpu_tests and not ordinals:
             self._seconds_done += phase.seconds
             return
         self.phase = phase
-        self._journal.begin(phase.name)
-        seed, room, replays = random.getrandbits(32), monitor.memory_room(), self._replays(ordinals)
+        self._marker.begin(phase.name)
+        seed, room, replays = random.getrandbits(32), resources.memory_room(), self._replays(ordinals)
         children = [self._gpu_child(gpu_tests, phase, seed, gpu, room // len(ordinals)) for gpu in ordinals]
         if "host-memory" in phase.tests:
             children += self._host_children(phase, seed, room - GPU_WORKER_BYTES * len(ordinals))
@@ -144,22 +144,22 @@ class StressSession:
         self._seconds_done, self._released_at = self._seconds_done + phase.seconds, None
         for child in children:
             if child.gpu is not None and child.ending == "hung":
-                self._choice.skip(child.gpu, "not run, as the GPU hung in an earlier test")
+                self._selection.skip(child.gpu, "not run, as the GPU hung in an earlier test")
 
     def _replays(self, gpus: Collection[int]) -> dict[int, int]:
         states = self.monitor.read_gpus() if gpus else []
         return {gpu.index: gpu.pcie_replays for gpu in states if gpu.pcie_replays is not None}
 
-    def _leave_gpus_to_newcomers(self) -> None:
-        """A job may start in the hours of a long run. Only the list of processes tells: the load is our own."""
+    def _skip_newly_used_gpus(self) -> None:
+        """A job may start in the hours of a long run. Only the process list shows that: the load is our own."""
 
         def is_taken(gpu: Gpu) -> bool:
-            return bool(gpu.users) and gpu.index in self._choice.ordinals
+            return bool(gpu.users) and gpu.index in self._selection.ordinals
 
         if self.settings.force or not self.evidence.runs:
             return
         for gpu in filter(is_taken, self._settled_gpus(is_taken)):
-            self._choice.skip(gpu.index, "refused, as another process has begun to use it", WAIT_OR_FORCE)
+            self._selection.skip(gpu.index, "refused, as another process has begun to use it", WAIT_OR_FORCE)
             self.monitor.gpus[gpu.index].shared = True
 
     def _orders(self, tests: tuple[StressTest, ...], seconds: float, seed: int, **more: object) -> dict[str, Any]:
@@ -169,22 +169,22 @@ class StressSession:
 
     def _gpu_child(self, tests: tuple[StressTest, ...], phase: Phase, seed: int, gpu: int, room: int) -> WorkerProcess:
         # A GPU without memory of its own takes the host's, which the host's workers need when they run too.
-        shared_bytes = room // 10 if len(phase.tests) > 1 else int(room * monitor.SHARE_OF_ROOM)
+        shared_bytes = room // 10 if len(phase.tests) > 1 else int(room * resources.SHARE_OF_ROOM)
         host_bytes = min(room // 3, self.settings.host_bytes or room)
-        ordinal = self._choice.ordinals[gpu]
+        ordinal = self._selection.ordinals[gpu]
         orders = self._orders(
             tests, phase.seconds, seed, ordinal=ordinal, host_bytes=host_bytes, shared_bytes=shared_bytes
         )
         return WorkerProcess(self.settings.python, orders, self.settings.hang_timeout, gpu)
 
     def _host_children(self, phase: Phase, seed: int, room: int) -> list[WorkerProcess]:
-        cores = monitor.usable_cores()
-        shares = monitor.share_out(room, cores, self.settings.host_bytes)
+        cores = resources.usable_cores()
+        shares = resources.share_out(room, cores, self.settings.host_bytes)
         if not shares:
-            reason = f"only {max(0, room) // monitor.MIB} MiB of memory is available"
+            reason = f"only {max(0, room) // resources.MIB} MiB of memory is available"
             self.evidence.skipped += [Skipped(test="host-memory", reason=reason)] * (phase.name == "host-memory")
             return []
-        cache = monitor.cache_bytes(list(shares))
+        cache = resources.cache_bytes(list(shares))
         parts: list[dict[str, Any]] = [
             {"core": core, "host_bytes": share, "cache_bytes": cache and cache // len(shares)}
             for core, share in shares.items()
@@ -208,7 +208,7 @@ class StressSession:
                 waited, last_tick = min(1.0, time.monotonic() - last_tick), time.monotonic()
                 for child in children:
                     child.poll(waited)
-                self._steer(children, least_room)
+                self._stop_or_release(children, least_room)
                 self._show(self)
         finally:
             for child in children:
@@ -218,10 +218,10 @@ class StressSession:
                 child.close(deadline)
             self.children = []
 
-    def _steer(self, children: list[WorkerProcess], least_room: int) -> None:
+    def _stop_or_release(self, children: list[WorkerProcess], least_room: int) -> None:
         if alarm := self.monitor.alarm:
             self.stop(alarm)
-        is_short_of_memory = monitor.memory_room() < least_room
+        is_short_of_memory = resources.memory_room() < least_room
         for child in children:
             if self.evidence.stopped:
                 child.stop()
@@ -239,8 +239,8 @@ class _Entry(msgspec.Struct):
     run: UnfinishedRun
 
 
-class StressJournal:
-    """A journal that cannot be read or written is no reason not to test."""
+class PhaseMarker:
+    """Records the current phase on disk, so that the next run can report a freeze. I/O errors are ignored."""
 
     def __init__(self) -> None:
         self._path = state_home() / "stress" / f"running-on-{socket.gethostname()}.json"

@@ -8,13 +8,15 @@ from stallwart.evidence.stress import StressTest
 
 ALL_TESTS: tuple[StressTest, ...] = get_args(StressTest)
 LONGEST_ROUND = 1200.0
-"""A long run goes in rounds, so that every test meets the machine warm, and has run if the user stops early."""
+"""A long run goes in rounds, so that every test also runs on a warm machine, and has run if the user stops early."""
 CORES = "cores"
 _SHARES = {"gpu-memory": 20, "compute": 30, "transfer": 10, "host-memory": 16, CORES: 4, "together": 20}
 
 
 @dataclass(frozen=True, kw_only=True)
 class StressSettings:
+    """The options of `stallwart stress`."""
+
     python: str
     """The interpreter, with PyTorch, that runs the GPU tests."""
     seconds: float
@@ -35,6 +37,8 @@ class StressSettings:
 
 @dataclass(frozen=True)
 class Phase:
+    """Tests that run at the same time, and for how long."""
+
     name: str
     tests: tuple[StressTest, ...]
     seconds: float

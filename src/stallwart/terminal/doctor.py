@@ -1,7 +1,7 @@
 """Shows the outcome of `doctor` for one machine or several, with what needs attention last."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from msgspec.structs import replace
 from rich.console import Console, RenderableType
@@ -9,7 +9,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from stallwart.diagnose.fleet.links import Links, pair_of, rate
+from stallwart.diagnose.fleet.links import LinkResults, pair_of, rate
 from stallwart.diagnose.machine.active_checks import NAMES, cure_of
 from stallwart.evidence.fleet import Fleet, Pair
 from stallwart.evidence.machine import ActiveCheck, Machine
@@ -23,7 +23,7 @@ FAILURES = {"wrong": "WRONG", "hung": "HANG", "error": "ERROR"}
 _CELL_WIDTH = 8
 
 
-def show_checkup(console: Console, machine: Machine, findings: list[Finding]) -> None:
+def show_machine(console: Console, machine: Machine, findings: list[Finding]) -> None:
     show_outcome(console, findings, lambda: show_pairs(console, machine))
     statuses = {finding.status for finding in findings}
     if not machine.gpus and statuses.isdisjoint(("warn", "fail")) and "ok" in statuses and not machine.trials:
@@ -53,10 +53,6 @@ def show_outcome(console: Console, findings: list[Finding], show_matrices: Calla
 
 
 def show_pairs(console: Console, machine: Machine) -> None:
-    show(console, *_parts(machine))
-
-
-def _parts(machine: Machine) -> Iterator[RenderableType]:
     for kind, name in NAMES.items():
         trials = [trial for trial in machine.trials if trial.kind == kind and trial.retry is None]
         pairs = {frozenset(trial.gpus): trial for trial in trials if len(set(trial.gpus)) == len(trial.gpus) == 2}
@@ -66,8 +62,8 @@ def _parts(machine: Machine) -> Iterator[RenderableType]:
         cells = [[_cell(machine, pairs.get(frozenset((row, column)))) for column in gpus] for row in gpus]
         cured = any(cure_of(machine, trial) for trial in pairs.values())
         numbers = list(map(str, gpus))
-        yield from ("", f"{name}, in GB/s{' (*: a retry cured it)' if cured else ''}:")
-        yield matrix(["GPU", *numbers], numbers, cells)
+        title = f"{name}, in GB/s{' (*: a retry cured it)' if cured else ''}:"
+        show(console, "", title, matrix(["GPU", *numbers], numbers, cells))
 
 
 def matrix(header: list[str], labels: list[str], cells: list[list[Text]]) -> RenderableType:
@@ -91,7 +87,7 @@ def _cell(machine: Machine, trial: ActiveCheck | None) -> Text:
 def show_fleet(console: Console, fleet: Fleet, findings: list[Finding]) -> None:
     show_outcome(console, findings, lambda: _show_links(console, fleet))
     if fleet.attendance and fleet.attendance.trouble:
-        show(console, "The nodes could not meet, so no other was checked.")
+        show(console, "The shared directory could not be used, so no other node was checked.")
     elif fleet.backend and all(test.outcome == "skipped" for test in fleet.tests):
         show(console, "No link could be tested.")
     elif fleet.backend is None and fleet.attendance and len(fleet.nodes) > 1:
@@ -100,7 +96,7 @@ def show_fleet(console: Console, fleet: Fleet, findings: list[Finding]) -> None:
 
 def _show_links(console: Console, fleet: Fleet) -> None:
     """A matrix that does not fit is left out. The findings say all that is wrong."""
-    links, hosts = Links(fleet), [node.host for node in fleet.nodes]
+    links, hosts = LinkResults(fleet), [node.host for node in fleet.nodes]
     widest = max(map(len, hosts), default=0)
     if not links.tests or widest + 8 + _CELL_WIDTH * len(hosts) > console.width:
         return
@@ -112,7 +108,7 @@ def _show_links(console: Console, fleet: Fleet) -> None:
     show(console, "", "The all-reduce between nodes, in GB/s (?: not tested):", matrix(["", *header], labels, cells))
 
 
-def _link_cell(links: Links, pair: Pair) -> Text:
+def _link_cell(links: LinkResults, pair: Pair) -> Text:
     if pair not in links.tests:
         return Text("-" if pair[0] == pair[1] else "?", style="dim")
     if failures := [FAILURES[test.outcome] for test in links.tests[pair] if test.outcome != "ok"]:

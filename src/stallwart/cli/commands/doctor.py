@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from stallwart.diagnose.knowledge import Knowledge
     from stallwart.evidence.fleet import Fleet
     from stallwart.evidence.machine import Machine
+    from stallwart.findings import Finding
 
 _ACTIVE = "Active checks"
 _NODES = "Several nodes"
@@ -109,7 +110,6 @@ def command(
     from stallwart.findings import exit_status
     from stallwart.machine.interpreter import find_python
     from stallwart.machine.snapshot import take_snapshot
-    from stallwart.terminal.console import make_console, print_json
 
     _refuse(
         {
@@ -130,29 +130,22 @@ def command(
     knowledge = load_knowledge()
     report = functools.partial(_report_fleet, knowledge=knowledge, json=json, save=save)
     if files:
-        from stallwart.doctor.nodes.saved import read_saved
+        from stallwart.doctor.nodes.snapshots import read_saved
 
         raise typer.Exit(report(read_saved(files)))
     if nodes:
         from stallwart.doctor.nodes.placement import CheckOptions, place_task
-        from stallwart.doctor.nodes.session import check_nodes
+        from stallwart.doctor.nodes.rendezvous import check_nodes
 
-        agenda = CheckOptions(wait=wait, active=active, rounds=rounds, timeout=timeout, chosen=chosen, force=force)
+        options = CheckOptions(wait=wait, active=active, rounds=rounds, timeout=timeout, chosen=chosen, force=force)
         _unwind_on_signals()
-        raise typer.Exit(check_nodes(place_task(os.environ, job_dir, expect), agenda, python, knowledge, report))
+        raise typer.Exit(check_nodes(place_task(os.environ, job_dir, expect), options, python, knowledge, report))
     python = None if root else find_python(python)
     machine = take_snapshot(python=python, root=root, knowledge=knowledge)
     if active and python:
         _run_active_checks(machine, python, chosen, force, timeout)
     findings = judge_machine(machine, knowledge)
-    if json:
-        print_json({"schema": 1, "findings": findings})
-    else:
-        from stallwart.terminal.doctor import show_checkup
-
-        show_checkup(make_console(), machine, findings)
-    if save:
-        _save(machine, save)
+    _report(machine, findings, json, save)
     status = exit_status(findings)
     raise typer.Exit(
         status or (exit_status(each for each in findings if each.check.startswith("active.")) if active else 0)
@@ -167,24 +160,37 @@ def _refuse(wrong_calls: dict[str, object]) -> None:
 
 def _report_fleet(fleet: "Fleet", knowledge: "Knowledge", json: bool, save: Path | None) -> int:
     from stallwart.diagnose.fleet import fleet_status, judge_fleet
-    from stallwart.terminal.console import make_console, print_json
 
     findings = judge_fleet(fleet, knowledge)
-    if json:
-        print_json({"schema": 1, "findings": findings})
-    else:
-        from stallwart.terminal.doctor import show_fleet
-
-        show_fleet(make_console(), fleet, findings)
-    if save:
-        _save(fleet, save)
+    _report(fleet, findings, json, save)
     return fleet_status(fleet, findings)
 
 
+def _report(snapshot: "Machine | Fleet", findings: "list[Finding]", json: bool, save: Path | None) -> None:
+    from stallwart.evidence.machine import Machine
+    from stallwart.terminal.console import make_console, print_json, to_json
+    from stallwart.util.files import write_whole
+
+    if json:
+        print_json({"schema": 1, "findings": findings})
+    else:
+        from stallwart.terminal.doctor import show_fleet, show_machine
+
+        if isinstance(snapshot, Machine):
+            show_machine(make_console(), snapshot, findings)
+        else:
+            show_fleet(make_console(), snapshot, findings)
+    try:
+        if save:
+            write_whole(save, to_json(snapshot))
+    except OSError as error:
+        raise UserError(f"cannot write the snapshot to {save}: {error.strerror}") from None
+
+
 def _unwind_on_signals() -> None:
-    """So that no test is left spinning on a GPU."""
+    """Exit through the cleanup code, so that no test is left spinning on a GPU."""
     for number in (signal.SIGTERM, signal.SIGHUP):
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup means what it says
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
             signal.signal(number, lambda number, _: sys.exit(128 + number))
 
 
@@ -213,13 +219,3 @@ def _check_target(path: Path) -> None:
         raise UserError(f"cannot write the snapshot to {path}: it is a directory")
     if not os.path.isdir(path.parent):
         raise UserError(f"cannot write the snapshot to {path}: there is no directory {path.parent}")
-
-
-def _save(snapshot: "Machine | Fleet", path: Path) -> None:
-    from stallwart.terminal.console import to_json
-    from stallwart.util.files import write_whole
-
-    try:
-        write_whole(path, to_json(snapshot))
-    except OSError as error:
-        raise UserError(f"cannot write the snapshot to {path}: {error.strerror}") from None

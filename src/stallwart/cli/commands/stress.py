@@ -85,7 +85,7 @@ def command(
         session = StressSession(settings, update)
         names: dict[int, str] = {signal.SIGINT: "Ctrl-C", signal.SIGTERM: "SIGTERM", signal.SIGHUP: "SIGHUP"}
         for number in names:
-            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup means what it says
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
                 signal.signal(number, lambda received, _: session.stop(names[received]))
         stress = session.run()
     outcome = conclude(stress, settings.python, knowledge)

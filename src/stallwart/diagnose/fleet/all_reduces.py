@@ -5,12 +5,12 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from stallwart.diagnose.fleet.links import FAULTS, Fault, Links, how_to_exclude, pair_of, rate
+from stallwart.diagnose.fleet.links import FAULTS, Fault, LinkResults, how_to_exclude, pair_of, rate
 from stallwart.diagnose.machine.active_checks import VERBS
-from stallwart.diagnose.machine.facts import listed, unknown
+from stallwart.diagnose.machine.facts import listed
 from stallwart.diagnosis import Citation
 from stallwart.evidence.fleet import Fleet, Pair, can_test
-from stallwart.findings import Finding
+from stallwart.findings import Finding, unknown
 from stallwart.util.hostlist import brief_hosts, host_order
 from stallwart.util.text import shorten
 
@@ -21,7 +21,7 @@ _PATH = "Check the routes, firewall rules and switch ports between them."
 def check_all_reduces(fleet: Fleet) -> Iterator[Finding]:
     if fleet.backend is None:
         return
-    links = Links(fleet)
+    links = LinkResults(fleet)
     yield from _left_out(fleet)
     if links.good:
         yield _passed(fleet, links)
@@ -58,7 +58,7 @@ def _left_out(fleet: Fleet) -> Iterator[Finding]:
         )
 
 
-def _passed(fleet: Fleet, links: Links) -> Finding:
+def _passed(fleet: Fleet, links: LinkResults) -> Finding:
     rates = [value for pair, value in links.rates.items() if pair not in links.faults]
     span = " to ".join(dict.fromkeys(map(rate, (min(rates), max(rates)))))
     limits = ["Gloo used the CPUs and TCP, so NCCL and RDMA were not tested."] if fleet.backend == "gloo" else []
@@ -73,11 +73,11 @@ def _passed(fleet: Fleet, links: Links) -> Finding:
     )
 
 
-def _worst(pairs: list[Pair], links: Links) -> Fault:
+def _worst(pairs: list[Pair], links: LinkResults) -> Fault:
     return min((links.faults[pair] for pair in pairs), key=FAULTS.index)
 
 
-def _symptom(pairs: list[Pair], links: Links) -> str:
+def _symptom(pairs: list[Pair], links: LinkResults) -> str:
     """Return what the all-reduce does on these links, such as "hangs"."""
     outcomes = {test.outcome for pair in pairs for test in links.tests[pair]}
     faults = {links.faults[pair] for pair in pairs}
@@ -89,7 +89,7 @@ def _symptom(pairs: list[Pair], links: Links) -> str:
     return " or ".join(words)
 
 
-def _finding(check: str, pairs: list[Pair], links: Links, hosts: list[str], **words: Any) -> Finding:
+def _finding(check: str, pairs: list[Pair], links: LinkResults, hosts: list[str], **words: Any) -> Finding:
     tests = [test for pair in pairs for test in links.tests[pair]]
     fault = _worst(pairs, links)
     failed = fault == "broken" or any(test.outcome == "wrong" for test in tests)
@@ -106,9 +106,9 @@ def _finding(check: str, pairs: list[Pair], links: Links, hosts: list[str], **wo
     )
 
 
-def _bad_node(host: str, links: Links) -> Finding:
-    witnesses = links.witnesses(host)
-    pairs = [pair_of(host, other) for other in sorted(witnesses, key=host_order)]
+def _bad_node(host: str, links: LinkResults) -> Finding:
+    partners = links.failed_partners(host)
+    pairs = [pair_of(host, other) for other in sorted(partners, key=host_order)]
     only_network = all(test.outcome in ("ok", "hung") for pair in pairs for test in links.tests[pair])
     return _finding(
         "active.bad_node",
@@ -116,7 +116,7 @@ def _bad_node(host: str, links: Links) -> Finding:
         links,
         [host],
         cause="network.fabric" if only_network else None,
-        summary=f"{host} is at fault: its all-reduce {_symptom(pairs, links)} with {brief_hosts(witnesses)}, "
+        summary=f"{host} is at fault: its all-reduce {_symptom(pairs, links)} with {brief_hosts(partners)}, "
         "which pass with other nodes.",
         why="The fault is in the node, its settings, its cable or its switch port.",
         remedy=f"Run `stallwart doctor --active` on {host} to test its own GPUs. If they pass and it does not differ "
@@ -124,21 +124,21 @@ def _bad_node(host: str, links: Links) -> Finding:
     )
 
 
-def _bad_links(pairs: list[Pair], links: Links) -> Iterator[Finding]:
+def _bad_links(pairs: list[Pair], links: LinkResults) -> Iterator[Finding]:
     """Both ends of each are good nodes."""
 
     def finding(some: list[Pair], summary: str, remedy: str = _PATH) -> Finding:
         return _finding("active.bad_link", some, links, [], cause="network.fabric", summary=summary, remedy=remedy)
 
-    islands = links.islands()
-    home = {host: number for number, island in enumerate(islands) for host in island}
+    groups = links.groups()
+    home = {host: number for number, group in enumerate(groups) for host in group}
     across = [pair for pair in pairs if home[pair[0]] != home[pair[1]]]
     if len(across) > 1:
-        groups = listed(
-            f"({brief_hosts(islands[number])})" for number in sorted({home[host] for pair in across for host in pair})
+        names = listed(
+            f"({brief_hosts(groups[number])})" for number in sorted({home[host] for pair in across for host in pair})
         )
         symptom = _symptom(across, links)
-        summary = f"The nodes fall into groups: {groups}. The all-reduce passes within each, and {symptom} between."
+        summary = f"The nodes fall into groups: {names}. The all-reduce passes within each, and {symptom} between."
         yield finding(across, summary, "Check the links between the groups' switches, and their subnets and routes.")
         pairs = [pair for pair in pairs if home[pair[0]] == home[pair[1]]]
     for fault in FAULTS:
@@ -158,7 +158,7 @@ def _bad_links(pairs: list[Pair], links: Links) -> Iterator[Finding]:
             )
 
 
-def _undecided(pairs: list[Pair], links: Links) -> Finding:
+def _undecided(pairs: list[Pair], links: LinkResults) -> Finding:
     hosts = sorted({host for pair in pairs for host in pair} - links.good, key=host_order)
     symptom, remedy = _symptom(pairs, links), "Run it again with two more nodes that are known to work."
     if len(pairs) == 1:
@@ -176,7 +176,7 @@ def _undecided(pairs: list[Pair], links: Links) -> Finding:
     return finding
 
 
-def _untested(fleet: Fleet, links: Links) -> Iterator[Finding]:
+def _untested(fleet: Fleet, links: LinkResults) -> Iterator[Finding]:
     hosts = [node.host for node in fleet.nodes]
     total = len(hosts) * (len(hosts) - 1) // 2
     left = total - len(links.tests)

@@ -5,22 +5,24 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from stallwart.diagnose.machine.facts import dotted, listed, nccl_version, ok, unknown
+from stallwart.diagnose.machine.facts import dotted, listed, nccl_version
 from stallwart.diagnose.machine.nccl_settings import chosen_interface, resolve
 from stallwart.diagnosis import Citation
 from stallwart.evidence.fleet import Adapter, FleetNode, RdmaPort
 from stallwart.evidence.machine import Machine
-from stallwart.findings import Finding, Status
+from stallwart.findings import Finding, Status, ok, unknown
 from stallwart.util.hostlist import brief_hosts
 from stallwart.util.text import shorten
 
 NONE = "none"
 _MOST_VALUES = 4
 _MAY_DIFFER = re.compile(r"DEBUG|DUMP|TRACE|^NCCL_(HOSTID|CONF_FILE|VERSION)$")
-"""Settings that only steer logging, or that name the node or a file of it."""
+"""Settings that only affect logging, or that name the node or a file of it."""
 
 
 class Trait(NamedTuple):
+    """A property that should be the same on all nodes, and what to say when it is not."""
+
     check: str
     name: str
     read: Callable[[FleetNode], str | None]
@@ -29,7 +31,7 @@ class Trait(NamedTuple):
     cause: str | None = None
     status: Status = "warn"
     explain: Callable[[FleetNode], str | None] = lambda _: None
-    """Says more of a node that differs."""
+    """Gives details of a node that differs."""
 
 
 def nccl_interface(machine: Machine) -> str | None:
@@ -137,7 +139,7 @@ TRAITS = (
         "nodes.pytorch",
         "PyTorch",
         _of_python("torch"),
-        "Releases differ in the collectives that they issue, and in how they meet.",
+        "Releases differ in the collectives that they issue, and in their rendezvous.",
         _ONE_IMAGE,
         "install.library_conflict",
     ),
@@ -236,8 +238,8 @@ def _difference(trait: Trait, groups: list[tuple[str | None, list[FleetNode]]]) 
     odd = rest if len(groups[0][1]) > len(rest) else []
     values = [f"{shorten(value or '', 120)} on {_names(nodes)}" for value, nodes in groups]
     if odd:
-        told = f"{listed(values[1:], _MOST_VALUES)}, but {values[0]}"
-        summary = f"{_names(odd)} differ{'s' * (len(odd) == 1)} from the rest. {trait.name} is {told}."
+        described = f"{listed(values[1:], _MOST_VALUES)}, but {values[0]}"
+        summary = f"{_names(odd)} differ{'s' * (len(odd) == 1)} from the rest. {trait.name} is {described}."
     else:
         summary = f"The nodes differ, and there is no majority. {trait.name} is {listed(values, _MOST_VALUES)}."
     notes = ((node.host, trait.explain(node)) for node in odd or [*groups[0][1], *rest])

@@ -9,10 +9,10 @@ from stallwart.diagnose.fleet.differences import check_differences
 from stallwart.diagnose.fleet.links import how_to_exclude
 from stallwart.diagnose.knowledge import Knowledge
 from stallwart.diagnose.machine import judge_machine
-from stallwart.diagnose.machine.facts import listed, unknown
+from stallwart.diagnose.machine.facts import listed
 from stallwart.diagnosis import Citation
 from stallwart.evidence.fleet import Attendance, Fleet, FleetNode
-from stallwart.findings import Finding, exit_status
+from stallwart.findings import Finding, exit_status, unknown
 from stallwart.util.hostlist import brief_hosts
 from stallwart.util.text import duration
 
@@ -31,7 +31,7 @@ def judge_fleet(fleet: Fleet, knowledge: Knowledge) -> list[Finding]:
 
 
 def fleet_status(fleet: Fleet, findings: list[Finding]) -> int:
-    """As for one machine, 3 also when the nodes could not meet, or no test that was asked for could run."""
+    """As for one machine, 3 also when the shared directory failed, or no test that was asked for could run."""
     untested = fleet.backend is not None and all(test.outcome == "skipped" for test in fleet.tests)
     return exit_status(findings) or (3 if untested or (fleet.attendance and fleet.attendance.trouble) else 0)
 
@@ -41,10 +41,8 @@ def _check_attendance(fleet: Fleet) -> Iterator[Finding]:
     if attendance is None:
         return
     if attendance.trouble:
-        yield unknown(
-            "nodes.present", f"The nodes could not meet in {attendance.folder}: {attendance.trouble}.", _SHARE
-        )
-    elif attendance.absent_hosts or attendance.absent_tasks or attendance.unnamed:
+        yield unknown("nodes.present", f"The nodes could not use {attendance.folder}: {attendance.trouble}.", _SHARE)
+    elif not attendance.is_complete:
         yield _absent(attendance, hosts)
     else:
         summary = f"Every node answered: {brief_hosts(hosts)}."
@@ -68,7 +66,7 @@ def _absent(attendance: Attendance, present: list[str]) -> Finding:
         )
     who = " and ".join(names) or f"Task{'s' * (len(attendance.absent_tasks) > 1)} {listed(attendance.absent_tasks)}"
     if len(present) == 1:
-        why, remedy = f"Nobody else came, so {attendance.folder} may not be shared.", _SHARE
+        why, remedy = f"No other node answered, so {attendance.folder} may not be shared.", _SHARE
     else:
         why = f"A node is silent when it is down, its task did not start, or it does not see {attendance.folder}."
         remedy = "Run `stallwart doctor` there, and look for that directory."

@@ -1,4 +1,4 @@
-"""Pure rules that judge a snapshot: for `doctor` all of them, and for an incident those that bear on it."""
+"""Pure rules that judge a snapshot: for `doctor` all of them, and for an incident those that are relevant."""
 
 from stallwart.diagnose.machine.assess import assess_machine
 from stallwart.diagnose.machine.gpu_health import busy_reason

@@ -7,14 +7,14 @@ from collections.abc import Iterator
 
 from stallwart.diagnose.knowledge import Knowledge
 from stallwart.diagnose.logs import read_error
-from stallwart.diagnose.machine.facts import listed, unknown
+from stallwart.diagnose.machine.facts import listed
 from stallwart.diagnose.machine.nccl import undo
 from stallwart.diagnose.machine.nccl_settings import resolve
 from stallwart.diagnose.machine.p2p import PASSTHROUGH, check_p2p
 from stallwart.diagnose.weigh import weigh
 from stallwart.diagnosis import Citation
 from stallwart.evidence.machine import ActiveCheck, Machine, Retry, TrialKind
-from stallwart.findings import Finding
+from stallwart.findings import Finding, unknown
 from stallwart.util.text import shorten
 
 NAMES: dict[TrialKind, str] = {
@@ -24,7 +24,7 @@ NAMES: dict[TrialKind, str] = {
     "all_reduce_one_process": "The all-reduce in one process",
 }
 VERBS = {"wrong": "gives wrong data", "hung": "hangs", "error": "fails"}
-_CURES: dict[Retry, tuple[str, str]] = {  # the most telling first
+_CURES: dict[Retry, tuple[str, str]] = {  # the most specific first
     "files_overridden": ("with the settings of NCCL's files overridden", "config.nccl"),
     "environment_cleared": ("without the NCCL variables of the environment", "config.nccl"),
     "shm_on": ("with shared memory on and P2P still off", "config.nccl"),
@@ -46,7 +46,7 @@ def check_trials(machine: Machine, knowledge: Knowledge) -> Iterator[Finding]:
         yield from (_failure(machine, trials, knowledge) for trials in failures.values())
         if passed := [trial for trial in first_tries if trial.outcome == "ok"]:
             yield _passed(passed)
-        if reasons := [_gist(trial) for trial in first_tries if trial.outcome == "skipped"]:
+        if reasons := [_summary(trial) for trial in first_tries if trial.outcome == "skipped"]:
             remedy = "Wait until it is idle, or pass `--force`." if "in use" in "".join(reasons) else None
             if not any(trial.gpus for trial in first_tries):
                 remedy = _to_find_gpus(machine)
@@ -72,7 +72,7 @@ def _retries(machine: Machine, failure: ActiveCheck) -> list[ActiveCheck]:
     return [each for each in machine.trials if each.retry and (each.kind, each.gpus) == (failure.kind, failure.gpus)]
 
 
-def _gist(trial: ActiveCheck) -> str:
+def _summary(trial: ActiveCheck) -> str:
     lines = (trial.detail or trial.outcome).strip().split("\n")
     return shorten(
         " ... ".join(dict.fromkeys([lines[0], *(line for line in lines[-1:] if "WARN" in line)])), 400
@@ -133,7 +133,7 @@ def _failure(machine: Machine, trials: list[ActiveCheck], knowledge: Knowledge) 
 def _cite(trial: ActiveCheck) -> Citation:
     condition = f" {_CURES[trial.retry][0]}" if trial.retry else ""
     over = f" (over {listed(trial.transports)})" if trial.transports else ""
-    return Citation(source=f"{_groups([trial])}{condition}", text=f"{_gist(trial)}{over}")
+    return Citation(source=f"{_groups([trial])}{condition}", text=f"{_summary(trial)}{over}")
 
 
 def _cost(machine: Machine, cures: list[ActiveCheck]) -> str | None:
@@ -150,21 +150,21 @@ def _cost(machine: Machine, cures: list[ActiveCheck]) -> str | None:
 
 
 def _remedy(machine: Machine, cure: ActiveCheck) -> str:
-    switches = " ".join(f"{name}={shlex.quote(value)}" for name, value in cure.settings.items() if value is not None)
+    variables = " ".join(f"{name}={shlex.quote(value)}" for name, value in cure.settings.items() if value is not None)
     if cure.retry in ("files_overridden", "environment_cleared", "shm_on"):
         effective = resolve(machine)[0].effective
         culprits = [effective[name] for name in cure.settings if name in effective]
-        meanwhile = f" Until then, start jobs with {switches}." if cure.retry != "environment_cleared" else ""
+        meanwhile = f" Until then, start jobs with {variables}." if cure.retry != "environment_cleared" else ""
         return (undo(culprits) if culprits else "Remove those settings.") + meanwhile
     if cure.retry == "shm_off":
         return (
             "Give /dev/shm more room (in Docker, `--shm-size=8g`), or set NCCL_CUMEM_HOST_ENABLE=0. Until then, start "
-            f"jobs with {switches}."
+            f"jobs with {variables}."
         )
     remedy = _p2p_remedy(machine)
     if cure.retry == "through_host":
         return f"{remedy} That switch does not cover PyTorch's own copies: move tensors with `.cpu().to(device)`."
-    return remedy if cure.retry == "p2p_off" else f"{remedy} Here it takes {switches}."
+    return remedy if cure.retry == "p2p_off" else f"{remedy} Here it takes {variables}."
 
 
 def _p2p_remedy(machine: Machine) -> str:

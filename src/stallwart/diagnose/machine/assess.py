@@ -39,13 +39,13 @@ _KEEPS_JOBS_FROM_STARTING = ("install.", "platform.")
 
 
 def assess_machine(machine: Machine, situation: Assessment, knowledge: Knowledge) -> Assessment:
-    """A flaw of the machine was there before the failure too, so it supports a cause but proves one only by a test."""
+    """A flaw of the machine was there before the failure too, so only an active check can prove it the cause."""
     symptom = situation.symptom
     if symptom in (None, "none"):
         return Assessment()
     readings = _readings(machine)
     tags = situation.tags | _activity(readings)
-    settled = any(clue.proof and clue.weight > 0 for clue in situation.clues)
+    is_proven = any(clue.proof and clue.weight > 0 for clue in situation.clues)
     supported = {clue.cause for clue in situation.clues if clue.weight > 0}
     p2p_off = all(settings.p2p_off() for settings in resolve(machine))
     clues = _heat(machine, readings) if symptom in ("cuda_fault", "hang") else []
@@ -53,7 +53,7 @@ def assess_machine(machine: Machine, situation: Assessment, knowledge: Knowledge
         weight = _weight(finding, str(symptom), tags)
         if finding.check.startswith("p2p.") and p2p_off:  # NCCL does not use it, though PyTorch's own copies do
             weight = min(weight, HINT) if finding.status == "warn" else 0
-        if weight and finding.cause and (finding.cause in supported or not settled):
+        if weight and finding.cause and (finding.cause in supported or not is_proven):
             clues.append(_clue(finding, finding.cause, weight, tags))
     # A process that drives several GPUs also copies between them without NCCL.
     if p2p_off and SINGLE_PROCESS not in tags and all(clue.cause != "platform.p2p" for clue in clues):
@@ -62,17 +62,17 @@ def assess_machine(machine: Machine, situation: Assessment, knowledge: Knowledge
 
 
 def _weight(finding: Finding, symptom: str, tags: set[str]) -> float:
-    bearing = RELEVANCE.get(finding.check)
-    if bearing is None or (bearing.scope != "any" and CPU_ONLY in tags):
+    relevance = RELEVANCE.get(finding.check)
+    if relevance is None or (relevance.scope != "any" and CPU_ONLY in tags):
         return 0
     if finding.details.get("all_dead"):  # after a crash, those are the job's own processes
         return 0
-    weight = bearing.weights.get(symptom, 0)
-    doubtful = bearing.scope == "several_gpus" and not tags & _COLLECTIVE_TAGS and not symptom.startswith("comm_")
+    weight = relevance.weights.get(symptom, 0)
+    doubtful = relevance.scope == "several_gpus" and not tags & _COLLECTIVE_TAGS and not symptom.startswith("comm_")
     if weight and finding.check == "nccl.interface" and "multi_node" in tags:
         return STRONG
     if finding.status not in ("warn", "fail"):
-        return min(weight, HINT) if bearing.suspects and not doubtful else 0
+        return min(weight, HINT) if relevance.suspects and not doubtful else 0
     if doubtful and SINGLE_PROCESS in tags:  # it was watched, and seen on one GPU only
         return min(weight, HINT) / 2
     if doubtful:
@@ -85,16 +85,16 @@ def _weight(finding: Finding, symptom: str, tags: set[str]) -> float:
 
 
 def _clue(finding: Finding, cause: str, weight: float, tags: set[str]) -> Clue:
-    amiss = finding.status in ("warn", "fail") or weight > HINT
+    is_problem = finding.status in ("warn", "fail") or weight > HINT
     tested = finding.check.startswith("active.") and bool(finding.details.get("cure"))
     return Clue(
         cause=cause,
         weight=weight,
         evidence=finding.evidence,
         proof=tested and FIRST_COLLECTIVE in tags and weight >= STRONG,
-        summary=finding.summary if amiss else None,
+        summary=finding.summary if is_problem else None,
         # A diagnosis shows the workaround on a line of its own.
-        remedy=finding.remedy.removesuffix(WORKAROUND).strip() if amiss and finding.remedy else None,
+        remedy=finding.remedy.removesuffix(WORKAROUND).strip() if is_problem and finding.remedy else None,
         next_test=None if tested else _NEXT_TESTS.get(cause),
     )
 
@@ -130,7 +130,7 @@ def _heat(machine: Machine, readings: list[list[GpuSample]]) -> list[Clue]:
 
 
 def assess_machine_alone(evidence: Evidence, machine: Machine, knowledge: Knowledge) -> Assessment:
-    """A fault of the machine is then the news, unless training ran on it."""
+    """For evidence without a failure: a fault of the machine is then the result, unless training ran on it."""
     is_snapshot = machine.origin != "reports" and not evidence.job and not evidence.logs
     shown = ("fail", "warn") if is_snapshot else ("fail",)
     findings = [finding for finding in judge_machine(machine, knowledge) if finding.status in shown]

@@ -2,20 +2,11 @@
 
 from collections.abc import Iterator
 
-from stallwart.diagnose.machine.facts import (
-    capability,
-    cite_driver,
-    cite_gpu,
-    how_to_include,
-    label,
-    listed,
-    ok,
-    unknown,
-    version,
-)
+from stallwart.diagnose.machine.facts import capability, cite_driver, cite_gpu, how_to_include, label, listed, version
 from stallwart.diagnosis import Citation
 from stallwart.evidence.machine import Machine, NvmlFailure, is_wsl
-from stallwart.findings import Finding
+from stallwart.findings import Finding, ok, unknown
+from stallwart.util.text import count
 
 _VERSION_MISMATCH, _NO_POWER, _GPU_LOST = 18, 8, 15
 _NO_FAULT_OF_THE_DRIVER = (None, 3, 4, 13)  # our child failed; not supported; no permission; no such function
@@ -38,10 +29,8 @@ def _state(machine: Machine) -> Finding:
         return _failed(machine, failure)
     if machine.gpus and not failure:
         names = listed(gpu.name or "unnamed" for gpu in machine.gpus)
-        count = len(machine.gpus)
-        return ok(
-            "driver.state", f"Driver {machine.driver or '(unknown)'} has {count} GPU{'s' * (count > 1)}: {names}."
-        )
+        found = count(len(machine.gpus), "GPU")
+        return ok("driver.state", f"Driver {machine.driver or '(unknown)'} has {found}: {names}.")
     cards = [device for device in machine.pci if device.role == "gpu"]
     if failure and machine.container and machine.module_versions:
         return Finding(
@@ -175,10 +164,8 @@ def _fabric(machine: Machine) -> Finding | None:
     packages = {name: text for name, text in (machine.system_packages or {}).items() if "fabricmanager" in name}
     installed = [text for name, text in packages.items() if "-dev" not in name and not machine.container]
     if machine.driver and installed and version(machine.driver) not in map(version, installed):
-        problem, source = (
-            f"Fabric Manager {installed[0]} does not match driver {machine.driver}",
-            "/var/lib/dpkg/status",
-        )
+        problem = f"Fabric Manager {installed[0]} does not match driver {machine.driver}"
+        source = "/var/lib/dpkg/status"
     elif ready:
         problem, source = "The GPUs have not joined the NVSwitch fabric", "NVML"
     elif machine.fabric_manager_running is False:

@@ -1,11 +1,10 @@
-"""What several rules need to know of a snapshot: versions, cards, and where a fact came from."""
+"""Helpers that several rules share: versions, GPUs, and citations of where a fact came from."""
 
 import re
 from collections.abc import Iterable
 
 from stallwart.diagnosis import Citation
 from stallwart.evidence.machine import Gpu, Machine, PciDevice, is_wsl
-from stallwart.findings import Finding
 
 Version = tuple[int, ...]
 ON_THE_MACHINE = "Run `stallwart doctor` on the machine itself."
@@ -94,14 +93,6 @@ def cite_gpu(machine: Machine, gpu: Gpu, text: str) -> Citation:
     pasted = machine.sources.get(f"gpu{gpu.index}")
     source = pasted.source if pasted else "NVML" if machine.origin == "live" else "/proc/driver/nvidia/gpus"
     return Citation(source=source, line=pasted.line if pasted else None, text=f"{label(gpu)}: {text}")
-
-
-def unknown(check: str, summary: str, remedy: str | None = None) -> Finding:
-    return Finding(check=check, status="unknown", summary=summary, remedy=remedy)
-
-
-def ok(check: str, summary: str) -> Finding:
-    return Finding(check=check, status="ok", summary=summary)
 
 
 def how_to_include(machine: Machine, path: str) -> str:

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from stallwart.diagnose.machine.facts import ON_THE_MACHINE, cite_gpu, label, listed, ok, unknown
+from stallwart.diagnose.machine.facts import ON_THE_MACHINE, cite_gpu, label, listed
 from stallwart.evidence.machine import Gpu, Machine
-from stallwart.findings import Finding, Status
+from stallwart.findings import Finding, Status, ok, unknown
 from stallwart.util.text import size
 
 MANY_CORRECTED = 1000
@@ -48,11 +48,11 @@ def check_gpus(machine: Machine) -> Iterator[Finding]:
     yield from filter(None, (_state(machine, gpu) for gpu in machine.gpus))
     for check in _CHECKS:
         found = [finding for gpu in machine.gpus if (finding := check.rule(machine, gpu))]
-        silent = [gpu for gpu in machine.gpus if getattr(gpu, check.field) is None]
+        unreported = [gpu for gpu in machine.gpus if getattr(gpu, check.field) is None]
         yield from found
-        if silent:
-            summary = f"NVML shows no {check.subject} for GPU {listed(gpu.index for gpu in silent)}."
-            switched_off = check.field == "ecc_uncorrected" and any(gpu.ecc_enabled is False for gpu in silent)
+        if unreported:
+            summary = f"NVML shows no {check.subject} for GPU {listed(gpu.index for gpu in unreported)}."
+            switched_off = check.field == "ecc_uncorrected" and any(gpu.ecc_enabled is False for gpu in unreported)
             if switched_off:
                 yield unknown(check.name, summary, _TURN_ON_ECC)
             else:  # nothing would allow it
@@ -114,21 +114,12 @@ def _state(machine: Machine, gpu: Gpu) -> Finding | None:
 
 def _memory(machine: Machine, gpu: Gpu) -> Finding | None:
     replace = "Take it out of service, and send the output of `sudo nvidia-bug-report.sh` to the vendor."
+    reset = _reset(gpu)
     cases: list[tuple[object, Status, str, str]] = [
         (gpu.remap_failed, "fail", "a bad memory row could not be remapped", replace),
         (gpu.sram_threshold_exceeded, "fail", "uncorrectable SRAM errors have passed NVIDIA's threshold", replace),
-        (
-            gpu.ecc_uncorrected,
-            "fail",
-            f"{gpu.ecc_uncorrected} uncorrectable ECC errors since the driver loaded",
-            _reset(gpu),
-        ),
-        (
-            gpu.remap_pending or gpu.retirement_pending,
-            "warn",
-            "bad memory waits for a reset to be retired",
-            _reset(gpu),
-        ),
+        (gpu.ecc_uncorrected, "fail", f"{gpu.ecc_uncorrected} uncorrectable ECC errors since the driver loaded", reset),
+        (gpu.remap_pending or gpu.retirement_pending, "warn", "bad memory waits for a reset to be retired", reset),
         (
             gpu.ecc_corrected,
             "warn" if (gpu.ecc_corrected or 0) >= MANY_CORRECTED else "info",

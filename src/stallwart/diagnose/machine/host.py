@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterator
 from datetime import datetime, timezone
 
-from stallwart.diagnose.machine.facts import cite, how_to_include, is_guest, ok, unknown, version
+from stallwart.diagnose.machine.facts import cite, how_to_include, is_guest, version
 from stallwart.diagnosis import Citation
 from stallwart.evidence.machine import Cpu, Machine, is_wsl
-from stallwart.findings import Finding
+from stallwart.findings import Finding, ok, unknown
 from stallwart.util.text import size
 
 VOLTAGE_FIXED = 0x12B
@@ -19,7 +19,7 @@ _YEAR = 365.25 * 86400
 FREEZE_FIXED = (5, 10, 60, 1)
 KILL_FIXED = (5, 10, 102, 1)
 LITTLE_MEMORY = 4 << 30
-_UPDATE = "In Windows, run `wsl --update` and then `wsl --shutdown`. `uname -r` must then show 5.10.102.1 or later."
+_UPDATE_WSL = "In Windows, run `wsl --update` and then `wsl --shutdown`. `uname -r` must then show 5.10.102.1 or later."
 _DRIVER_PACKAGES = ("nvidia-driver-", "libnvidia-compute-", "nvidia-dkms-", "nvidia-utils-", "cuda-drivers")
 
 
@@ -130,12 +130,12 @@ def _bios(machine: Machine) -> Finding:
 
 def check_wsl(machine: Machine) -> Iterator[Finding]:
     if is_wsl(machine):
-        yield _kernel(machine)
+        yield _wsl_kernel(machine)
         if machine.origin != "reports":
-            yield from (_stray_driver(machine), _memory(machine))
+            yield from (_wsl_driver(machine), _wsl_memory(machine))
 
 
-def _kernel(machine: Machine) -> Finding:
+def _wsl_kernel(machine: Machine) -> Finding:
     release = version(machine.kernel)
     finding = Finding(
         check="wsl.kernel",
@@ -145,7 +145,7 @@ def _kernel(machine: Machine) -> Finding:
         why="The job stops without an error while the GPU idles with its memory held. Kernel 5.10.60.1 renewed the "
         "GPU driver of WSL, and users found the freeze gone.",
         evidence=[cite(machine, "kernel", "/proc/sys/kernel/osrelease", str(machine.kernel))],
-        remedy=_UPDATE,
+        remedy=_UPDATE_WSL,
     )
     if not release:
         return unknown("wsl.kernel", f"The WSL kernel's name, {machine.kernel}, holds no version.")
@@ -163,7 +163,7 @@ def _kernel(machine: Machine) -> Finding:
     return finding
 
 
-def _stray_driver(machine: Machine) -> Finding:
+def _wsl_driver(machine: Machine) -> Finding:
     evidence = [
         Citation(source=library.path, text=f"version {library.version}")
         for library in machine.libraries
@@ -190,7 +190,7 @@ def _stray_driver(machine: Machine) -> Finding:
     )
 
 
-def _memory(machine: Machine) -> Finding:
+def _wsl_memory(machine: Machine) -> Finding:
     if machine.memory_total is None:
         return unknown("wsl.memory", "The memory that WSL may use is not known: /proc/meminfo could not be read.")
     little = machine.memory_total < LITTLE_MEMORY

@@ -3,7 +3,6 @@
 from stallwart.diagnose.knowledge import Knowledge
 from stallwart.diagnose.machine.active_checks import check_trials
 from stallwart.diagnose.machine.driver import check_driver
-from stallwart.diagnose.machine.facts import unknown
 from stallwart.diagnose.machine.gpu_health import check_gpus
 from stallwart.diagnose.machine.host import check_host, check_wsl, suspect_the_bios
 from stallwart.diagnose.machine.kernel import check_kernel_log
@@ -13,7 +12,7 @@ from stallwart.diagnose.machine.p2p import check_p2p
 from stallwart.diagnose.machine.resources import check_resources
 from stallwart.diagnose.machine.software import check_software
 from stallwart.evidence.machine import Machine
-from stallwart.findings import Finding
+from stallwart.findings import Finding, unknown
 
 _RULES = (
     check_wsl,

@@ -1,4 +1,4 @@
-"""Judges the kernel log by the rules that `explain` uses. With no failure to explain, a line must speak for itself."""
+"""Judges the kernel log by the rules of `explain`. With no failure to explain, only conclusive lines count."""
 
 import re
 from collections import defaultdict
@@ -8,12 +8,12 @@ from stallwart.assessment import DECISIVE, Clue
 from stallwart.diagnose.knowledge import Knowledge
 from stallwart.diagnose.logs.failures import ClueCounter
 from stallwart.diagnose.logs.kernel import Fault, count_faults, find_faults
-from stallwart.diagnose.machine.facts import has_one_gpu, how_to_include, ok, unknown
+from stallwart.diagnose.machine.facts import has_one_gpu, how_to_include
 from stallwart.diagnose.weigh import weigh
 from stallwart.evidence.machine import Machine, is_wsl
-from stallwart.findings import Finding, Status
+from stallwart.findings import Finding, Status, ok, unknown
 
-TELLING = 2.5
+CONCLUSIVE = 2.5
 """The weight from which a rule names its cause without help."""
 ONE_BURST = 180
 """Seconds within which NVIDIA counts the Xids of a GPU as one incident."""
@@ -44,10 +44,10 @@ def check_kernel_log(machine: Machine, knowledge: Knowledge) -> Iterator[Finding
     elif not machine.kernel_logs:
         yield unknown("kernel_log", "No kernel log was found.", how_to_include(machine, "/var/log/kern.log"))
         return
-    faults = _once([fault for fault in find_faults(machine.kernel_logs, knowledge) if fault.rule.weights])
-    telling = _leaders(_on_the_gpus_path(machine, [fault for fault in faults if _is_telling(machine, fault)]))
+    faults = _distinct([fault for fault in find_faults(machine.kernel_logs, knowledge) if fault.rule.weights])
+    conclusive = _on_the_gpus_path(machine, [fault for fault in faults if _is_conclusive(machine, fault)])
     by_cause: dict[str, list[Fault]] = defaultdict(list)
-    for fault in sorted(telling, key=lambda fault: -fault.rule.strength):
+    for fault in sorted(_without_consequences(conclusive), key=lambda fault: -fault.rule.strength):
         by_cause[str(fault.rule.favourite)].append(fault)
     findings = [
         _finding(machine, cause, own, knowledge) for cause, own in by_cause.items() if not _are_few_retries(own)
@@ -55,10 +55,10 @@ def check_kernel_log(machine: Machine, knowledge: Knowledge) -> Iterator[Finding
     findings += [finding for finding in _patterns(faults, knowledge) if finding.cause not in by_cause]
     yield from findings
     if not findings and not reason:
-        yield _nothing_telling(machine, faults)
+        yield _nothing_conclusive(machine, faults)
 
 
-def _once(faults: list[Fault]) -> list[Fault]:
+def _distinct(faults: list[Fault]) -> list[Fault]:
     """Syslog writes each line of the kernel to several files."""
     first: dict[tuple[str, float | None], str] = {}
     return [
@@ -68,16 +68,16 @@ def _once(faults: list[Fault]) -> list[Fault]:
     ]
 
 
-def _is_telling(machine: Machine, fault: Fault) -> bool:
+def _is_conclusive(machine: Machine, fault: Fault) -> bool:
     cause = fault.rule.favourite or ""
     if not cause.startswith(_OF_THE_MACHINE) or (cause == "platform.p2p" and has_one_gpu(machine)):
         return False
-    if fault.rule.strength < TELLING or "may_repeat" in fault.rule.tags:  # once, it is more likely the job's bug
+    if fault.rule.strength < CONCLUSIVE or "may_repeat" in fault.rule.tags:  # once, it is more likely the job's bug
         return False
     current = _is_of_this_boot(machine, fault)
     if current and machine.memory_controllers and fault.rule.role == "warning" and " CE " in fault.event.text:
         return not any(each.corrected for each in machine.memory_controllers)  # EDAC's counts are judged apart
-    # A fresh start clears the state of a driver and applies a row remap, but mends no hardware.
+    # A reboot clears the state of a driver and applies a row remap, but repairs no hardware.
     if cause.startswith("hardware.") and _ROW_REMAPPED not in fault.rule.xid:
         return True
     reloaded = fault.event.line < machine.last_load_lines.get(fault.log.source, 0)
@@ -116,8 +116,8 @@ def _on_the_gpus_path(machine: Machine, faults: list[Fault]) -> list[Fault]:
     ]
 
 
-def _leaders(faults: list[Fault]) -> list[Fault]:
-    """Drop what a graver fault of the same GPU brought with it."""
+def _without_consequences(faults: list[Fault]) -> list[Fault]:
+    """Drop the faults that followed from a more severe one of the same GPU."""
     of_gpus = [fault for fault in faults if fault.rule.favourite not in _CHECKS]
     # One line for each minute stands for a storm of like ones.
     leaders = {(each.log.source, each.rule.id, _gpu(each), (each.event.time or 0) // 60): each for each in of_gpus}
@@ -131,7 +131,7 @@ def _gpu(fault: Fault) -> str:
 def _follows(fault: Fault, leader: Fault) -> bool:
     if fault.rule.proves or fault.rule.strength >= leader.rule.strength or fault.log is not leader.log:
         return False
-    # The driver's other modules complain too, without naming the GPU.
+    # The driver's other modules log errors too, without naming the GPU.
     same_gpu = _gpu(fault) == _gpu(leader) if _gpu(fault) and _gpu(leader) else fault.rule.favourite in _UNSPECIFIC
     apart = abs(fault.event.time - leader.event.time) if fault.event.time and leader.event.time else 0
     return same_gpu and fault.rule.favourite != leader.rule.favourite and apart <= ONE_BURST
@@ -143,15 +143,13 @@ def _are_few_retries(faults: list[Fault]) -> bool:
 
 
 def _finding(machine: Machine, cause: str, faults: list[Fault], knowledge: Knowledge) -> Finding:
-    tally = ClueCounter(knowledge)
-    tally.facts |= {fact for fault in faults for choice in fault.rule.when for fact in choice.split("|")}
-    count_faults(tally, faults, 1)
+    counter = ClueCounter(knowledge)
+    counter.facts |= {fact for fault in faults for choice in fault.rule.when for fact in choice.split("|")}
+    count_faults(counter, faults, 1)
     current = [fault for fault in faults if _is_of_this_boot(machine, fault)]
     broken = cause.startswith("hardware.") and any(fault.rule.strength >= DECISIVE for fault in current)
     cited = {fault.citation() for fault in faults}
-    clues = [
-        clue for clue in tally.all_clues(with_priors=False) if clue.cause == cause and cited.intersection(clue.evidence)
-    ]
+    clues = [clue for clue in counter.all_clues(with_priors=False) if clue.cause == cause and cited & {*clue.evidence}]
     finding = _from_clues(clues, "fail" if broken else "warn", knowledge)
     finding.details = {"lines": sum(fault.event.count for fault in faults)}
     finding.why = finding.why if current else "That was before the last boot, but such faults tend to return."
@@ -186,7 +184,7 @@ def _patterns(faults: list[Fault], knowledge: Knowledge) -> Iterator[Finding]:
             yield _from_clues(clues, "warn", knowledge)
 
 
-def _nothing_telling(machine: Machine, faults: list[Fault]) -> Finding:
+def _nothing_conclusive(machine: Machine, faults: list[Fault]) -> Finding:
     if xids := [fault for fault in faults if "Xid" in fault.event.text]:
         return Finding(
             check="kernel_log",

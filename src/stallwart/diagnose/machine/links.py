@@ -2,20 +2,11 @@
 
 from collections.abc import Iterator
 
-from stallwart.diagnose.machine.facts import (
-    cite_gpu,
-    how_to_include,
-    is_guest,
-    label,
-    listed,
-    ok,
-    pci_gpus,
-    unknown,
-)
+from stallwart.diagnose.machine.facts import cite_gpu, how_to_include, is_guest, label, listed, pci_gpus
 from stallwart.diagnose.machine.gpu_health import gpu_finding
 from stallwart.diagnosis import Citation
 from stallwart.evidence.machine import Gpu, Machine, PciDevice, is_wsl
-from stallwart.findings import Finding
+from stallwart.findings import Finding, ok, unknown
 
 MANY_RETRIES = 100
 RETRIES_AN_HOUR = 10
@@ -57,7 +48,7 @@ def _gather(
 
 
 def _many(machine: Machine, count: int | None) -> bool:
-    """A sound link also retries now and then, so allow for the time since boot."""
+    """A healthy link also retries now and then, so allow for the time since boot."""
     return (count or 0) >= max(MANY_RETRIES, (machine.uptime or 0) / 3600 * RETRIES_AN_HOUR)
 
 
@@ -105,7 +96,7 @@ def _errors(machine: Machine, gpu: Gpu, path: list[PciDevice]) -> Finding | bool
         check="pcie.errors",
         status="fail" if broken else "warn",
         cause="hardware.gpu_lost",
-        summary=f"The PCIe link of {label(gpu)} is unsound: {listed(citation.text for citation in evidence)}.",
+        summary=f"The PCIe link of {label(gpu)} is unreliable: {listed(citation.text for citation in evidence)}.",
         why="Such a link slows transfers, and is how a GPU comes to fall off the bus.",
         evidence=evidence,
         remedy=_RESEAT,

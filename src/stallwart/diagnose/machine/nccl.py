@@ -1,28 +1,31 @@
-"""Rules for NCCL's settings."""
+"""Rules for NCCL's settings, and for the network devices that it would choose."""
 
 import re
 import shlex
 from collections.abc import Iterator
 
-from stallwart.diagnose.machine.facts import dotted, has_one_gpu, how_to_include, listed, nccl_version, ok, unknown
+from stallwart.diagnose.machine.facts import dotted, has_one_gpu, how_to_include, listed, nccl_version
 from stallwart.diagnose.machine.nccl_settings import (
+    HOST_ONLY,
     NcclSetting,
     NcclSettings,
-    check_interface,
-    check_rdma,
+    chosen_interface,
     honours_named_file,
     integer,
+    interface_setting,
+    matching,
     resolve,
+    usable_interfaces,
 )
 from stallwart.diagnose.machine.p2p import lacks_p2p
 from stallwart.diagnosis import Citation
 from stallwart.evidence.machine import Machine
-from stallwart.findings import Finding
+from stallwart.findings import Finding, ok, unknown
 
 _MEANT = re.compile(
     r"""(?!\s*(?:;|//))\W*(?:(?:export|set|setenv)\s+)?(NCCL_\w+)[\s=:]*["']?([^\s"'#]*)""", re.IGNORECASE
 )
-_SWITCH = re.compile(r"NCCL_\w+_(?:DISABLE|ENABLE)")
+_BOOLEAN = re.compile(r"NCCL_\w+_(?:DISABLE|ENABLE)")
 _MISSPELT = re.compile(r"NCCL_(?:(P2P|SHM|IB)_DISABLED|DISABLE_(P2P|SHM|IB))")
 _YES = ("true", "yes", "on")
 _TEXT_OPTIONS = (
@@ -111,7 +114,7 @@ def _transports(machine: Machine, settings: NcclSettings) -> Finding | None:
     elif shm and (p2p or lacks_p2p(machine)):
         finding.status, finding.cause = "warn", "config.nccl"
         finding.why = (
-            f"{'' if p2p else 'These GPUs have no P2P either. '}GPUs of this machine must then talk through the "
+            f"{'' if p2p else 'These GPUs have no P2P either. '}GPUs of this machine must then communicate through the "
             "network. That is far slower, and can hang the first operation of a process that drives several GPUs."
         )
         finding.remedy = (
@@ -119,15 +122,18 @@ def _transports(machine: Machine, settings: NcclSettings) -> Finding | None:
             "editing anything, start the job with NCCL_SHM_DISABLE=0."
         )
     elif shm:
-        finding.cause, finding.why = "config.nccl", "GPUs without P2P between them must talk through the network."
+        finding.cause, finding.why = (
+            "config.nccl",
+            "GPUs without P2P between them must communicate through the network.",
+        )
     else:
         finding.why = "That is the usual way around broken P2P. Where P2P works, it only costs bandwidth."
     return finding
 
 
 def _spelling(name: str) -> str:
-    slip = _MISSPELT.fullmatch(name)
-    return f"NCCL_{slip[1] or slip[2]}_DISABLE" if slip else name
+    misspelt = _MISSPELT.fullmatch(name)
+    return f"NCCL_{misspelt[1] or misspelt[2]}_DISABLE" if misspelt else name
 
 
 def _misread(setting: NcclSetting) -> str | None:
@@ -135,7 +141,7 @@ def _misread(setting: NcclSetting) -> str | None:
     plain = setting.value.strip().strip("\"'")
     if _spelling(setting.name) != setting.name:
         return f"NCCL has no setting {setting.name}"
-    if _SWITCH.fullmatch(setting.name):
+    if _BOOLEAN.fullmatch(setting.name):
         meant = 1 if plain.lower() in _YES else integer(plain)
         return f"NCCL reads {setting.name}={setting.value} as 0" if meant and not integer(setting.value) else None
     if setting.name in _TEXT_OPTIONS and (plain != setting.value or " #" in plain):
@@ -236,19 +242,100 @@ def _host_allocations(machine: Machine, settings: NcclSettings) -> Finding | Non
 
 def _named_file(machine: Machine) -> Iterator[Finding]:
     for file in machine.nccl_files or []:
-        if file.role == "named" and (file.lines is None or not honours_named_file(machine)):
-            missing = honours_named_file(machine)
-            yield Finding(
-                check="nccl.ineffective",
-                status="warn",
-                cause="config.nccl",
-                summary=f"NCCL_CONF_FILE names {file.path}, which "
-                + ("cannot be read." if missing else "NCCL ignores before 2.23."),
-                why="NCCL then reads neither that file nor ~/.nccl.conf, and it does not expand `~`."
-                if missing
-                else None,
-                evidence=[Citation(source="environment", text=f"NCCL_CONF_FILE={file.path}")],
-                remedy="Give the file's full path, or run `unset NCCL_CONF_FILE`."
-                if missing
-                else f"Run `cat {shlex.quote(file.path)} >> ~/.nccl.conf`.",
-            )
+        if file.role != "named":
+            continue
+        if not honours_named_file(machine):
+            problem, why = "NCCL ignores before 2.23", None
+            remedy = f"Run `cat {shlex.quote(file.path)} >> ~/.nccl.conf`."
+        elif file.lines is None:
+            problem = "cannot be read"
+            why = "NCCL then reads neither that file nor ~/.nccl.conf, and it does not expand `~`."
+            remedy = "Give the file's full path, or run `unset NCCL_CONF_FILE`."
+        else:
+            continue
+        yield Finding(
+            check="nccl.ineffective",
+            status="warn",
+            cause="config.nccl",
+            summary=f"NCCL_CONF_FILE names {file.path}, which {problem}.",
+            why=why,
+            evidence=[Citation(source="environment", text=f"NCCL_CONF_FILE={file.path}")],
+            remedy=remedy,
+        )
+
+
+def check_interface(machine: Machine, settings: NcclSettings) -> Finding:
+    setting = interface_setting(settings)
+    if machine.interfaces is None:
+        if setting and all(name.startswith(HOST_ONLY) for name in setting.value.removeprefix("=").split(",")):
+            return _unreachable(setting.value, setting, [])
+        remedy = how_to_include(machine, "/sys/class/net")
+        return unknown("nccl.interface", "The network interfaces are not known.", remedy)
+    usable, chosen = usable_interfaces(machine), chosen_interface(machine, settings)
+    outward = [name for name in usable if not name.startswith(HOST_ONLY)]
+    if chosen is None:
+        return _no_interface(setting, outward or usable)
+    if outward and chosen not in outward:
+        return _unreachable(chosen, setting, outward)
+    return ok("nccl.interface", f"NCCL would use {chosen}" + (f", as {setting.place} asks." if setting else "."))
+
+
+def _how_to_choose(setting: NcclSetting | None, candidates: list[str]) -> str:
+    name = candidates[0] if candidates else "NAME"
+    return f"Set NCCL_SOCKET_IFNAME={name}{f' in {setting.place}' if setting else ''}. `ip -br address` lists them."
+
+
+def _unreachable(chosen: str, setting: NcclSetting | None, outward: list[str]) -> Finding:
+    return Finding(
+        check="nccl.interface",
+        status="info",
+        cause="config.network_interface",
+        summary=f"NCCL would use {chosen}, which other machines cannot reach.",
+        why="That works on one machine, and hangs or fails a job that spans several.",
+        evidence=[setting.origin if setting else Citation(source="interfaces", text=f"{chosen} comes first")],
+        remedy=_how_to_choose(setting, outward),
+    )
+
+
+def _no_interface(setting: NcclSetting | None, usable: list[str]) -> Finding:
+    asked = f"that matches NCCL_SOCKET_IFNAME={setting.value} " if setting else ""
+    present = Citation(source="interfaces", text=f"up: {listed(usable) or 'none'}")
+    return Finding(
+        check="nccl.interface",
+        status="warn",
+        cause="config.network_interface",
+        summary=f"No network interface {asked}is up.",
+        why="NCCL needs one to start, even on a single machine.",
+        evidence=[setting.origin, present] if setting else [present],
+        remedy=_how_to_choose(setting, usable)
+        if usable
+        else "Run `sudo ip link set lo up`, or give the container a network.",
+    )
+
+
+def check_rdma(machine: Machine, settings: NcclSettings) -> Finding | None:
+    disabled, adapters = settings.switched_on("NCCL_IB_DISABLE"), settings.effective.get("NCCL_IB_HCA")
+    if disabled and (settings.value("NCCL_NET") or "").upper() == "IB":
+        return Finding(
+            check="nccl.network",
+            status="warn",
+            cause="config.nccl",
+            summary="NCCL_NET=IB demands the transport that NCCL_IB_DISABLE=1 turns off.",
+            why="NCCL finds no network and fails to start.",
+            evidence=[settings.effective["NCCL_NET"].origin, disabled.origin],
+            remedy=f"Remove NCCL_NET from {settings.effective['NCCL_NET'].place}, or NCCL_IB_DISABLE from "
+            f"{disabled.place}.",
+        )
+    present = machine.rdma_devices or []
+    culprit = disabled or (adapters if adapters and not matching(present, adapters.value) else None)
+    if not present or culprit is None:
+        return None
+    return Finding(
+        check="nccl.network",
+        status="info" if disabled else "warn",
+        cause="config.nccl",
+        summary=f"{culprit.name}={culprit.value} leaves the RDMA adapters unused: {listed(present)}.",
+        why="Traffic between machines falls back to sockets, which are far slower.",
+        evidence=[culprit.origin],
+        remedy=f"To use them, remove {culprit.name} from {culprit.place}.",
+    )

@@ -12,14 +12,12 @@ from stallwart.diagnose.machine.facts import (
     how_to_include,
     is_guest,
     listed,
-    ok,
     pci_gpus,
-    unknown,
     version,
 )
 from stallwart.diagnosis import Citation
 from stallwart.evidence.machine import Gpu, Machine, PciDevice, is_wsl
-from stallwart.findings import Finding
+from stallwart.findings import Finding, ok, unknown
 
 WORKAROUND = "Until then, NCCL_P2P_DISABLE=1 gets NCCL past it, at a cost in bandwidth."
 PASSTHROUGH = (
@@ -27,11 +25,11 @@ PASSTHROUGH = (
     "`sudo grubby --update-kernel=ALL --args=iommu=pt`) and reboot. Or turn off VT-d or IOMMU in the BIOS. "
     + WORKAROUND
 )
-_PROVE = "`stallwart doctor --active` tests each pair."
+_HOW_TO_TEST = "`stallwart doctor --active` tests each pair."
 _TRANSLATING = ("DMA", "DMA-FQ")
 _REDIRECTS = 0x04 | 0x08
 _WITHOUT_PCIE_P2P = re.compile(r"GeForce RTX [345]0\d0")
-_FIRST_SOUND_4090_DRIVER = (525, 105, 17)
+_FIRST_FIXED_4090_DRIVER = (525, 105, 17)
 
 
 def check_p2p(machine: Machine) -> Iterator[Finding]:
@@ -74,7 +72,7 @@ def _false_claim(machine: Machine, gpus: list[Gpu]) -> list[Gpu]:
     driver = version(machine.driver)
     if (545,) <= driver < (545, 80):  # later numbers are those of Windows
         return [gpu for gpu in gpus if re.search(r"GeForce|RTX [2-4]0[6-9]0", gpu.name or "")]
-    if (525,) <= driver < _FIRST_SOUND_4090_DRIVER:
+    if (525,) <= driver < _FIRST_FIXED_4090_DRIVER:
         return [gpu for gpu in gpus if "RTX 4090" in (gpu.name or "")]
     return []
 
@@ -93,7 +91,7 @@ def _driver(machine: Machine) -> Finding:
         cause="platform.p2p",
         summary=f"Driver {machine.driver} claims P2P between {listed(gpu.name for gpu in suspects) or 'GeForce'} "
         "cards, and it does not work.",
-        why=f"The first collective hangs with the GPUs at 100%, or copies between GPUs arrive wrong. {_PROVE}",
+        why=f"The first collective hangs with the GPUs at 100%, or copies between GPUs arrive wrong. {_HOW_TO_TEST}",
         evidence=[cite_driver(machine), *(cite_gpu(machine, gpu, gpu.pci_address or "present") for gpu in suspects)],
         remedy="Install a current driver, or 535, which is known to work (on Ubuntu, `sudo apt install "
         f"nvidia-driver-535`), and reboot. {WORKAROUND}",
@@ -123,7 +121,7 @@ def _iommu(machine: Machine) -> Finding:
         return Finding(
             check="p2p.iommu",
             status="info",
-            summary=f"In a virtual machine the IOMMU and ACS are the host's business, and are needed. {_PROVE}",
+            summary=f"In a virtual machine the IOMMU and ACS are the host's business, and are needed. {_HOW_TO_TEST}",
         )
     cards = pci_gpus(machine)
     translating = [card for card in cards if card.iommu_type in _TRANSLATING]
@@ -145,7 +143,7 @@ def _iommu(machine: Machine) -> Finding:
             status="warn" if seen else "info",
             cause="platform.p2p",
             summary="The kernel was started with the IOMMU on and without `iommu=pt`, so it probably translates.",
-            why=f"That can hang or corrupt copies between GPUs. {_PROVE}",
+            why=f"That can hang or corrupt copies between GPUs. {_HOW_TO_TEST}",
             evidence=[cite(machine, "boot_options", "/proc/cmdline", " ".join(machine.boot_options or []))],
             remedy=PASSTHROUGH,
         )
@@ -175,7 +173,7 @@ def _translating(machine: Machine, cards: list[PciDevice]) -> Finding:
         status="warn",
         cause="platform.p2p",
         summary=f"The IOMMU translates the addresses of {len(cards)} of the GPUs.",
-        why=f"On bare metal, copies between GPUs can then hang or arrive as zeros. {_PROVE}",
+        why=f"On bare metal, copies between GPUs can then hang or arrive as zeros. {_HOW_TO_TEST}",
         evidence=evidence,
         remedy=PASSTHROUGH,
     )
@@ -200,7 +198,7 @@ def _acs(machine: Machine) -> Finding:
             status="warn",
             cause="platform.p2p",
             summary=f"ACS redirects peer traffic on {listed(bridge.address for bridge in redirecting)}.",
-            why=f"Copies between GPUs must then go round through the CPU, which slows or hangs them. {_PROVE}",
+            why=f"Copies between GPUs must then go round through the CPU, which slows or hangs them. {_HOW_TO_TEST}",
             evidence=[
                 cite(
                     machine,

@@ -11,13 +11,15 @@ FAIR = (HINT + STRONG) / 2
 
 
 class CheckRelevance(NamedTuple):
+    """Which jobs one check concerns, and how much its finding weighs for each symptom."""
+
     scope: Scope
     weights: Mapping[str, float]
     """By symptom, for a warning or a failure."""
     suspects: bool = False
     """A finding that is only information, but names a cause, is worth a hint."""
     announce: bool = True
-    """Worth saying before the job has gone wrong."""
+    """It is printed when a job starts."""
 
 
 def _each(weight: float, *symptoms: str) -> dict[str, float]:
@@ -26,13 +28,13 @@ def _each(weight: float, *symptoms: str) -> dict[str, float]:
 
 _STALL = ("hang", "comm_timeout")
 _COMMUNICATION = (*_STALL, "comm_error")
-_UNSOUND = ("cuda_fault", "wrong_result")
-_CRASH = (*_UNSOUND, "native_crash")
+_GPU_ERRORS = ("cuda_fault", "wrong_result")
+_CRASH = (*_GPU_ERRORS, "native_crash")
 _START = "startup_failure"
-_SICK_GPU = _each(FAIR, *_COMMUNICATION, "native_crash") | _each(STRONG, *_UNSOUND, _START)
+_FAULTY_GPU = _each(FAIR, *_COMMUNICATION, "native_crash") | _each(STRONG, *_GPU_ERRORS, _START)
 _BAD_INSTALL = {_START: STRONG} | _each(FAIR, "cuda_fault", "comm_error")
-_BAD_PEERS = _each(FAIR, *_STALL) | _each(HINT, "comm_error", *_UNSOUND)
-_TESTED_PEERS = _each(DECISIVE, *_COMMUNICATION) | _each(FAIR, *_UNSOUND)
+_BAD_PEERS = _each(FAIR, *_STALL) | _each(HINT, "comm_error", *_GPU_ERRORS)
+_TESTED_PEERS = _each(DECISIVE, *_COMMUNICATION) | _each(FAIR, *_GPU_ERRORS)
 
 RELEVANCE = {
     "wsl.kernel": CheckRelevance(
@@ -40,7 +42,7 @@ RELEVANCE = {
     ),
     "wsl.driver": CheckRelevance("gpu", {_START: STRONG, "native_crash": FAIR}),
     "wsl.memory": CheckRelevance("any", _each(FAIR, "killed"), suspects=True),
-    "driver.state": CheckRelevance("gpu", _SICK_GPU),
+    "driver.state": CheckRelevance("gpu", _FAULTY_GPU),
     "driver.libraries": CheckRelevance("gpu", _BAD_INSTALL),
     "driver.architecture": CheckRelevance("gpu", _BAD_INSTALL),
     "driver.binding": CheckRelevance("gpu", {_START: STRONG}),
@@ -49,15 +51,15 @@ RELEVANCE = {
     "cuda.architecture": CheckRelevance("gpu", _BAD_INSTALL | {"cuda_fault": STRONG, "hang": HINT}),
     "libraries": CheckRelevance("gpu", _BAD_INSTALL | _each(HINT, "native_crash")),
     "nccl.version": CheckRelevance("several_gpus", _each(STRONG, "comm_error", "cuda_fault") | _each(HINT, *_STALL)),
-    "gpu.state": CheckRelevance("gpu", _SICK_GPU),
-    "gpu.inforom": CheckRelevance("gpu", _each(HINT, *_UNSOUND), announce=False),
-    "gpu.memory": CheckRelevance("gpu", _SICK_GPU),
-    "gpu.throttling": CheckRelevance("gpu", _each(FAIR, *_UNSOUND) | _each(HINT, *_STALL)),
-    "gpu.clock_offsets": CheckRelevance("gpu", _each(STRONG, *_UNSOUND) | _each(HINT, *_STALL)),
+    "gpu.state": CheckRelevance("gpu", _FAULTY_GPU),
+    "gpu.inforom": CheckRelevance("gpu", _each(HINT, *_GPU_ERRORS), announce=False),
+    "gpu.memory": CheckRelevance("gpu", _FAULTY_GPU),
+    "gpu.throttling": CheckRelevance("gpu", _each(FAIR, *_GPU_ERRORS) | _each(HINT, *_STALL)),
+    "gpu.clock_offsets": CheckRelevance("gpu", _each(STRONG, *_GPU_ERRORS) | _each(HINT, *_STALL)),
     "gpu.processes": CheckRelevance("gpu", {"out_of_memory": FAIR}),
-    "pcie.width": CheckRelevance("gpu", _each(HINT, *_UNSOUND), announce=False),
-    "pcie.errors": CheckRelevance("gpu", _each(FAIR, *_UNSOUND, _START) | _each(HINT, *_STALL)),
-    "nvlink": CheckRelevance("several_gpus", _each(FAIR, *_COMMUNICATION, *_UNSOUND)),
+    "pcie.width": CheckRelevance("gpu", _each(HINT, *_GPU_ERRORS), announce=False),
+    "pcie.errors": CheckRelevance("gpu", _each(FAIR, *_GPU_ERRORS, _START) | _each(HINT, *_STALL)),
+    "nvlink": CheckRelevance("several_gpus", _each(FAIR, *_COMMUNICATION, *_GPU_ERRORS)),
     "p2p.driver": CheckRelevance("several_gpus", _BAD_PEERS | _each(STRONG, *_STALL), suspects=True),
     "p2p.iommu": CheckRelevance("several_gpus", _BAD_PEERS, suspects=True),
     "p2p.acs": CheckRelevance("several_gpus", _BAD_PEERS),
@@ -77,10 +79,10 @@ RELEVANCE = {
     "limits.open_files": CheckRelevance("any", {"comm_error": HINT}),
     "limits.disk": CheckRelevance("any", {"native_crash": HINT}),
     "build_locks": CheckRelevance("any", _each(HINT, *_STALL)),
-    "kernel_log.gpu": CheckRelevance("gpu", _each(FAIR, *_UNSOUND, _START) | _each(HINT, *_COMMUNICATION)),
+    "kernel_log.gpu": CheckRelevance("gpu", _each(FAIR, *_GPU_ERRORS, _START) | _each(HINT, *_COMMUNICATION)),
     "kernel_log.host": CheckRelevance("any", _each(FAIR, *_CRASH)),
     "kernel_log.memory": CheckRelevance("any", {}, announce=False),
-    "active.compute": CheckRelevance("gpu", _SICK_GPU),
+    "active.compute": CheckRelevance("gpu", _FAULTY_GPU),
     "active.peer_copy": CheckRelevance("several_gpus", _TESTED_PEERS),
     "active.all_reduce": CheckRelevance("several_gpus", _TESTED_PEERS),
     "active.all_reduce_one_process": CheckRelevance("several_gpus", _TESTED_PEERS),
@@ -94,6 +96,6 @@ def findings_for_job(findings: Iterable[Finding], *, uses_gpu: bool, several_gpu
         finding
         for finding in findings
         if finding.status in ("warn", "fail")
-        and (bearing := RELEVANCE[finding.check]).announce
-        and concerns[bearing.scope]
+        and (relevance := RELEVANCE[finding.check]).announce
+        and concerns[relevance.scope]
     ]

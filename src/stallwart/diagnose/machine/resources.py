@@ -3,11 +3,11 @@
 import shlex
 from collections.abc import Iterator
 
-from stallwart.diagnose.machine.facts import ON_THE_MACHINE, how_to_include, listed, ok, unknown
+from stallwart.diagnose.machine.facts import ON_THE_MACHINE, how_to_include, listed
 from stallwart.diagnose.machine.nccl_settings import resolve
 from stallwart.diagnosis import Citation
 from stallwart.evidence.machine import UNLIMITED, Machine
-from stallwart.findings import Finding
+from stallwart.findings import Finding, ok, unknown
 from stallwart.util.text import duration, size
 
 LITTLE_SHARED_MEMORY = 256 << 20
@@ -49,7 +49,7 @@ def _shared_memory(machine: Machine) -> Finding:
         status="warn",
         cause="resource.shared_memory",
         summary=f"/dev/shm holds only {figures}.",
-        why="Data-loader workers and NCCL pass data through it, and die of a bus error when it is full.",
+        why="DataLoader workers and NCCL pass data through it, and die of a bus error when it is full.",
         evidence=[Citation(source="/dev/shm", text=figures)],
         remedy=remedy,
     )
@@ -87,7 +87,7 @@ def _open_files(machine: Machine) -> Finding:
         status="info" if limit == USUAL_OPEN_FILES else "warn",
         cause="resource.limits",
         summary=summary,
-        why="Each tensor that a data-loader worker shares takes one, so many workers can run out.",
+        why="Each tensor that a DataLoader worker shares takes one, so many workers can run out.",
         evidence=[Citation(source="ulimit -n", text=str(limit))],
         remedy="Run `ulimit -n 65536` before the job. For Docker, pass `--ulimit nofile=65536`.",
     )
@@ -133,7 +133,7 @@ def _build_locks(machine: Machine) -> Finding:
         status="warn",
         cause="code.deadlock",
         summary=f"An interrupted PyTorch extension build left its lock behind: {listed(lock.path for lock in stale)}.",
-        why="A job that loads that extension waits for the lock for ever, without a word.",
+        why="A job that loads that extension waits for the lock for ever, with no message.",
         evidence=[Citation(source=lock.path, text=f"{duration(lock.age)} old") for lock in stale],
         remedy=f"Run `rm {shlex.join(lock.path for lock in stale)}`.",
     )

@@ -17,13 +17,11 @@ from stallwart.diagnose.machine.facts import (
     label,
     listed,
     nccl_version,
-    ok,
-    unknown,
     version,
 )
 from stallwart.diagnosis import Citation
 from stallwart.evidence.machine import Machine, PythonInstall, is_wsl
-from stallwart.findings import Finding
+from stallwart.findings import Finding, ok, unknown
 
 _MINIMUM_DRIVER = (  # CUDA release, Linux, Windows
     ((13,), (580,), (580,)),
@@ -178,14 +176,14 @@ def _conflicts(machine: Machine, python: PythonInstall) -> Iterator[Finding]:
 
 
 def _faulty_nccl(machine: Machine) -> Iterator[Finding]:
-    for release, pattern, fault, sound in _FAULTY_NCCL:
+    for release, pattern, fault, fixed in _FAULTY_NCCL:
         cards = [gpu for gpu in machine.gpus if re.search(pattern, gpu.name or "")]
         if len(cards) >= 2 and nccl_version(machine) == release:
             finding = _conflict(
                 f"NCCL {dotted(release)} on {listed(gpu.name for gpu in cards)} cards {fault}.",
-                f"NCCL {sound} does not.",
+                f"NCCL {fixed} does not.",
                 [Citation(source="installed libraries", text=f"NCCL {dotted(release)}")],
-                f"Upgrade PyTorch, or only NCCL: `pip install 'nvidia-nccl-cu12>={sound}'`.",
+                f"Upgrade PyTorch, or only NCCL: `pip install 'nvidia-nccl-cu12>={fixed}'`.",
             )
             finding.check = "nccl.version"
             yield finding

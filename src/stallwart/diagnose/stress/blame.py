@@ -1,4 +1,4 @@
-"""Picks out what went wrong in a stress run, and tells from that which part is at fault."""
+"""Finds the failures of a stress run, and works out from them which part is at fault."""
 
 import collections
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from stallwart.assessment import DECISIVE, HINT, STRONG, Clue
 from stallwart.diagnosis import Citation
-from stallwart.evidence.stress import StressEvidence, StressRun, StressTest, TestResult, WrongWord
+from stallwart.evidence.stress import StressEvidence, StressResult, StressRun, StressTest, WrongWord
 from stallwart.findings import Finding
 from stallwart.util.text import count
 
@@ -35,6 +35,8 @@ _MOST_CITATIONS = 8
 
 @dataclass(frozen=True, kw_only=True)
 class StressFailure:
+    """One way in which one test failed on a GPU or on the host."""
+
     test: StressTest | None
     """None when a child that ran several tests at once crashed or hung."""
     gpu: int | None
@@ -49,8 +51,8 @@ def find_failures(stress: StressEvidence) -> list[StressFailure]:
     return [failure for run in stress.runs for failure in _failures_of(run)] + list(_disagreements(stress))
 
 
-def is_planted(word: WrongWord, tally: TestResult) -> bool:
-    planted = tally.planted
+def is_planted(word: WrongWord, result: StressResult) -> bool:
+    planted = result.planted
     return planted is not None and (word.offset, word.flipped_bits) == (planted.offset, [planted.bit])
 
 
@@ -77,12 +79,12 @@ def describe_word(word: WrongWord) -> str:
 
 
 def _failures_of(run: StressRun) -> Iterator[StressFailure]:
-    for test, tally in run.tests.items():
-        planted = next((word for word in tally.wrong if is_planted(word, tally)), None)
-        counts = collections.Counter({step: work.wrong_words for step, work in tally.work.items()})
+    for test, result in run.tests.items():
+        planted = next((word for word in result.wrong if is_planted(word, result)), None)
+        counts = collections.Counter({step: work.wrong_words for step, work in result.work.items()})
         counts -= collections.Counter([planted.step] if planted else [])
         distinct: dict[object, WrongWord] = {}
-        for word in tally.wrong:
+        for word in result.wrong:
             if word is not planted:
                 distinct.setdefault((word.offset, word.expected ^ word.actual, word.place), word)
         if counts:
@@ -118,10 +120,10 @@ def _disagreements(stress: StressEvidence) -> Iterator[StressFailure]:
     """Compare the products of GPUs of one model. Without a majority, nothing says which of them is right."""
     by_product: dict[str, dict[int, set[int]]] = {}
     for run in stress.runs:
-        tally = run.tests.get("compute")
+        result = run.tests.get("compute")
         # A GPU that contradicts itself has failed already, and must not cast doubt on its siblings.
-        if tally and run.gpu is not None and not tally.wrong_words:
-            for product, digest in tally.digests.items():
+        if result and run.gpu is not None and not result.wrong_words:
+            for product, digest in result.digests.items():
                 by_product.setdefault(product, {}).setdefault(digest, set()).add(run.gpu)
     for product, groups in by_product.items():
         largest, *others = sorted(groups.values(), key=len, reverse=True)
@@ -135,11 +137,11 @@ def _disagreements(stress: StressEvidence) -> Iterator[StressFailure]:
 
 
 def blame(stress: StressEvidence, failures: list[StressFailure]) -> dict[int | None, list[Clue]]:
-    """Return the clues from each GPU's failures and, under None, from the host's. The weightiest comes first."""
+    """Return the clues from each GPU's failures and, under None, from the host's. The strongest comes first."""
     clues: dict[int | None, list[Clue]] = {}
     for gpu in dict.fromkeys(failure.gpu for failure in failures):
         own = [failure for failure in failures if failure.gpu == gpu]
-        found = _host_clues(own) if gpu is None else _GpuCase(stress, failures, gpu).clues()
+        found = _host_clues(own) if gpu is None else _FailingGpu(stress, failures, gpu).clues()
         clues[gpu] = sorted(found, key=lambda clue: -clue.weight)
     return clues
 
@@ -172,13 +174,13 @@ def _host_clues(failures: list[StressFailure]) -> Iterator[Clue]:
         yield Clue(cause=POWER, weight=HINT, evidence=evidence)
 
 
-class _GpuCase:
+class _FailingGpu:
     """One failing GPU, beside what the host and its siblings did."""
 
     def __init__(self, stress: StressEvidence, failures: list[StressFailure], gpu: int) -> None:
         self.stress = stress
         self.gpu = gpu
-        self.everyones = failures
+        self.all_failures = failures
         self.failures = [failure for failure in failures if failure.gpu == gpu]
         self.host_is_bad = any(failure.gpu is None and failure.kind != "hung" for failure in failures)
         tests = {failure.test for failure in self.failures}
@@ -256,6 +258,6 @@ class _GpuCase:
 
     def _passed(self, test: StressTest, gpu: int) -> bool:
         """Whether the test, run alone, verified something and found nothing."""
-        tallies = [run.tests.get(test) for run in self.stress.runs if run.gpu == gpu and not run.together]
-        worked = any(tally.bytes_verified for tally in tallies if tally)
-        return worked and not any((f.test, f.gpu, f.together) == (test, gpu, False) for f in self.everyones)
+        results = [run.tests.get(test) for run in self.stress.runs if run.gpu == gpu and not run.together]
+        worked = any(result.bytes_verified for result in results if result)
+        return worked and not any((f.test, f.gpu, f.together) == (test, gpu, False) for f in self.all_failures)

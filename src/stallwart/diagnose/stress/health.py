@@ -8,7 +8,7 @@ from stallwart.assessment import HINT
 from stallwart.diagnose.knowledge import Knowledge
 from stallwart.diagnose.stress.blame import about_gpu
 from stallwart.evidence.stress import GpuRecord, HostRecord, StressEvidence
-from stallwart.findings import Finding, Status
+from stallwart.findings import Finding, Status, unknown
 from stallwart.util.text import count, duration
 
 POWER_CAP = "power cap"
@@ -43,7 +43,7 @@ def health_findings(stress: StressEvidence, knowledge: Knowledge) -> list[Findin
         )
     elif stress.nvml_trouble and stress.gpus:
         summary = f"temperature, Xids, ECC counts and PCIe replays were not watched to the end: {stress.nvml_trouble}"
-        findings.append(Finding(check="sensors", status="unknown", summary=summary))
+        findings.append(unknown("sensors", summary))
     return findings
 
 
@@ -85,15 +85,15 @@ def _xids(gpu: GpuRecord, knowledge: Knowledge) -> Iterator[Finding]:
     for xid, times in collections.Counter(gpu.xids or []).items():
         rule = next((rule for rule in knowledge.rules.values() if xid in rule.xid and not rule.when), None)
         weights = rule.weights if rule else {}
-        # In a job an Xid often means a bug in its code. The tests' kernels are known to be sound.
+        # In a job an Xid often means a bug in its code. The tests' kernels are known to be correct.
         ours = {cause: weight for cause, weight in weights.items() if not cause.startswith("code.")}
         maybe_theirs = gpu.shared and len(ours) < len(weights)
-        is_grave = not maybe_theirs and (rule is None or rule.role == "error")
-        causes = {} if maybe_theirs else ours or ({"hardware.gpu": HINT} if is_grave else {})
+        is_severe = not maybe_theirs and (rule is None or rule.role == "error")
+        causes = {} if maybe_theirs else ours or ({"hardware.gpu": HINT} if is_severe else {})
         why = rule.says if rule and len(ours) == len(weights) else None
         yield Finding(
             check="xid",
-            status="fail" if is_grave else "warn",
+            status="fail" if is_severe else "warn",
             cause=max(causes, key=causes.__getitem__, default=None),
             summary=f"the driver reported Xid {xid}, {count(times, 'time')}",
             why="Another process was using this GPU, and may have caused it." if maybe_theirs else why,
@@ -124,12 +124,7 @@ def _link(gpu: GpuRecord, seconds: float) -> Iterator[Finding]:
     if gpu.fault:
         causes = {"lost": "hardware.gpu_lost", "power": "hardware.thermal_power"}
         cause = next((cause for word, cause in causes.items() if word in gpu.fault.lower()), "hardware.gpu")
-        yield Finding(
-            check="driver",
-            status="fail",
-            cause=cause,
-            summary=f"NVML: {gpu.fault}",
-        )
+        yield Finding(check="driver", status="fail", cause=cause, summary=f"NVML: {gpu.fault}")
     if gpu.pcie_replays and gpu.pcie_replays > MANY_REPLAYS_A_MINUTE * max(1.0, seconds / 60):
         yield Finding(
             check="pcie",

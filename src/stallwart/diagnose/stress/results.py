@@ -1,4 +1,4 @@
-"""The findings of a stress run, one for each test on each GPU or the host, and its opinion for the diagnosis."""
+"""The findings of a stress run, one for each test on each GPU or the host, and its clues for the diagnosis."""
 
 import functools
 import operator
@@ -24,8 +24,8 @@ from stallwart.diagnose.stress.blame import (
 )
 from stallwart.diagnose.stress.health import health_findings
 from stallwart.diagnosis import Citation, Culprit, Symptom
-from stallwart.evidence.stress import StressEvidence, StressRun, StressTest, TestResult, Work
-from stallwart.findings import Finding
+from stallwart.evidence.stress import StressEvidence, StressResult, StressRun, StressTest, Work
+from stallwart.findings import Finding, unknown
 from stallwart.util.text import count, duration, size
 
 TOGETHER = "together"
@@ -53,15 +53,14 @@ def stress_findings(stress: StressEvidence, knowledge: Knowledge) -> list[Findin
     findings = []
     for (check, gpu), runs in groups.items():
         own = [f for f in failures if f.gpu == gpu and (TOGETHER if f.together else f.test) == check]
-        result = _Result(stress, check, runs)
-        findings.append(about_gpu(result.failure(own, causes[gpu]) if own else result.verdict(), gpu))
+        summed = _CheckRuns(stress, check, runs)
+        findings.append(about_gpu(summed.failure(own, causes[gpu]) if own else summed.verdict(), gpu))
     never_run = [skip for skip in stress.skipped if (skip.test, skip.gpu) not in groups]
     for skip in never_run:
-        finding = Finding(check=skip.test, status="unknown", summary=skip.reason, remedy=skip.remedy)
-        findings.append(about_gpu(finding, skip.gpu))
+        findings.append(about_gpu(unknown(skip.test, skip.reason, skip.remedy), skip.gpu))
     findings.sort(key=lambda finding: (CHECKS.index(finding.check), finding.details.get("gpu", -1)))
-    told = {skip.gpu for skip in never_run}
-    for gpu, reason in dict.fromkeys((skip.gpu, skip.reason) for skip in stress.skipped if skip.gpu not in told):
+    listed = {skip.gpu for skip in never_run}
+    for gpu, reason in dict.fromkeys((skip.gpu, skip.reason) for skip in stress.skipped if skip.gpu not in listed):
         findings.append(about_gpu(Finding(check="run", status="warn", summary=f"later phases: {reason}"), gpu))
     if stress.stopped:
         summary = f"stopped after {duration(stress.seconds)} by {stress.stopped}; these are the results so far"
@@ -88,26 +87,26 @@ def _in_words(number: int) -> str:
     return f"{number:,}"
 
 
-class _Result:
+class _CheckRuns:
     """All runs of one check on one part: one for each round and, on the host, for each core."""
 
     def __init__(self, stress: StressEvidence, check: str, runs: list[StressRun]) -> None:
         self.stress, self.check, self.runs = stress, check, runs
-        self.tallies = [tally for run in runs for tally in run.tests.values()]
-        names = dict.fromkeys(step for tally in self.tallies for step in tally.work)
-        self.steps = {name: _total(t.work[name] for t in self.tallies if name in t.work) for name in names}
+        self.results = [result for run in runs for result in run.tests.values()]
+        names = dict.fromkeys(step for result in self.results for step in result.work)
+        self.steps = {name: _total(t.work[name] for t in self.results if name in t.work) for name in names}
         self.total = _total(self.steps.values())
         # Each round takes its buffers anew, so only those of different cores add up.
-        self.largest: dict[int | None, TestResult] = {}
+        self.largest: dict[int | None, StressResult] = {}
         for run in runs:
-            for tally in run.tests.values():
-                if tally.buffer_bytes > self.largest.get(run.core, TestResult()).buffer_bytes:
-                    self.largest[run.core] = tally
-        self.buffer_bytes = sum(tally.buffer_bytes for tally in self.largest.values())
-        self.free_bytes = next((tally.free_bytes for tally in self.largest.values()), None)
+            for result in run.tests.values():
+                if result.buffer_bytes > self.largest.get(run.core, StressResult()).buffer_bytes:
+                    self.largest[run.core] = result
+        self.buffer_bytes = sum(result.buffer_bytes for result in self.largest.values())
+        self.free_bytes = next((result.free_bytes for result in self.largest.values()), None)
         replays = [run.pcie_replays for run in runs if run.pcie_replays is not None]
         self.replays = sum(replays) if replays else None
-        self.notes = list(dict.fromkeys(note for tally in self.tallies for note in tally.notes))
+        self.notes = list(dict.fromkeys(note for result in self.results for note in result.notes))
 
     def failure(self, failures: list[StressFailure], cause: str) -> Finding:
         wrong = sum(failure.wrong_words for failure in failures)
@@ -145,11 +144,11 @@ class _Result:
         )
 
     def _self_test(self) -> Finding:
-        planted = [tally for tally in self.tallies if tally.planted]
-        caught = [word for tally in planted for word in tally.wrong if is_planted(word, tally)]
+        planted = [result for result in self.results if result.planted]
+        caught = [word for result in planted for word in result.wrong if is_planted(word, result)]
         # A run that was stopped may not have come to the word.
         must_catch = [t for run in self.runs if run.ending == "finished" for t in run.tests.values() if t.planted]
-        missed = [tally for tally in must_catch if not any(is_planted(word, tally) for word in tally.wrong)]
+        missed = [result for result in must_catch if not any(is_planted(word, result) for word in result.wrong)]
         summary = f"caught and located {len(caught)} of {count(len(planted), 'planted bit')}"
         return Finding(
             check=self.check,
@@ -157,7 +156,7 @@ class _Result:
             summary=f"{summary}; {describe_word(caught[0])}" if caught else summary,
             why="The test cannot be trusted on this machine." if missed else None,
             evidence=[Citation(source=word.step, text=describe_word(word)) for word in caught[:MOST_CITATIONS]],
-            details={**self._details(), "planted": [tally.planted for tally in planted]},
+            details={**self._details(), "planted": [result.planted for result in planted]},
         )
 
     def _work_done(self) -> str:
@@ -184,7 +183,7 @@ class _Result:
         memory = self.stress.host.memory_total if self.stress.host else None
         share = f" of the host's {size(memory)}" if memory else ""
         done = f"{verified} over {size(self.buffer_bytes)}{share} on {count(len(self.largest), 'core')}"
-        cores = {core for tally in self.tallies for core in tally.cores}
+        cores = {core for result in self.results for core in result.cores}
         return f"{done}, and {operations} on {count(len(cores), 'core')} in turn" if cores else done
 
     @staticmethod
@@ -197,12 +196,12 @@ class _Result:
     def _gaps(self) -> Iterator[str]:
         if self.check == "gpu-memory" and self._coverage() < LEAST_GPU_COVERAGE:
             yield f"that is less than the {LEAST_GPU_COVERAGE:.0%} that the test aims for"
-        caches = sum(tally.cache_bytes or 0 for tally in self.largest.values())
+        caches = sum(result.cache_bytes or 0 for result in self.largest.values())
         if self.check == "host-memory" and self.buffer_bytes < LEAST_TIMES_THE_CACHE * caches:
             yield f"the CPU's caches ({size(caches)}) can hold much of so small a buffer, which spares the RAM"
 
     def _details(self) -> dict[str, Any]:
-        words = [word for tally in self.tallies for word in tally.wrong][:MOST_CITATIONS]
+        words = [word for result in self.results for word in result.wrong][:MOST_CITATIONS]
         return {
             "bytes_verified": self.total.bytes_verified,
             "operations": self.total.operations,
@@ -224,13 +223,13 @@ class _Result:
 def assess_stress(stress: StressEvidence, knowledge: Knowledge) -> Assessment:
     failures = find_failures(stress)
     alarms = [finding for finding in health_findings(stress, knowledge) if finding.status in ("warn", "fail")]
-    grave = [finding for finding in alarms if finding.status == "fail"]
+    severe = [finding for finding in alarms if finding.status == "fail"]
     blamed = blame(stress, failures)
     clues = [clue for own in blamed.values() for clue in own]
     return Assessment(
-        symptom=_symptom(stress, failures, grave),
+        symptom=_symptom(stress, failures, severe),
         headline=_headline(stress, failures, alarms),
-        culprit=_culprit(stress, blamed, grave),
+        culprit=_culprit(stress, blamed, severe),
         clues=clues + [clue for alarm in alarms for clue in _sensor_clues(alarm)],
         tags={USES_GPU} if stress.gpus else set(),
     )
@@ -244,38 +243,38 @@ def _sensor_clues(alarm: Finding) -> list[Clue]:
     return [Clue(cause=cause, weight=weight, evidence=evidence) for cause, weight in weights.items() if cause]
 
 
-def _symptom(stress: StressEvidence, failures: list[StressFailure], grave: list[Finding]) -> Symptom | None:
+def _symptom(stress: StressEvidence, failures: list[StressFailure], severe: list[Finding]) -> Symptom | None:
     if failures:
         first = failures[0]
         if first.kind == "crashed":
             return "native_crash" if first.gpu is None else "cuda_fault"
         return "hang" if first.kind == "hung" else "wrong_result"
-    if grave:
+    if severe:
         return "hang" if stress.driver_hang else "cuda_fault"
     return None
 
 
 def _headline(stress: StressEvidence, failures: list[StressFailure], alarms: list[Finding]) -> str:
-    grave = [alarm for alarm in alarms if alarm.status == "fail"]
+    severe = [alarm for alarm in alarms if alarm.status == "fail"]
     events = [f"{check_name(f.test or 'the combined load', f.gpu)} {_VERBS[f.kind]}" for f in failures]
-    events = list(dict.fromkeys(events or (f"{finding.check}: {finding.summary}" for finding in grave)))
+    events = list(dict.fromkeys(events or (f"{finding.check}: {finding.summary}" for finding in severe)))
     if events:
         more = f", and {len(events) - _MOST_NAMED} more" if len(events) > _MOST_NAMED else ""
         return f"Stress test failed: {', '.join(events[:_MOST_NAMED])}{more}"
     if warnings := ", ".join(dict.fromkeys(alarm.check for alarm in alarms)):
         return f"No stress test failed, but there are warnings: {warnings}"
-    if any(tally.bytes_verified for run in stress.runs for tally in run.tests.values()):
+    if any(result.bytes_verified for run in stress.runs for result in run.tests.values()):
         return f"The stress tests that ran found no fault{' of the machine' * stress.self_test}"
     return "No stress test could be run"
 
 
-def _culprit(stress: StressEvidence, blamed: dict[int | None, list[Clue]], grave: list[Finding]) -> Culprit | None:
+def _culprit(stress: StressEvidence, blamed: dict[int | None, list[Clue]], severe: list[Finding]) -> Culprit | None:
     suspects = {gpu for gpu, clues in blamed.items() if clues[0].cause in GPU_CAUSES}
     host_is_bad = any(clues[0].cause == HOST for clues in blamed.values())
     if not host_is_bad:
-        suspects |= {finding.details.get("gpu") for finding in grave}
+        suspects |= {finding.details.get("gpu") for finding in severe}
     gpus = [record.identity for record in stress.gpus if record.identity.index in suspects]
     host = stress.host.name if stress.host else None
     if len(gpus) == 1:
         return Culprit(host=host, gpu=gpus[0].uuid or f"GPU {gpus[0].index}")
-    return Culprit(host=host) if host and (blamed or grave) else None
+    return Culprit(host=host) if host and (blamed or severe) else None

@@ -1,1 +1,1 @@
-"""`doctor` on all nodes of a job. Its tasks meet in a shared directory, and one coordinates and reports."""
+"""`doctor` on all nodes of a job. The tasks share a directory, and elect one to coordinate and report."""

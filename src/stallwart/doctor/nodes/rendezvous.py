@@ -1,117 +1,165 @@
-"""One task's way through a meeting: find it or open it, do as ordered, and learn the outcome.
+"""One task of `doctor --nodes`: it joins or wins the election, runs the coordinator's commands, and gets the outcome.
 
-Meetings are numbered, and whoever creates the next number's minutes is its chair. An earlier run's minutes are either
-closed or no longer change, which each task judges by its own clock. So does a chair's death show.
+An earlier run's term is either closed or has no heartbeat, just like that of a coordinator that has died.
 """
 
 import contextlib
 import math
-import re
 import secrets
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from stallwart.doctor.nodes.coordinator import CheckCoordinator, Superseded
-from stallwart.doctor.nodes.directory import DirectoryError, SharedDirectory, polls
-from stallwart.doctor.nodes.messages import ListenerAddress, Registration, RoundState, TestCommand
+from stallwart.diagnose.knowledge import Knowledge
+from stallwart.doctor.nodes.coordinator import HEARTBEAT_INTERVAL, CheckCoordinator, Superseded
+from stallwart.doctor.nodes.messages import (
+    DirectoryError,
+    ListenerAddress,
+    NodeCommand,
+    Registration,
+    RoundState,
+    SharedDirectory,
+    polls,
+)
 from stallwart.doctor.nodes.pair_test import PairTester
 from stallwart.doctor.nodes.placement import CheckOptions, TaskPlacement
-from stallwart.evidence.fleet import Fleet, FleetNode
+from stallwart.doctor.nodes.snapshots import describe_node
+from stallwart.evidence.fleet import Attendance, Fleet, FleetNode, fleet_of
+from stallwart.machine.interpreter import find_python
+from stallwart.machine.snapshot import take_snapshot
+from stallwart.terminal.stderr import say
+from stallwart.util.text import duration
 
-_MOST_MEETINGS = 4
-_LEAST_PATIENCE = 5.0
+_MOST_TERMS = 4
+_LEAST_TIMEOUT = 5.0
 
 
-@dataclass(kw_only=True)
+def check_nodes(
+    placement: TaskPlacement,
+    options: CheckOptions,
+    python: str | None,
+    knowledge: Knowledge,
+    report: Callable[[Fleet], int],
+) -> int:
+    """`report` prints the outcome and returns the exit status, which all tasks then share."""
+    python, host = find_python(python), placement.host
+    node = describe_node(host, take_snapshot(python=python, knowledge=knowledge)) if placement.first_on_host else None
+    nodes, reported = [node] if node else [], []
+
+    def report_once(fleet: Fleet) -> int:
+        """A launcher's tasks that are cut off from the others would each add a report to the true one."""
+        reported.append(fleet)
+        attendance = fleet.attendance
+        if not (placement.task and attendance):
+            return report(fleet)
+        if attendance.trouble:
+            say(f"{host} cannot use {attendance.folder}: {attendance.trouble}")
+            return 3
+        if len(fleet.nodes) < 2 and 0 in attendance.absent_tasks:
+            say(f"{host} found no other node in {attendance.folder} within {duration(options.wait)}. Is it shared?")
+            return 1
+        return report(fleet)
+
+    if placement.directory is None:
+        alone = fleet_of(nodes)
+        alone.backend = "gloo" if options.active else None
+        return report(alone)
+    directory = SharedDirectory(placement.directory, options.wait)
+    try:
+        with contextlib.closing(PairTester(node, python, options)) as tester:
+            outcome = Participant(directory, placement, options, node, tester, report_once).run()
+    except DirectoryError as error:
+        attendance = Attendance(folder=str(placement.directory.parent), waited=options.wait, trouble=str(error))
+        return report_once(fleet_of(nodes, attendance))
+    if placement.task in outcome.missed_tasks:
+        say(f"{host} came too late for the report; raise --wait")
+    elif not reported and placement.task is None:
+        say(f"{outcome.chair} has printed the report")
+    return outcome.status
+
+
+@dataclass
 class Participant:
-    folder: SharedDirectory
-    seat: TaskPlacement
-    agenda: CheckOptions
+    """One task's side of the rendezvous, whether or not it is also the coordinator."""
+
+    directory: SharedDirectory
+    placement: TaskPlacement
+    options: CheckOptions
     node: FleetNode | None
     tester: PairTester
     report: Callable[[Fleet], int]
-    """Called in the chair alone, before any task ends: a launcher may kill the rest when one fails."""
+    """Called only in the coordinator, before any task ends: a launcher may kill the rest when one fails."""
 
-    def attend(self) -> RoundState:
-        """Return the minutes of the meeting that reported. Raises FolderTrouble."""
-        meeting = 0
-        for _ in range(_MOST_MEETINGS):
-            meeting, chairs = self._find_meeting(meeting)
-            chair = CheckCoordinator(self.folder, meeting, self.seat, self.agenda) if chairs else None
+    def run(self) -> RoundState:
+        """Return the last state of the term that reported. Raises DirectoryError."""
+        term = 0
+        for _ in range(_MOST_TERMS):
+            term, has_won = self._join_or_claim(term)
+            coordinator = CheckCoordinator(self.directory, term, self.placement, self.options) if has_won else None
             try:
                 with contextlib.suppress(Superseded):
-                    if minutes := self._take_part(meeting, chair):
-                        return minutes
+                    if outcome := self._follow(term, coordinator):
+                        return outcome
             finally:
-                if chair:
-                    chair.close("abandoned")
+                if coordinator:
+                    coordinator.close("abandoned")
         raise DirectoryError("what one node writes there does not reach the others in time")
 
-    def _find_meeting(self, failed: int) -> tuple[int, bool]:
-        names = {name: match for name in self.folder.names() if (match := re.fullmatch(r"([0-9]{1,9})(\.json)?", name))}
-        last = max((int(match[1]) for match in names.values() if match[2]), default=0)
-        if last > failed:
-            minutes = self.folder.read(f"{last}.json", RoundState)
-            late = (
-                minutes
-                and minutes.state == "reported"
-                and self.seat.own_folder
-                and self.seat.task in minutes.missed_tasks
-            )
-            if failed or late or minutes is None or minutes.state == "open":
-                return last, False
-        meeting = max(last, failed) + 1
-        if not self.folder.create(f"{meeting}.json", RoundState(chair=self.seat.host)):
-            return meeting, False
-        for name, match in names.items():
-            if int(match[1]) < last:  # a slow task of the last one may not have read its minutes yet
-                self.folder.remove(name)
-        return meeting, True
+    def _join_or_claim(self, failed_term: int) -> tuple[int, bool]:
+        """Return the term to take part in, and whether this task is its coordinator."""
+        latest, placement = self.directory.latest_term(), self.placement
+        if latest > failed_term:
+            state = self.directory.state_of(latest)
+            if failed_term or state is None or state.state == "open":
+                return latest, False
+            if state.state == "reported" and placement.own_directory and placement.task in state.missed_tasks:
+                return latest, False  # this run has reported without us
+        term = max(latest, failed_term) + 1
+        return term, self.directory.claim(term, RoundState(chair=placement.host))
 
-    def _take_part(self, meeting: int, chair: CheckCoordinator | None) -> RoundState | None:
-        """Return None if the meeting came to nothing."""
-        token, done = secrets.token_hex(8), 0
-        self.folder.write(f"{meeting}/members/{token}", Registration(task=self.seat.task, node=self.node))
-        last, changed = None, time.monotonic()
+    def _follow(self, term: int, coordinator: CheckCoordinator | None) -> RoundState | None:
+        """Run the commands of each step. Return None if the term ended without a report."""
+        token, step, beat = secrets.token_hex(8), 0, 0
+        self.directory.write(f"{term}/members/{token}", Registration(task=self.placement.task, node=self.node))
         while True:
+            since = time.monotonic()  # no heartbeat could be seen while a command ran
             for _ in polls(math.inf):
-                if chair and chair.holding.done:
-                    return self._conclude(chair)
-                asked = time.monotonic()
-                minutes = self.folder.read(f"{meeting}.json", RoundState)
-                if minutes and minutes.state != "open":
-                    return minutes if minutes.state == "reported" else None
-                if minutes and minutes != last:
-                    last, changed = minutes, time.monotonic()
-                elif not chair and asked - changed > max(_LEAST_PATIENCE, self.agenda.wait / 3):
-                    return None
-                if minutes and minutes.step > done:
-                    done = minutes.step
+                if coordinator and coordinator.work.done:
+                    return self._conclude(coordinator)
+                asked, state = time.monotonic(), self.directory.state_of(term)
+                if state and state.state != "open":
+                    return state if state.state == "reported" else None
+                beat = state.beat if state else beat
+                heartbeat = self.directory.election.follow(term, beat, HEARTBEAT_INTERVAL, asked - since)
+                since = asked if heartbeat.silent_for else time.monotonic()  # a slow read is no silence
+                if state and state.step > step:
+                    step = state.step
                     break
-            self._obey(f"{meeting}/{done}", token)
+                if not coordinator and heartbeat.has_stopped(max(_LEAST_TIMEOUT, self.options.wait / 3)):
+                    return None
+            self._run_command(f"{term}/{step}", token)
 
-    def _conclude(self, chair: CheckCoordinator) -> RoundState:
-        fleet, status = chair.holding.result(), 2
+    def _conclude(self, coordinator: CheckCoordinator) -> RoundState:
+        fleet, status = coordinator.work.result(), 2
         try:
             status = self.report(fleet)
-        finally:  # after a closed pipe or a full disk, another chair would only report again
-            chair.close("reported", status)
-        return RoundState(chair=self.seat.host, state="reported", status=status)
+        finally:  # after a closed pipe or a full disk, another coordinator would only report again
+            coordinator.close("reported", status)
+        return RoundState(chair=self.placement.host, state="reported", status=status)
 
-    def _obey(self, step: str, token: str) -> None:
-        order = self.folder.read(f"{step}/orders/{token}", TestCommand)
-        if order is None:
+    def _run_command(self, step: str, token: str) -> None:
+        command = self.directory.read(f"{step}/orders/{token}", NodeCommand)
+        if command is None:
             return
-        if (match := order.match) is None:
-            self.folder.write(f"{step}/answers/{token}", self.tester.get_ready())
+        if (assignment := command.match) is None:
+            self.directory.write(f"{step}/answers/{token}", self.tester.get_ready())
             return
 
-        def tell(call: ListenerAddress) -> None:
-            self.folder.write(f"{step}/calls/{match.partner}", call)
+        def send(address: ListenerAddress) -> None:
+            self.directory.write(f"{step}/calls/{assignment.partner}", address)
 
-        def hear() -> ListenerAddress | None:
-            calls = (self.folder.read(f"{step}/calls/{token}", ListenerAddress) for _ in polls(self.agenda.wait))
-            return next(filter(None, calls), None)
+        def receive() -> ListenerAddress | None:
+            reads = (self.directory.read(f"{step}/calls/{token}", ListenerAddress) for _ in polls(self.options.wait))
+            return next(filter(None, reads), None)
 
-        self.folder.write(f"{step}/answers/{token}", self.tester.test(match, tell, hear))
+        self.directory.write(f"{step}/answers/{token}", self.tester.test(assignment, send, receive))

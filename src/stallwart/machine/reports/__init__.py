@@ -7,10 +7,9 @@ import msgspec
 from stallwart.errors import UserError
 from stallwart.evidence.machine import KIND, SCHEMA, Machine, blank_machine, fill_in
 from stallwart.machine.reports import nvidia_smi, system
-from stallwart.machine.reports import system as settings
 from stallwart.machine.reports.text import PastedText, gpu_at
 
-_READERS = (*nvidia_smi.READERS, *system.READERS, *settings.SETTINGS_READERS)
+_READERS = (*nvidia_smi.READERS, *system.READERS)
 
 
 def read_reports(texts: Iterable[tuple[str, str]]) -> Machine | None:

@@ -84,9 +84,6 @@ def _device(report: PastedText, address: str, origin: Citation) -> PciDevice:
     return device
 
 
-READERS = (_kernel, _cpu, _collect_env, _lspci)
-
-
 def _settings(report: PastedText) -> None:
     if re.search(r"nccl[._-]?conf", report.name.rpartition("/")[2], re.IGNORECASE):
         _add_file(report, report.name, report.name, nccl_lines(report.text))
@@ -112,4 +109,4 @@ def _add_file(report: PastedText, source: str, path: str, lines: list[tuple[int,
     report.machine.nccl_files = [*(report.machine.nccl_files or []), file]
 
 
-SETTINGS_READERS = (_settings,)
+READERS = (_kernel, _cpu, _collect_env, _lspci, _settings)

@@ -1,4 +1,4 @@
-"""One pasted text, and the snapshot that grows from it."""
+"""Searches a pasted text for the output of other tools."""
 
 import re
 from collections.abc import Iterator
@@ -12,6 +12,8 @@ _COLOUR = re.compile(r"\x1b\[[0-9;]{0,20}m")
 
 
 class PastedText:
+    """One pasted text, and the partial snapshot that the readers fill in from it."""
+
     def __init__(self, name: str, text: str) -> None:
         self.name = name
         text = _COLOUR.sub("", text) if "\x1b" in text else text

@@ -51,6 +51,8 @@ def list_cards() -> list[dict[str, Any]]:
 
 
 class Card:
+    """One GPU, with our kernels loaded on it."""
+
     def __init__(self, ordinal: int) -> None:
         self.device = torch.device("cuda", ordinal)
         torch.cuda.set_device(self.device)

@@ -26,6 +26,8 @@ class _ComparisonJob(ctypes.Structure):
 
 
 class Checker:
+    """Launches the checking kernels on its own stream, and collects the wrong words that they log."""
+
     def __init__(self, card: Card, task: Task) -> None:
         self.card = card
         self.task = task

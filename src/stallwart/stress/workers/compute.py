@@ -24,6 +24,8 @@ REFERENCE_LINES = 256
 
 
 class Format(NamedTuple):
+    """A number format in which products are tested."""
+
     name: str
     dtype: Any
     tolerance: float
@@ -114,7 +116,7 @@ def _bits(number: Any) -> int:
 
 
 class Storm:
-    """Each launch checks what the one before wrote, so a launch that is lost, repeated or out of order shows."""
+    """Many tiny launches. Each checks what the last wrote, so one that is lost, repeated or out of order shows."""
 
     def __init__(self, checker: Checker) -> None:
         self.checker = checker
@@ -132,6 +134,8 @@ class Storm:
 
 
 class Compute:
+    """The `compute` test on one GPU."""
+
     def __init__(self, task: Task, card: Card) -> None:
         self.task = task
         self.checker = Checker(card, task)

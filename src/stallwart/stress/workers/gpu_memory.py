@@ -15,6 +15,8 @@ SMALLEST_PIECE = 2 * MIB
 
 
 class GpuMemory:
+    """The `gpu-memory` test on one GPU."""
+
     def __init__(self, task: Task, card: Card) -> None:
         self.task = task
         self.checker = Checker(card, task)

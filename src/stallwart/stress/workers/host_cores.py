@@ -19,7 +19,7 @@ _MULTIPLICATIONS = 16
 
 
 class HostCores:
-    """Floating-point vectors, integers and branches, each with an answer known by another route."""
+    """Tests each core with floating-point vectors, integers and branches, whose answers are known beforehand."""
 
     def __init__(self, task: Task) -> None:
         self.task = task
@@ -42,7 +42,7 @@ class HostCores:
                 return
             os.sched_setaffinity(0, {core})
             task.core = core
-            task.report()  # so that a crash is laid at the right core's door
+            task.report()  # so that a crash is blamed on the right core
             leave = time.monotonic() + visit
             self.compute()
             while time.monotonic() < leave and not task.is_over:

@@ -71,6 +71,8 @@ class _Tiled:
 
 
 class HostMemory:
+    """The `host-memory` test of one buffer, pinned to one core."""
+
     def __init__(self, task: Task) -> None:
         self.task = task
         task.core = task.orders["core"]

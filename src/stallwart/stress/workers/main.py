@@ -1,4 +1,4 @@
-"""A worker's life: prepare the tests, wait for the word to go, run them and report, in lines of JSON.
+"""A worker's entry point: prepare the tests, wait for the start, run them, and report in lines of JSON.
 
 The supervisor writes one line to start the tests. It closes standard input, or dies, to stop them.
 """
@@ -25,6 +25,8 @@ _NO_FAULT = re.compile(
 
 
 class Worker:
+    """Runs the tests of this process, each on a thread, and reports their progress."""
+
     def __init__(self, orders: dict[str, Any]) -> None:
         self.orders = orders
         self._go, self._stop = threading.Event(), threading.Event()
@@ -108,13 +110,13 @@ class Worker:
             self._exit(state=state, reason=reason)
 
     def _exit(self, **status: Any) -> None:
-        with self._lock:  # no other thread may have the last word
+        with self._lock:  # no other thread may report after this
             self.report(**status)
             os._exit(0)  # an orderly exit would wait for a GPU that may be dead
 
 
 def judge_error(error: Exception) -> tuple[str, str]:
-    """Tell a fault of the GPU from a test that could not run."""
+    """Distinguish a fault of the GPU from a test that could not run."""
     text = str(error).strip().partition("\n")[0]
     if isinstance(error, Unable):
         return "unable", text

@@ -15,13 +15,13 @@ KERNELS = Path(__file__).with_name("kernels.cu")
 
 def load_nvrtc(cuda_major: int) -> ctypes.CDLL:
     name = f"libnvrtc.so.{'11.2' if cuda_major == 11 else cuda_major}"
-    for folder in _folders():
-        for library in sorted(folder.glob(name)) + sorted(folder.glob("libnvrtc-[0-9a-f]*.so.*")):
+    for directory in _directories():
+        for library in sorted(directory.glob(name)) + sorted(directory.glob("libnvrtc-[0-9a-f]*.so.*")):
             if "builtins" in library.name:
                 continue
             with contextlib.suppress(OSError):
                 # NVRTC opens this by its bare name, which finds it in a wheel only once it is loaded.
-                for builtins in folder.glob("libnvrtc-builtins.so.*"):
+                for builtins in directory.glob("libnvrtc-builtins.so.*"):
                     ctypes.CDLL(str(builtins))
                 return ctypes.CDLL(str(library))
     try:
@@ -30,7 +30,7 @@ def load_nvrtc(cuda_major: int) -> ctypes.CDLL:
         raise Unable(f"{name} was not found beside PyTorch or on the library path") from None
 
 
-def _folders() -> Iterator[Path]:
+def _directories() -> Iterator[Path]:
     for entry in filter(None, sys.path):
         yield from Path(entry).glob("nvidia/*/lib")
         yield Path(entry, "torch/lib")

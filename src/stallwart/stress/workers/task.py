@@ -17,13 +17,13 @@ class Unable(Exception):
 
 
 class Test(Protocol):
-    """Making one prepares it; the clock starts with `run`."""
+    """One of the tests. Its constructor prepares it, and the clock starts with `run`."""
 
     def run(self) -> None: ...
 
 
 class Task:
-    """One test's orders and clock. Its `tally` has the shape of `evidence.stress.Tally`."""
+    """One test's parameters, clock and results. `tally` has the shape of `evidence.stress.StressResult`."""
 
     def __init__(self, orders: dict[str, Any], stop: threading.Event, report: Callable[[], None]) -> None:
         self.orders = orders

@@ -41,8 +41,9 @@ class _Half:
 
 
 class Transfer:
-    """While one half of the buffer is filled, the other is fetched back. That loads the link both ways at once, and
-    leaves the data on the host for long enough to pass from the CPU's cache into RAM.
+    """The `transfer` test on one GPU. While one half of the buffer is filled, the other is fetched back.
+
+    That loads the link both ways, and leaves the data on the host long enough to pass from the CPU's cache into RAM.
     """
 
     def __init__(self, task: Task, card: Card) -> None:
