@@ -1,4 +1,7 @@
-"""Times the passive checks beside the tools that people run to describe a machine."""
+"""Times the passive checks beside the tools that people run to describe a machine.
+
+python -m benchmarks.doctor
+"""
 
 import shutil
 import statistics

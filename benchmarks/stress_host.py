@@ -28,12 +28,12 @@ def stallwart(megabytes, seconds):
     settings = StressSettings(
         python=sys.executable, seconds=seconds, tests=("host-memory",), host_bytes=megabytes * MIB
     )
-    tallies = [run.tests["host-memory"] for run in StressSession(settings).run().runs]
-    workers = [tally for tally in tallies if tally.buffer_bytes]
-    if not workers or any(tally.wrong_words for tally in tallies):
+    results = [run.tests["host-memory"] for run in StressSession(settings).run().runs]
+    workers = [result for result in results if result.buffer_bytes]
+    if not workers or any(result.wrong_words for result in results):
         sys.exit("the host-memory test did not pass")
-    longest = max(sum(work.seconds for work in tally.work.values() if work.bytes_verified) for tally in workers)
-    return sum(tally.bytes_verified for tally in workers) / longest, sum(tally.buffer_bytes for tally in workers)
+    longest = max(sum(work.seconds for work in result.work.values() if work.bytes_verified) for result in workers)
+    return sum(result.bytes_verified for result in workers) / longest, sum(result.buffer_bytes for result in workers)
 
 
 def memtester(megabytes, quick):

@@ -37,28 +37,28 @@ FROZEN = """
 @pytest.fixture(scope="module")
 def programs(tmp_path_factory):
     """A directory for the PATH, with `stallwart` and `python`."""
-    folder = tmp_path_factory.mktemp("programs")
+    directory = tmp_path_factory.mktemp("programs")
     python, warm = shlex.quote(sys.executable), shlex.quote(str(WARM_WORKERS))
     scripts = {
         "stallwart": f'exec {python} -m stallwart "$@"',
         "python": f'case "$*" in *worker.py | *workers.main*) exec {python} -S {warm} "$@";; esac\nexec {python} "$@"',
     }
     for name, script in scripts.items():
-        (folder / name).write_text(f"#!/bin/sh\nexport WORKERS_FOLDER={shlex.quote(str(folder))}\n{script}\n")
-        (folder / name).chmod(0o755)
+        (directory / name).write_text(f"#!/bin/sh\nexport WORKERS_DIRECTORY={shlex.quote(str(directory))}\n{script}\n")
+        (directory / name).chmod(0o755)
     environment = {**os.environ, "OMP_NUM_THREADS": "1"}
     command = [sys.executable, WARM_WORKERS, "serve"]
-    with subprocess.Popen(command, cwd=folder, env=environment, stdout=subprocess.PIPE) as server:
+    with subprocess.Popen(command, cwd=directory, env=environment, stdout=subprocess.PIPE) as server:
         assert server.stdout.readline()
-        yield folder
+        yield directory
         server.kill()
 
 
 class Reader(Bench):
     """Someone who follows a recipe."""
 
-    def __init__(self, folder, driver):
-        super().__init__(folder)
+    def __init__(self, directory, driver):
+        super().__init__(directory)
         self.driver, self.steps = driver, []
 
     def open(self, title, **jobs):
@@ -194,11 +194,3 @@ def test_launch_failures_at_random(reader):
     reader.type("stallwart run -- python resnet.py", FAULT="none")
     assert_shows(reader.next(), "would make it 95%")
     assert not reader.steps
-
-
-def test_output_that_was_never_printed_is_noticed():
-    output = "Hang: no progress for 4.6 s\n  rank 1 (pid 7)\nFix: this"
-    assert first_invented("Hang: no progress for 20 s ... rank 1 (pid 4101)", output) is None
-    assert first_invented("Hang ... rank 2", output) == "rank 2"
-    assert first_invented("Fix: ... Hang", output) == "Hang"
-    assert [all(step.shown.strip() for step in steps) for steps in recipes().values()] == [True] * 5

@@ -3,7 +3,6 @@ import os
 import shutil
 import signal
 import sys
-import time
 from pathlib import Path
 
 import psutil
@@ -15,19 +14,18 @@ from stallwart.scheduler import slurm as gateway
 from stallwart.util.hostlist import expand_hosts
 from tests.cluster.slurm_cluster import NOBODY, Slurm
 
-# The gateway alone, so that it starts at once.
-TASK = f"""
-import os, runpy, signal, sys
-gateway = runpy.run_path({gateway.__file__!r})
+TASK = """
+import os, signal, sys
+from stallwart.scheduler import slurm
 if os.environ.get("SLURM_RESTART_COUNT"):
     sys.exit(print("again on", os.environ["SLURM_JOB_NODELIST"]))
 signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM, signal.SIGUSR1])
 print("ready", flush=True)
 if sys.argv[1] == "requeue":
-    print("answer:", gateway["requeue"](os.environ, sys.argv[2:]), flush=True)
+    print("answer:", slurm.requeue(os.environ, sys.argv[2:]), flush=True)
 else:
     signal.sigwait([signal.SIGTERM, signal.SIGUSR1])
-    print("answer:", gateway["why_ending"](os.environ), flush=True)
+    print("answer:", slurm.why_ending(os.environ), flush=True)
 """
 
 
@@ -39,7 +37,7 @@ def slurm():
 
 
 def submit(slurm, arguments, *options):
-    return slurm.submit(f"srun -N1 -n1 {sys.executable} -IS {slurm.folder}/task.py {arguments}", *options)
+    return slurm.submit(f"srun -N1 -n1 {sys.executable} {slurm.folder}/task.py {arguments}", *options)
 
 
 def answer(slurm, job):
@@ -48,32 +46,17 @@ def answer(slurm, job):
 
 def inside(slurm, job, **more):
     """The environment of the job, for a caller that reaches the controller through the switch, as an ordinary user."""
-    folder = slurm.folder / "bin"
-    folder.mkdir(exist_ok=True)
+    directory = slurm.folder / "bin"
+    directory.mkdir(exist_ok=True)
     enter = f"nsenter --net=/run/netns/{slurm.hosts.switch} setpriv --reuid={NOBODY} --regid={NOBODY} --clear-groups"
-    script(folder, "scontrol", f'exec {enter} {shutil.which("scontrol")} "$@"')
-    path = f"{folder}:{os.environ['PATH']}"
+    script(directory, "scontrol", f'exec {enter} {shutil.which("scontrol")} "$@"')
+    path = f"{directory}:{os.environ['PATH']}"
     return {"PATH": path, "SLURM_CONF": str(slurm.folder / "slurm.conf"), "SLURM_JOB_ID": job, **more}
 
 
-def script(folder, name, text):
-    (folder / name).write_text(f"#!/bin/sh\n{text}\n")
-    (folder / name).chmod(0o755)
-
-
-def test_hosts_are_expanded():
-    assert expand_hosts("node[01-03,7],gpu[1-2]x[3-4] a[9-10]-ib") == [
-        *("node01", "node02", "node03", "node7", "gpu1x3", "gpu1x4", "gpu2x3", "gpu2x4", "a9-ib", "a10-ib")
-    ]
-
-
-@pytest.mark.parametrize(
-    "text",
-    ["", "a[", "a]", "a[]", "a[3-1]", "a[x]", "a[1,]", "a[[1]]", "a[٣]", "a[0-99999999999]", "a" + "[0-9]" * 5000],
-    ids=lambda text: text[:20],
-)
-def test_a_malformed_or_endless_list_has_no_hosts(text):
-    assert expand_hosts(text) == []
+def script(directory, name, text):
+    (directory / name).write_text(f"#!/bin/sh\n{text}\n")
+    (directory / name).chmod(0o755)
 
 
 spans = st.builds(
@@ -181,28 +164,6 @@ def test_a_cancelled_job_stays_cancelled(slurm):
     assert gateway.requeue(inside(slurm, job), []) == "the job has been cancelled"
 
 
-@pytest.mark.parametrize(
-    ("left", "warned", "expected"),
-    [
-        (-20, False, "time_limit"),
-        (90, False, "time_limit"),
-        (600, True, "time_limit"),
-        (600, False, None),
-        (7200, True, None),
-        (-7200, False, None),
-    ],
-)
-def test_without_scontrol_only_the_time_limit_shows(tmp_path, left, warned, expected):
-    environment = {"PATH": str(tmp_path), "SLURM_JOB_ID": "7", "SLURM_JOB_END_TIME": str(int(time.time()) + left)}
-    assert gateway.why_ending(environment, warned=warned) == expected
-    assert gateway.requeue(environment, []) == "there is no scontrol on the PATH"
-
-
-def test_outside_a_job_nothing_is_asked():
-    assert gateway.why_ending({"SLURM_JOB_ID": "--all"}) is None
-    assert gateway.requeue({}, ["node0"]) == "this is not a Slurm job"
-
-
 def test_a_silent_scontrol_is_abandoned_and_has_no_blocked_signal(tmp_path, monkeypatch):
     (tmp_path / "scontrol").write_text(f"#!{sys.executable} -IS\nimport time\ntime.sleep(200)\n")
     (tmp_path / "scontrol").chmod(0o755)
@@ -226,3 +187,11 @@ def test_the_cluster_leaves_nothing_behind_when_a_test_fails():
     assert not task.is_running() or task.status() == psutil.STATUS_ZOMBIE
     assert not cluster.folder.exists()
     assert not Path("/run/netns", cluster.hosts.switch).exists()
+
+
+def test_a_command_that_a_signal_ends_is_run_again(tmp_path):
+    script(tmp_path, "scontrol", f"mkdir {tmp_path}/once 2>/dev/null && kill -TERM $$\necho second try")
+    environment = {"PATH": f"{tmp_path}:{os.defpath}", "SLURM_JOB_ID": "7"}
+    assert gateway._run(environment, "scontrol") == "second try\n"
+    script(tmp_path, "scontrol", "kill -TERM $$")
+    assert gateway.requeue(environment, []) == "scontrol was killed"

@@ -6,8 +6,8 @@ import msgspec
 import pytest
 
 from stallwart.evidence.machine import Machine
-from stallwart.machine.interpreter import job_python
-from tests.doctor.described import BOTH_OFF, RTX_3090, lay_out
+from stallwart.machine.snapshot import take_snapshot
+from tests.doctor.described import A100, BOTH_OFF, RTX_3090, lay_out
 
 
 def test_a_root_is_judged_without_the_live_machine(stallwart, tmp_path, fake_nvml, monkeypatch):
@@ -74,16 +74,11 @@ def test_a_wrong_call_is_told_why(stallwart, arguments, message):
     assert "Traceback" not in result.stderr
 
 
-def test_the_interpreter_of_a_job(tmp_path):
-    for name, text in {
-        "python3": "",
-        "torchrun": f"#!{sys.executable}\n",
-        "tool": "#!/usr/bin/env python3\n",
-        "go.sh": "#!/bin/sh\n",
-    }.items():
-        (tmp_path / name).write_text(text)
-        (tmp_path / name).chmod(0o755)
-    found = [
-        job_python([name, "x"], {"PATH": str(tmp_path)}) for name in ("python3", "torchrun", "tool", "go.sh", "absent")
-    ]
-    assert found == [str(tmp_path / "python3"), sys.executable, str(tmp_path / "python3"), None, None]
+def test_saved_snapshots_are_compared(stallwart, tmp_path):
+    (saved := tmp_path / "saved").mkdir()
+    for host, driver in {"a": "570.86.15", "b": "550.54.15", "c": "570.86.15"}.items():
+        machine = take_snapshot(root=lay_out(tmp_path / host, gpus=[A100] * 2, driver=driver))
+        (saved / f"{host}.json").write_bytes(msgspec.json.encode(machine))
+    result = stallwart("doctor", "--compare", saved)
+    assert result.returncode == 0
+    assert "nodes.driver: b differs from the rest" in result.stdout

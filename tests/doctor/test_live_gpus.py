@@ -6,12 +6,11 @@ import sys
 import psutil
 import pytest
 
-from stallwart.diagnose.machine import busy_reason
-from stallwart.evidence.machine import Gpu, GpuPair, GpuUser, blank_machine
+from stallwart.evidence.machine import blank_machine
 from stallwart.machine.files import Files
 from stallwart.machine.gpus import is_orphaned_worker, read_live_gpus
 from stallwart.machine.snapshot import take_snapshot
-from tests.doctor.described import A100, RTX_3090, RTX_4090, causes, judge, lay_out, only
+from tests.doctor.described import A100, RTX_4090, causes, judge, lay_out, only
 
 HEALTHY = {
     "GetName": A100,
@@ -31,18 +30,18 @@ HEALTHY = {
 
 
 @pytest.fixture
-def look(fake_nvml, tmp_path):
-    def look(*gpus, deadline=60, **system):
+def check_gpus(fake_nvml, tmp_path):
+    def check_gpus(*gpus, deadline=60, **system):
         fake_nvml(gpus=list(gpus), nvmlSystemGetDriverVersion="570.86.15", **system)
         machine = blank_machine("live")
         read_live_gpus(Files(lay_out(tmp_path, files={"proc/2/comm": "kthreadd"})), machine, deadline)
         return judge(machine)
 
-    return look
+    return check_gpus
 
 
-def test_healthy_gpus_pass_each_check(look):
-    findings = look(HEALTHY, HEALTHY)
+def test_healthy_gpus_pass_each_check(check_gpus):
+    findings = check_gpus(HEALTHY, HEALTHY)
     checks = (
         "driver.state",
         "gpu.memory",
@@ -55,8 +54,8 @@ def test_healthy_gpus_pass_each_check(look):
     assert {only(findings, check).status for check in checks} == {"ok"}
 
 
-def test_what_a_card_does_not_report_is_unknown(look):
-    findings = look({"GetName": RTX_4090, "GetRemappedRows": [0, 0, 0, 0]})
+def test_what_a_card_does_not_report_is_unknown(check_gpus):
+    findings = check_gpus({"GetName": RTX_4090, "GetRemappedRows": [0, 0, 0, 0]})
     checks = ("gpu.memory", "gpu.throttling", "gpu.clock_offsets", "gpu.processes", "pcie.width", "pcie.errors")
     assert {only(findings, check).status for check in checks} == {"unknown"}
 
@@ -78,8 +77,8 @@ def test_what_a_card_does_not_report_is_unknown(look):
         ({"GetNvLinkState": {"by_arguments": {"0": 1, "1": 0}}}, "hardware.nvlink"),
     ],
 )
-def test_a_sick_gpu_is_named(look, answers, cause):
-    (finding,) = [each for each in look(HEALTHY, HEALTHY | answers) if each.status in ("warn", "fail")]
+def test_a_faulty_gpu_is_named(check_gpus, answers, cause):
+    (finding,) = [each for each in check_gpus(HEALTHY, HEALTHY | answers) if each.status in ("warn", "fail")]
     assert finding.cause == cause
     assert "GPU 1" in finding.summary
 
@@ -87,8 +86,8 @@ def test_a_sick_gpu_is_named(look, answers, cause):
 @pytest.mark.parametrize(
     ("code", "expected"), [(18, {"install.driver_mismatch"}), (15, {"hardware.gpu_lost"}), (12, set()), (4, set())]
 )
-def test_nvml_that_does_not_start(look, code, expected):
-    findings = look(nvmlInit={"error": code})
+def test_nvml_that_does_not_start(check_gpus, code, expected):
+    findings = check_gpus(nvmlInit={"error": code})
     assert causes(findings) == expected
     assert only(findings, "driver.state").status != "ok"
 
@@ -100,13 +99,13 @@ def test_nvml_that_hangs_is_a_finding_and_the_rest_is_still_checked(fake_nvml):
     assert only(findings, "limits.open_files").status != "unknown"
 
 
-def test_a_suspended_process_that_holds_memory_is_a_leftover(look):
+def test_a_suspended_process_that_holds_memory_is_a_leftover(check_gpus):
     with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as child:
         card = HEALTHY | {"GetComputeRunningProcesses": [{"pid": child.pid, "usedGpuMemory": 5 << 30}]}
         try:
-            assert causes(look(card)) == set()
+            assert causes(check_gpus(card)) == set()
             psutil.Process(child.pid).suspend()
-            assert f"kill -9 {child.pid}" in only(look(card), "gpu.processes").remedy
+            assert f"kill -9 {child.pid}" in only(check_gpus(card), "gpu.processes").remedy
         finally:
             child.kill()
 
@@ -121,32 +120,3 @@ def test_only_a_worker_is_orphaned_by_the_loss_of_its_parent(argument, expected,
         monkeypatch.setattr(process, "parent", lambda: psutil.Process(1))  # who adopts real orphans depends on the host
         assert is_orphaned_worker(process) == expected
         child.kill()
-
-
-@pytest.mark.parametrize(
-    ("claim", "expected"),
-    [
-        ({"claims_p2p": True}, {"platform.p2p"}),
-        ({"claims_p2p": False}, set()),
-        ({"claims_p2p": True, "nvlink": True}, set()),
-    ],
-)
-def test_the_drivers_own_word_on_p2p_counts(claim, expected):
-    machine = blank_machine("live")
-    machine.driver, machine.gpus = "545.23.08", [Gpu(index=index, name=RTX_3090) for index in (0, 1)]
-    machine.pairs = [GpuPair(first=0, second=1, **claim)]
-    assert causes(judge(machine)) == expected
-
-
-@pytest.mark.parametrize(
-    ("state", "busy"),
-    [
-        ({"users": [], "utilisation": 12, "memory_used": 600 << 20}, False),
-        ({"users": [GpuUser(pid=7)], "utilisation": 0}, True),
-        ({"users": [], "utilisation": 95}, True),
-        ({"memory_used": 20 << 30, "memory_total": 24 << 30}, True),
-        ({}, True),
-    ],
-)
-def test_when_a_gpu_is_busy(state, busy):
-    assert bool(busy_reason(Gpu(index=0, **state))) == busy

@@ -2,22 +2,23 @@
 
 import subprocess
 import sys
+import threading
 
 import psutil
 import pytest
 
 from stallwart.collect.gpus import Telemetry
 from stallwart.collect.machine_check import _answer
-from stallwart.util.process import end_helper, start_helper
+from stallwart.util.process import end_groups, end_helper, run_helper, start_helper
 from tests.support.supervised import wait_until
 
 
-def test_a_survey_that_is_under_way_ends_with_the_program(bench):
+def test_a_machine_check_that_is_under_way_ends_with_the_program(bench):
     program = bench.script("""
         import threading, time, psutil
-        from stallwart.watch.survey import Request, survey
+        from stallwart.collect.machine_check import CheckRequest, survey
         needs = {"uses_gpu": False, "several_gpus": False, "nvml_deadline": 600}
-        request = Request(environment={}, command=[], own_pids=set(), **needs)
+        request = CheckRequest(environment={}, command=[], own_pids=set(), **needs)
         threading.Thread(target=survey, args=(request,), daemon=True).start()
         while not (helpers := [each for each in psutil.Process().children() if "-c" in each.cmdline()]):
             time.sleep(0.001)
@@ -27,7 +28,7 @@ def test_a_survey_that_is_under_way_ends_with_the_program(bench):
     assert (outcome.status, outcome.stderr, outcome.leftovers) == (0, "", [])
 
 
-def test_a_survey_gets_more_time_while_it_works_and_none_while_it_is_blocked():
+def test_a_machine_check_gets_more_time_while_it_works_and_none_while_it_is_blocked():
     def answer(code):
         helper = start_helper([sys.executable, "-c", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         try:
@@ -44,7 +45,7 @@ def test_none_is_started_once_the_program_is_leaving(bench):
     program = bench.script("""
         import atexit, os
         atexit.register(lambda: print(dump(os.getpid(), native=False).problem))  # the first to register runs last
-        from stallwart.watch.pyspy import dump
+        from stallwart.collect.pyspy import dump
     """)
     assert bench.finish(bench.start(program)).stdout == "py-spy did not start: Operation canceled\n"
 
@@ -62,3 +63,29 @@ def test_telemetry_that_is_closed_before_its_first_sample_asks_nothing(fake_nvml
     telemetry.close()
     telemetry.follow(delay=60)
     assert (telemetry.gpus, telemetry.failure) == ([], None)
+
+
+def test_a_group_is_ended_also_after_its_leader_has_exited(bench):
+    helper = start_helper(["sh", "-c", "sleep 600 &"], env=bench.environment(), stdout=subprocess.PIPE)
+    wait_until(lambda: psutil.Process(helper.pid).status() == psutil.STATUS_ZOMBIE)
+    assert end_groups([helper], 60)
+    assert (helper.stdout.closed, bench.leftovers()) == (True, [])
+
+
+def test_a_start_that_hangs_blocks_no_other(monkeypatch):
+    def popen(command, real=subprocess.Popen, **options):
+        if command == ["true"]:
+            entered.set()
+            released.wait()
+        return real(command, **options)
+
+    entered, released = threading.Event(), threading.Event()
+    monkeypatch.setattr(subprocess, "Popen", popen)
+    stalled = threading.Thread(target=run_helper, args=(["true"], 60))
+    stalled.start()
+    try:
+        assert entered.wait(60)
+        assert run_helper(["echo", "started"], 60).stdout == b"started\n"
+    finally:
+        released.set()
+        stalled.join()

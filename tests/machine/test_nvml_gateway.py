@@ -49,3 +49,11 @@ def test_a_failed_start_keeps_its_code(fake_nvml, code, state):
     with Nvml() as nvml, pytest.raises(NvmlUnavailable) as caught:
         nvml.gpus(30)
     assert (caught.value.state, caught.value.code) == (state, code)
+
+
+def test_the_released_names_of_queries_are_answered(fake_nvml):
+    fake_nvml(gpus=[{**CARD, "GetTemperatureThreshold": 89}], nvmlSystemGetDriverVersion="570.86.15")
+    with Nvml() as nvml:
+        assert nvml.ask("nvml_stress.slowdown_temperatures", list[int], 30) == [89]
+        assert nvml.ask("nvml_stress.gpus_that_report_xids", list[int], 30) == [0]
+        assert nvml.ask("nvml_health.driver", dict[str, str], 30) == {"version": "570.86.15"}

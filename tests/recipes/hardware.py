@@ -12,9 +12,9 @@ from tests.doctor.described import lay_out
 class Driver:
     """Shows each job's use of a card (see jobs/cards.py) until its process has ended."""
 
-    def __init__(self, folder, fake_nvml):
-        self.root = folder / "machine"
-        self._folder, self._fake_nvml = folder, fake_nvml
+    def __init__(self, directory, fake_nvml):
+        self.root = directory / "machine"
+        self._directory, self._fake_nvml = directory, fake_nvml
         self._names, self._version, self._uuid = [], None, None
         self._ended = threading.Event()
         self._thread = threading.Thread(target=self._follow)
@@ -42,7 +42,7 @@ class Driver:
                 self._fake_nvml(**shown)
 
     def _card(self, index, name):
-        file = self._folder / f"card{index}.json"
+        file = self._directory / f"card{index}.json"
         use = json.loads(file.read_text()) if file.exists() else {}
         use = use if use and _is_alive(use["pid"]) else {}
         return {

@@ -11,7 +11,7 @@ import sys
 TESTS = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 
 
-def be_doctors_worker(fault):
+def run_doctor_worker(fault):
     import runpy
     import time
 
@@ -29,12 +29,13 @@ def be_doctors_worker(fault):
     worker.main()
 
 
-def be_a_stress_worker(program):
-    import importlib
+def run_stress_worker(program):
+    import importlib.util
 
-    sys.path.insert(0, f"{TESTS}/stress/stand_in")
-    sys.modules["workers.card"] = importlib.import_module("card")
-    sys.path[0] = ""
+    spec = importlib.util.spec_from_file_location("workers.card", f"{TESTS}/stress/stand_in/card.py")
+    card = sys.modules["workers.card"] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(card)
+    sys.path[0] = ""  # as under `python -c`
     exec(program, {})
 
 
@@ -51,7 +52,7 @@ def answer(caller):
     threading.Thread(target=lambda: caller.recv(1) or os._exit(1), daemon=True).start()  # ends with the caller
     sys.argv = ["-c", *arguments]
     try:
-        be_doctors_worker(os.environ["FAKE_CUDA"]) if "runpy" in program else be_a_stress_worker(program)
+        run_doctor_worker(os.environ["FAKE_CUDA"]) if "runpy" in program else run_stress_worker(program)
     except Exception:  # noqa: BLE001
         traceback.print_exc()
     finally:
@@ -77,7 +78,7 @@ def serve(connection):
 with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as connection:
     if sys.argv[1] == "serve":
         serve(connection)
-    os.chdir(os.environ["WORKERS_FOLDER"])  # a socket's path must be short
+    os.chdir(os.environ["WORKERS_DIRECTORY"])  # a socket's path must be short
     connection.connect("workers.socket")
     socket.send_fds(connection, [marshal.dumps((sys.argv[1:], dict(os.environ)))], [0, 1, 2])
     connection.recv(1)

@@ -50,7 +50,7 @@ def stand_in_gpus(kernels, fake_nvml, tmp_path, monkeypatch):
 
 @pytest.fixture
 def run_test():
-    """Return a function that runs one test in this process, and returns its tally."""
+    """Return a function that runs one test in this process, and returns its result."""
 
     def run(make, *arguments, before=None, **orders):
         orders = {"seconds": 0.05, "seed": 1, "together": False, "host_bytes": 8 << 20, **orders}

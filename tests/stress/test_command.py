@@ -8,10 +8,11 @@ import resource
 import signal
 import subprocess
 import sys
-import time
 
 import psutil
 import pytest
+
+from tests.support.supervised import wait_until
 
 HOST = ("--only", "host-memory", "--host-memory", "32M")
 COMMAND = (sys.executable, "-m", "stallwart", "stress")
@@ -39,13 +40,6 @@ def is_gone(process):
         return process.status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
 
 
 def test_without_a_gpu_or_pytorch_the_host_is_tested_and_the_rest_unknown(stallwart, tmp_path, fake_nvml, monkeypatch):
@@ -150,8 +144,8 @@ def state_of(process, thread):
     ],
 )
 def test_a_worker_that_crashes_or_hangs_is_a_finding_and_one_that_is_killed_is_no_fault(number, statuses, text):
-    patience = 2 if number == signal.SIGSTOP else 60
-    options = ("--only", "host-memory", "--host-memory", "8M", "--seconds", 4, "--hang-timeout", patience)
+    timeout = 2 if number == signal.SIGSTOP else 60
+    options = ("--only", "host-memory", "--host-memory", "8M", "--seconds", 4, "--hang-timeout", timeout)
     with running(*options) as (process, (worker,)):
         worker.send_signal(number)
         output, _ = process.communicate()

@@ -33,17 +33,17 @@ def card(kernels):
     ],
 )
 def test_a_sound_card_passes_every_step_however_short_the_run(test, steps, card, run_test):
-    tally = run_test(test, card, seconds=0.001)
-    assert {step for step, work in tally.work.items() if work.bytes_verified} == steps
-    assert tally.wrong_words == 0
+    result = run_test(test, card, seconds=0.001)
+    assert {step for step, work in result.work.items() if work.bytes_verified} == steps
+    assert result.wrong_words == 0
 
 
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("test", TESTS)
 def test_a_planted_bit_is_caught_and_located(test, seed, card, run_test):
-    tally = run_test(test, card, plant=True, seed=seed)
-    (word,) = tally.wrong
-    assert (word.offset, word.flipped_bits, tally.wrong_words) == (tally.planted.offset, [tally.planted.bit], 1)
+    result = run_test(test, card, plant=True, seed=seed)
+    (word,) = result.wrong
+    assert (word.offset, word.flipped_bits, result.wrong_words) == (result.planted.offset, [result.planted.bit], 1)
 
 
 def test_the_memory_test_covers_most_of_the_free_memory_in_pieces(card, run_test):
@@ -56,9 +56,9 @@ def test_the_memory_test_covers_most_of_the_free_memory_in_pieces(card, run_test
         return allocate(byte_count)
 
     card.allocate = fragmented
-    tally = run_test(GpuMemory, card, plant=True)
-    assert 0.9 * tally.free_bytes <= tally.buffer_bytes < tally.free_bytes
-    assert [word.offset for word in tally.wrong] == [tally.planted.offset]
+    result = run_test(GpuMemory, card, plant=True)
+    assert 0.9 * result.free_bytes <= result.buffer_bytes < result.free_bytes
+    assert [word.offset for word in result.wrong] == [result.planted.offset]
 
 
 def test_a_gpu_without_memory_of_its_own_keeps_to_the_hosts_share(card, run_test):
@@ -74,26 +74,26 @@ def test_a_full_gpu_cannot_be_tested(card, run_test):
 
 def test_a_stuck_bit_shows_under_every_kind_of_pattern(card, run_test):
     card.fault = "stuck bit"
-    tally = run_test(GpuMemory, card)
-    assert {(word.offset, *word.flipped_bits) for word in tally.wrong} == {(0x1238, 41)}
-    assert {word.step for word in tally.wrong} == {"address", "moving inversions", "random"}
+    result = run_test(GpuMemory, card)
+    assert {(word.offset, *word.flipped_bits) for word in result.wrong} == {(0x1238, 41)}
+    assert {word.step for word in result.wrong} == {"address", "moving inversions", "random"}
 
 
 def test_aliased_addresses_are_caught_and_a_flood_of_errors_is_counted(card, run_test):
     def alias(test):
         test.pieces[1] = (test.pieces[1][0], test.pieces[0][1][: len(test.pieces[1][1])])
 
-    tally = run_test(GpuMemory, card, before=alias)
-    assert tally.work["address"].wrong_words > 100_000
-    assert len(tally.wrong) == MOST_WRONG_WORDS
+    result = run_test(GpuMemory, card, before=alias)
+    assert result.work["address"].wrong_words > 100_000
+    assert len(result.wrong) == MOST_WRONG_WORDS
 
 
 @pytest.mark.parametrize(("capability", "formats"), [((6, 1), {"fp32"}), ((7, 5), {"fp32", "fp16"})])
 def test_older_cards_get_the_formats_that_they_have(capability, formats, card, run_test):
     card.capability = capability
-    tally = run_test(Compute, card)
-    assert set(tally.work) - {"reference", "bursts", "launches"} == formats
-    assert tally.wrong_words == 0
+    result = run_test(Compute, card)
+    assert set(result.work) - {"reference", "bursts", "launches"} == formats
+    assert result.wrong_words == 0
 
 
 def test_a_product_that_is_wrong_every_time_fails_against_the_cpu(card, run_test, monkeypatch):
@@ -104,9 +104,9 @@ def test_a_product_that_is_wrong_every_time_fails_against_the_cpu(card, run_test
         into[16:20, 4:8] += 40
 
     monkeypatch.setattr(Product, "multiply", skewed)
-    tally = run_test(Compute, card)
-    assert {word.step for word in tally.wrong} == {"reference"}
-    places = [re.fullmatch(r"(\w+) product, row 1[6-9], from column [4-7]", word.place) for word in tally.wrong]
+    result = run_test(Compute, card)
+    assert {word.step for word in result.wrong} == {"reference"}
+    places = [re.fullmatch(r"(\w+) product, row 1[6-9], from column [4-7]", word.place) for word in result.wrong]
     assert {place[1] for place in places} == {"fp32", "tf32", "bf16"}
 
 
@@ -158,8 +158,8 @@ def test_without_pinned_memory_pageable_transfers_still_run(card, run_test):
         return allocate(byte_count, pinned)
 
     card.allocate_on_host = limited
-    tally = run_test(Transfer, card)
-    assert (list(tally.work), tally.notes) == (["pageable"], ["Only 0 MiB could be pinned."])
+    result = run_test(Transfer, card)
+    assert (list(result.work), result.notes) == (["pageable"], ["Only 0 MiB could be pinned."])
 
 
 @pytest.mark.parametrize(

@@ -6,11 +6,8 @@ import pytest
 from stallwart.diagnose.knowledge import load_knowledge
 from stallwart.diagnose.stress.health import health_findings
 from stallwart.evidence.gpu import GpuIdentity
-from stallwart.evidence.machine import Gpu
 from stallwart.evidence.stress import GpuRecord, StressEvidence
-from stallwart.stress import monitor
-from stallwart.stress import monitor as host
-from stallwart.stress.choice import Choice
+from stallwart.stress import monitor, resources
 from stallwart.stress.session import StressSession
 from stallwart.stress.settings import StressSettings
 
@@ -29,27 +26,27 @@ def watch(fake_nvml, tmp_path, monkeypatch):
 
     def run(before, after, xids=(), shared=False, meanwhile=lambda: None):
         fake_nvml(gpus=[before, {}])
-        watcher, record = (
+        sensors, record = (
             monitor.SensorMonitor(SETTINGS, tmp_path),
             GpuRecord(identity=GpuIdentity(index=0), shared=shared),
         )
-        watcher.start([record], watcher.read_gpus())
+        sensors.start([record], sensors.read_gpus())
         fake_nvml(gpus=[after, {}], xids=xids)
         meanwhile()
         enough = record.samples + 4
         while record.samples < enough:
             time.sleep(0.01)
-        watcher.finish()
-        findings = health_findings(StressEvidence(gpus=[record], host=watcher.host, seconds=60), load_knowledge())
-        return [(f.check, f.status, f.cause) for f in findings if f.status in ("warn", "fail")], watcher
+        sensors.finish()
+        findings = health_findings(StressEvidence(gpus=[record], host=sensors.host, seconds=60), load_knowledge())
+        return [(f.check, f.status, f.cause) for f in findings if f.status in ("warn", "fail")], sensors
 
     return run
 
 
 def test_old_counts_the_power_cap_and_another_gpus_xid_are_no_trouble(watch):
     state = {**counters(900, 2, 5000), "GetCurrentClocksEventReasons": 0x4, "GetTemperature": 83}
-    troubles, watcher = watch(state, state, xids=[{"gpu": 1, "xid": 79}])
-    assert (troubles, watcher.alarm) == ([], None)
+    troubles, sensors = watch(state, state, xids=[{"gpu": 1, "xid": 79}])
+    assert (troubles, sensors.alarm) == ([], None)
 
 
 def test_rises_throttling_and_xids_are_findings(watch):
@@ -72,14 +69,14 @@ def test_a_gpu_that_drops_off_the_bus_fails(watch):
 
 
 def test_the_cards_own_slowdown_temperature_is_the_limit(watch):
-    _, watcher = watch({"GetTemperatureThreshold": 89}, {"GetTemperature": 89})
-    assert watcher.alarm == "overheating"
+    _, sensors = watch({"GetTemperatureThreshold": 89}, {"GetTemperature": 89})
+    assert sensors.alarm == "overheating"
 
 
 @pytest.mark.parametrize(("temperature", "alarm"), [(100, None), (104, "overheating")])
 def test_a_cpu_may_sit_at_its_limit_but_not_above(temperature, alarm, watch, monkeypatch):
     sensor = SimpleNamespace(label="Package id 0", current=temperature, critical=100)
-    monkeypatch.setattr(host.psutil, "sensors_temperatures", lambda: {"coretemp": [sensor]})
+    monkeypatch.setattr(monitor.psutil, "sensors_temperatures", lambda: {"coretemp": [sensor]})
     assert watch({}, {})[1].alarm == alarm
 
 
@@ -92,30 +89,10 @@ def test_errors_that_the_hosts_ecc_corrects_are_seen(watch, tmp_path):
 
 def test_host_memory_is_given_back_when_others_need_it(monkeypatch):
     def squeeze(session):
-        if any(tally.bytes_verified for child in session.children for tally in child.report.tests.values()):
-            monkeypatch.setattr(host, "memory_room", lambda: 0)
+        if any(result.bytes_verified for child in session.children for result in child.report.tests.values()):
+            monkeypatch.setattr(resources, "memory_room", lambda: 0)
 
     stress = StressSession(
         StressSettings(python="", seconds=200, tests=("host-memory",), host_bytes=8 << 20), squeeze
     ).run()
     assert [(run.ending, "given back" in run.reason) for run in stress.runs] == [("stopped", True)]
-
-
-def choose(cards, seen_by_nvml, **settings):
-    choice = Choice(StressSettings(python="", seconds=1, tests=("compute",), **settings))
-    choice.add([GpuIdentity(index=index, uuid=uuid) for index, uuid in enumerate(cards)], seen_by_nvml)
-    return choice.ordinals, {skip.gpu: skip.reason for skip in choice.skipped}
-
-
-def test_gpus_are_matched_by_uuid_and_those_hidden_on_purpose_left_alone(monkeypatch):
-    gpus = [Gpu(index=index, uuid=uuid, users=[]) for index, uuid in enumerate(["GPU-aa", "GPU-bb", "GPU-cc"])]
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    assert choose(["GPU-cc", "GPU-aa"], gpus) == ({0: 1, 2: 0}, {1: "CUDA does not see it"})
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,0")
-    assert choose(["GPU-cc", "GPU-aa"], gpus) == ({0: 1, 2: 0}, {})
-    assert choose(["GPU-cc", "GPU-aa"], gpus, gpus=("GPU-c", "1")) == ({2: 0}, {1: "CUDA does not see it"})
-
-
-def test_without_nvml_nothing_shows_a_gpu_to_be_free():
-    assert choose(["GPU-aa"], [])[0] == {}
-    assert choose(["GPU-aa"], [], force=True)[0] == {0: 0}

@@ -67,6 +67,6 @@ class Card:
 
 if __name__ == "__main__":
     sys.modules["workers.card"] = sys.modules["__main__"]
-    sys.path[0] = ""
+    sys.path[0] = ""  # as under `python -c`
     program, sys.argv = sys.argv[2], ["-c", *sys.argv[3:]]
     exec(program, {})

@@ -80,7 +80,7 @@ def test_a_named_file_replaces_the_users_even_when_missing(tmp_path, named, rele
 
 
 @pytest.mark.parametrize(("release", "expected"), [("2.29.7", "passwd"), ("2.30.3", "variable")])
-def test_the_home_folder_depends_on_the_release(release, expected):
+def test_the_home_directory_depends_on_the_release(release, expected):
     machine = blank_machine("live")
     machine.pythons = [PythonInstall(path="python", packages={"nvidia-nccl-cu13": release})]
     machine.nccl_files = [

@@ -1,14 +1,12 @@
 import os
 
-import msgspec
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stallwart.evidence.machine import blank_machine
 from stallwart.machine.files import MOST_BYTES, Files
 from stallwart.machine.pci import acs_control, is_root_port
-from stallwart.machine.snapshot import _collect, take_snapshot
+from stallwart.machine.snapshot import take_snapshot
 from tests.doctor.described import BOTH_OFF, causes, examine, judge, lay_out
 
 
@@ -40,19 +38,6 @@ def test_pipes_and_huge_files_do_not_stall_it(tmp_path):
     machine = take_snapshot(root=tmp_path)
     assert (machine.unfinished, causes(judge(machine))) == ({}, {"config.nccl"})
     assert len(Files(tmp_path).data("/etc/nccl.conf")) == MOST_BYTES
-
-
-def test_names_that_are_not_utf8_can_be_saved():
-    environment = {"HOME": "/home/\udcff", "NCCL_DEBUG_FILE": "\udcfe"}
-    assert b"/home/?/.nccl.conf" in msgspec.json.encode(take_snapshot(environment=environment))
-
-
-def test_a_collector_that_stalls_costs_only_its_own_part():
-    reading, writing = os.pipe()
-    collectors = {"stalled": lambda _: os.read(reading, 1), "quick": lambda part: setattr(part, "host", "box")}
-    machine = _collect(blank_machine("live"), collectors, 2)
-    os.close(writing)
-    assert (machine.host, list(machine.unfinished)) == ("box", ["stalled"])
 
 
 @given(st.binary(max_size=64), st.integers(0, 70))

@@ -25,12 +25,14 @@ STEPS = {"gpu-memory": "random", "compute": "bf16", "transfer": "pinned", "host-
 KNOWLEDGE = load_knowledge()
 
 
-def run(test, gpu=None, wrong=0, step=None, ending="finished", together=False, verified=1 << 30, **tally):
+def run(test, gpu=None, wrong=0, step=None, ending="finished", together=False, verified=1 << 30, **result):
     step = step or STEPS[test]
     words = [WrongWord(step=step, offset=64, expected=1 << 63, actual=1 << 63 | 4)] * bool(wrong)
     work = {step: Work(seconds=1, bytes_verified=verified, wrong_words=wrong)}
-    tally = StressResult(**{"step": step, "work": work, "wrong": words, "buffer_bytes": 95, "free_bytes": 100, **tally})
-    return StressRun(tests={test: tally}, gpu=gpu, ending=ending, together=together)
+    result = StressResult(
+        **{"step": step, "work": work, "wrong": words, "buffer_bytes": 95, "free_bytes": 100, **result}
+    )
+    return StressRun(tests={test: result}, gpu=gpu, ending=ending, together=together)
 
 
 def machine(gpu_count, *runs, **record):

@@ -15,17 +15,15 @@ from stallwart.diagnose.fleet import fleet_status, judge_fleet
 from stallwart.diagnose.fleet.all_reduces import check_all_reduces
 from stallwart.diagnose.fleet.links import choose_backend, most_rounds, pairs_for
 from stallwart.diagnose.knowledge import built_in_knowledge
-from stallwart.doctor.nodes.saved import read_saved
-from stallwart.doctor.nodes.session import describe_node
+from stallwart.doctor.nodes.snapshots import describe_node, read_saved
 from stallwart.errors import UserError
 from stallwart.evidence.fleet import FleetNode, PairTest, Readiness, fleet_of
 from stallwart.evidence.machine import blank_machine
 from stallwart.machine.snapshot import take_snapshot
 from stallwart.terminal.doctor import show_fleet
-from stallwart.util.hostlist import expand_hosts, host_list
 from tests.doctor.described import A100, lay_out, only, torch_files
 
-STORED = Path(__file__).parents[1] / "stored" / "fleet-1.json"
+STORED = Path(__file__).parents[2] / "stored" / "fleet-1.json"
 PORT = "sys/class/infiniband/mlx5_1/ports/1"
 USUAL = {
     "etc/nccl.conf": "NCCL_IB_TIMEOUT=22\n",
@@ -112,16 +110,6 @@ def test_own_findings_are_said_once_for_their_hosts(described):
     findings = [each for each in judge(described("n01"), *odd) if each.check == "nccl.interface"]
     assert [(each.status, each.details["hosts"]) for each in findings] == [("ok", ["n01"]), ("warn", ["n02", "n03"])]
     assert findings[1].summary.startswith("n[02-03]: NCCL would use docker0")
-
-
-@given(
-    st.sets(
-        st.builds("{}{:0{}}".format, st.sampled_from(["n", "r1-n"]), st.integers(0, 12), st.integers(1, 3))
-        | st.just("n")
-    )
-)
-def test_a_host_list_reads_back(hosts):
-    assert sorted(expand_hosts(host_list(hosts))) == sorted(hosts)
 
 
 def simulate(count, link, rounds=7):
@@ -237,15 +225,6 @@ def test_a_stored_file_opens_whole_and_is_judged_again():
         ("active.bad_link", []),
         ("nodes.present", ["node5"]),
     ]
-
-
-def test_saved_snapshots_are_compared(stallwart, described, tmp_path):
-    (saved := tmp_path / "saved").mkdir()
-    for host, driver in {"a": "570.86.15", "b": "550.54.15", "c": "570.86.15"}.items():
-        (saved / f"{host}.json").write_bytes(msgspec.json.encode(described(host, driver=driver).machine))
-    result = stallwart("doctor", "--compare", saved)
-    assert result.returncode == 0
-    assert "nodes.driver: b differs from the rest" in result.stdout
 
 
 @pytest.mark.parametrize(

@@ -2,10 +2,7 @@ import os
 
 import pytest
 
-from stallwart.diagnose.knowledge import built_in_knowledge
-from stallwart.evidence.machine import blank_machine
-from stallwart.machine import kernel_log
-from tests.doctor.described import A100, causes, examine, judge, only
+from tests.doctor.described import A100, causes, examine, only
 
 BOOT = "Linux version 6.8.0-51-generic (buildd@lcy02) #52-Ubuntu SMP"
 OOM = "Out of memory: Killed process 811 (python3) total-vm:91000kB, anon-rss:64000kB"
@@ -91,7 +88,7 @@ LOGS = {
 
 
 @pytest.mark.parametrize("name", LOGS)
-def test_only_lines_that_speak_for_themselves_warn(name, tmp_path):
+def test_only_lines_that_are_conclusive_warn(name, tmp_path):
     text, expected = LOGS[name]
     assert causes(examine(tmp_path, gpus=[A100] * 2, files={"var/log/kern.log": text})) == expected
 
@@ -149,16 +146,3 @@ def test_a_corrected_error_that_edac_counts_is_judged_by_the_count(tmp_path):
     line = "EDAC MC0: 1 CE memory read error on CPU_SrcID#0_MC#0_Chan#1_DIMM#0"
     files = {"var/log/kern.log": log(line), "sys/devices/system/edac/mc/mc0/ce_count": "1"}
     assert causes(examine(tmp_path, files=files)) == set()
-
-
-def test_the_live_log_includes_the_previous_boot(tmp_path, monkeypatch):
-    (tmp_path / "journalctl").write_text(f"""#!/bin/sh
-case "$*" in *--boot=-1) printf '1736071200.5 box kernel: %s\\n' '{xid(79)}' '{OOM}';; esac
-""")
-    (tmp_path / "journalctl").chmod(0o755)
-    monkeypatch.setenv("PATH", str(tmp_path))
-    monkeypatch.setattr(kernel_log, "read_kernel_log", lambda: log(BOOT))
-    kernel_log.read_live_log(machine := blank_machine("live"), built_in_knowledge())
-    findings = judge(machine)
-    assert causes(findings) == {"hardware.gpu_lost"}
-    assert "before the last boot" in only(findings, "kernel_log.gpu").why

@@ -50,7 +50,7 @@ def test_settings_outweigh_the_iommu_once_they_have_turned_p2p_off(tmp_path):
 
 
 @pytest.mark.parametrize("symptom", ["cuda_fault", "native_crash", "wrong_result"])
-def test_old_microcode_bears_on_crashes(tmp_path, symptom):
+def test_old_microcode_is_relevant_to_crashes(tmp_path, symptom):
     assert weights(take_snapshot(root=lay_out(tmp_path, **BAD_CPU)), symptom) == {"hardware.host": STRONG}
 
 
@@ -75,7 +75,7 @@ def test_a_job_is_told_only_what_concerns_it(tmp_path, uses_gpu, several_gpus, e
     assert {each.check for each in findings_for_job(findings, uses_gpu=uses_gpu, several_gpus=several_gpus)} == expected
 
 
-def test_a_hang_with_p2p_already_off_speaks_against_p2p():
+def test_a_hang_with_p2p_already_off_counts_against_p2p():
     machine = read_reports([("command", "NCCL_P2P_DISABLE=1 torchrun train.py")])
     assert weights(machine, "hang", AT_START)["platform.p2p"] < 0
 
