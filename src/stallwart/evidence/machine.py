@@ -11,6 +11,7 @@ from stallwart.evidence.log import LogEvidence
 SCHEMA = 1
 KIND = "stallwart.machine"
 UNLIMITED = -1
+PCI_DEVICES = "/sys/bus/pci/devices"
 Part = TypeVar("Part", bound=Struct)
 
 

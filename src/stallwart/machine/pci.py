@@ -3,10 +3,9 @@
 import re
 from typing import Literal
 
-from stallwart.evidence.machine import Machine, PciDevice
+from stallwart.evidence.machine import PCI_DEVICES, Machine, PciDevice
 from stallwart.machine.files import Files
 
-_DEVICES = "/sys/bus/pci/devices"
 _ADDRESS = re.compile(r"[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
 _NVIDIA = 0x10DE
 _DISPLAY_CLASS, _OTHER_BRIDGE_CLASS = 0x03, 0x0680
@@ -17,8 +16,8 @@ _NO_WIDTH = (0, 63, 255)  # what a sleeping or emulated device reports
 
 def read_pci(files: Files, machine: Machine) -> None:
     found: dict[str, PciDevice] = {}
-    for address in files.names(_DEVICES):
-        directory = f"{_DEVICES}/{address}"
+    for address in files.names(PCI_DEVICES):
+        directory = f"{PCI_DEVICES}/{address}"
         if files.number(f"{directory}/vendor") != _NVIDIA:
             continue
         kind = (files.number(f"{directory}/class") or 0) >> 8
@@ -34,7 +33,7 @@ def read_pci(files: Files, machine: Machine) -> None:
                     gpu.bridges.append(name)
                     found[name] = found.get(name) or _device(files, name, "bridge", above)
     machine.pci = list(found.values())
-    if files.exists(_DEVICES):
+    if files.exists(PCI_DEVICES):
         machine.iommu_active = bool(files.names("/sys/kernel/iommu_groups") or files.names("/sys/class/iommu"))
     switches = files.names("/proc/driver/nvidia-nvswitch/devices")
     machine.nvswitch = bool(switches) or any(device.role == "nvswitch" for device in machine.pci)
@@ -43,7 +42,7 @@ def read_pci(files: Files, machine: Machine) -> None:
 def _device(files: Files, address: str, role: Literal["gpu", "bridge"], directory: str) -> PciDevice:
     def attribute(name: str) -> str:
         """An archive that kept no links has a device's files under either of its two paths."""
-        return f"{directory}/{name}" if files.exists(f"{directory}/{name}") else f"{_DEVICES}/{address}/{name}"
+        return f"{directory}/{name}" if files.exists(f"{directory}/{name}") else f"{PCI_DEVICES}/{address}/{name}"
 
     def width(name: str) -> int | None:
         lanes = files.number(attribute(name))

@@ -100,9 +100,8 @@ class WorkerProcess:
         before = (self.report.state, self.report.progress)
         self._read()
         is_idle = self.report.state == "ready" and not self.was_released
-        self._silence = (
-            0.0 if is_idle or before != (self.report.state, self.report.progress) else self._silence + waited
-        )
+        has_advanced = before != (self.report.state, self.report.progress)
+        self._silence = 0.0 if is_idle or has_advanced else self._silence + waited
         if self.report.state == "finished":
             self._end("finished" if self._stop_at is None else "stopped", self.reason)
         elif self.report.state == "crashed" or self.report.state == "unable":

@@ -146,10 +146,8 @@ def command(
         _run_active_checks(machine, python, chosen, force, timeout)
     findings = judge_machine(machine, knowledge)
     _report(machine, findings, json, save)
-    status = exit_status(findings)
-    raise typer.Exit(
-        status or (exit_status(each for each in findings if each.check.startswith("active.")) if active else 0)
-    )
+    tested = [each for each in findings if each.check.startswith("active.")]
+    raise typer.Exit(exit_status(findings) or (exit_status(tested) if active else 0))
 
 
 def _refuse(wrong_calls: dict[str, object]) -> None:

@@ -66,9 +66,8 @@ def _of_python(field: str) -> Callable[[FleetNode], str | None]:
 
 def _nccl(node: FleetNode) -> str | None:
     machine = node.machine
-    packages = [name for python in machine.pythons for name in python.packages] + [
-        each.name for each in machine.libraries
-    ]
+    packages = [name for python in machine.pythons for name in python.packages]
+    packages += [library.name for library in machine.libraries]
     unclear = any("nccl" in name for name in packages) or {"Python", "the libraries"} & machine.unfinished.keys()
     return dotted(nccl_version(machine)) or (None if unclear else NONE)
 
@@ -101,9 +100,8 @@ def _ports(node: FleetNode) -> str | None:
 def _odd_ports(node: FleetNode) -> str | None:
     usual = Counter(port.rate for port in _active_ports(node)).most_common(1)
     states = {port.name: port.rate if port.state == "ACTIVE" else port.state for port in node.ports or []}
-    return (
-        ", ".join(f"{name} is {state}" for name, state in states.items() if not usual or state != usual[0][0]) or None
-    )
+    odd = (f"{name} is {state}" for name, state in states.items() if not usual or state != usual[0][0])
+    return ", ".join(odd) or None
 
 
 def _firmware(node: FleetNode) -> str | None:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from stallwart.diagnose.machine.facts import capability, cite_driver, cite_gpu, how_to_include, label, listed, version
 from stallwart.diagnosis import Citation
-from stallwart.evidence.machine import Machine, NvmlFailure, is_wsl
+from stallwart.evidence.machine import PCI_DEVICES, Machine, NvmlFailure, is_wsl
 from stallwart.findings import Finding, ok, unknown
 from stallwart.util.text import count
 
@@ -147,8 +147,7 @@ def _undriven(machine: Machine) -> Finding | None:
         why="The driver may be missing, not built for this kernel, refused by Secure Boot, or too old or too new for "
         "the card. RTX 50 and other Blackwell cards need its open kernel module.",
         evidence=[
-            Citation(source=f"/sys/bus/pci/devices/{device.address}/driver", text=device.driver or "none")
-            for device in idle
+            Citation(source=f"{PCI_DEVICES}/{device.address}/driver", text=device.driver or "none") for device in idle
         ],
         remedy="`sudo modprobe nvidia; sudo dmesg | tail` gives the reason. On Ubuntu, `sudo ubuntu-drivers install` "
         "picks a driver that suits the card.",

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from stallwart.diagnose.machine.facts import cite_gpu, how_to_include, is_guest, label, listed, pci_gpus
 from stallwart.diagnose.machine.gpu_health import gpu_finding
 from stallwart.diagnosis import Citation
-from stallwart.evidence.machine import Gpu, Machine, PciDevice, is_wsl
+from stallwart.evidence.machine import PCI_DEVICES, Gpu, Machine, PciDevice, is_wsl
 from stallwart.findings import Finding, ok, unknown
 
 MANY_RETRIES = 100
@@ -14,7 +14,6 @@ _RESEAT = (
     "Power off, and reseat the card. Remove any riser cable, or try another slot. If it stays, set the slot to one "
     "PCIe generation lower in the BIOS."
 )
-_SYSFS = "/sys/bus/pci/devices"
 
 
 def check_links(machine: Machine) -> Iterator[Finding]:
@@ -41,7 +40,7 @@ def _gather(
     """Each result is a finding, True for a pass, or False when there was nothing to judge."""
     yield from (result for result in results if isinstance(result, Finding))
     if any(result is False for result in results):
-        remedy = how_to_include(machine, _SYSFS) if machine.origin == "root" and not is_wsl(machine) else None
+        remedy = how_to_include(machine, PCI_DEVICES) if machine.origin == "root" and not is_wsl(machine) else None
         yield unknown(check, f"The {subject} of {results.count(False)} of the GPUs could not be read.", remedy)
     elif results and all(result is True for result in results):
         yield ok(check, passed)
@@ -73,14 +72,14 @@ def _width(machine: Machine, gpu: Gpu, card: PciDevice, bridges: list[PciDevice]
         remedy=f"If the board's manual promises more: {_RESEAT}",
     )
     if not gpu.link_width:
-        finding.evidence = [Citation(source=f"{_SYSFS}/{card.address}/current_link_width", text=str(lanes))]
+        finding.evidence = [Citation(source=f"{PCI_DEVICES}/{card.address}/current_link_width", text=str(lanes))]
     finding.cause = None if by_design else finding.cause
     return finding
 
 
 def _errors(machine: Machine, gpu: Gpu, path: list[PciDevice]) -> Finding | bool:
     evidence = [
-        Citation(source=f"{_SYSFS}/{device.address}/aer_dev_{severity}", text=f"{count} {severity} errors")
+        Citation(source=f"{PCI_DEVICES}/{device.address}/aer_dev_{severity}", text=f"{count} {severity} errors")
         for device in path
         for severity, count in device.errors.items()
         if (_many(machine, count) if severity == "correctable" else count)
@@ -88,7 +87,7 @@ def _errors(machine: Machine, gpu: Gpu, path: list[PciDevice]) -> Finding | bool
     if _many(machine, gpu.pcie_replays):
         evidence.append(cite_gpu(machine, gpu, f"{gpu.pcie_replays} replays"))
     if path[0].unreachable:
-        evidence.insert(0, Citation(source=f"{_SYSFS}/{path[0].address}/config", text="no answer from the card"))
+        evidence.insert(0, Citation(source=f"{PCI_DEVICES}/{path[0].address}/config", text="no answer from the card"))
     if not evidence:
         return gpu.pcie_replays is not None or any(device.errors for device in path)
     broken = path[0].unreachable or any(device.errors.get("fatal") for device in path)

@@ -16,7 +16,7 @@ from stallwart.diagnose.machine.facts import (
     version,
 )
 from stallwart.diagnosis import Citation
-from stallwart.evidence.machine import Gpu, Machine, PciDevice, is_wsl
+from stallwart.evidence.machine import PCI_DEVICES, Gpu, Machine, PciDevice, is_wsl
 from stallwart.findings import Finding, ok, unknown
 
 WORKAROUND = "Until then, NCCL_P2P_DISABLE=1 gets NCCL past it, at a cost in bandwidth."
@@ -162,8 +162,7 @@ def _boot_choices(machine: Machine) -> set[str]:
 
 def _translating(machine: Machine, cards: list[PciDevice]) -> Finding:
     evidence = [
-        Citation(source=f"/sys/bus/pci/devices/{card.address}/iommu_group/type", text=str(card.iommu_type))
-        for card in cards
+        Citation(source=f"{PCI_DEVICES}/{card.address}/iommu_group/type", text=str(card.iommu_type)) for card in cards
     ]
     if not any(first in cards or second in cards for first, second in _peers(machine)):
         summary = "The IOMMU translates, but these GPUs do not use P2P over PCIe, so that does no harm."
@@ -200,12 +199,7 @@ def _acs(machine: Machine) -> Finding:
             summary=f"ACS redirects peer traffic on {listed(bridge.address for bridge in redirecting)}.",
             why=f"Copies between GPUs must then go round through the CPU, which slows or hangs them. {_HOW_TO_TEST}",
             evidence=[
-                cite(
-                    machine,
-                    each.address,
-                    f"/sys/bus/pci/devices/{each.address}/config",
-                    f"ACSCtl {each.acs_control:#06x}",
-                )
+                cite(machine, each.address, f"{PCI_DEVICES}/{each.address}/config", f"ACSCtl {each.acs_control:#06x}")
                 for each in redirecting
             ],
             remedy=f"Turn off ACS in the BIOS or, until the next boot, run `{commands}`. {WORKAROUND}",

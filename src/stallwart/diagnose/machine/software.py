@@ -112,11 +112,8 @@ def _architecture(machine: Machine, python: PythonInstall) -> Finding | None:
         first: Version = next((since for oldest, since in _FIRST_CUDA if card >= oldest), ())
         dropped = card and card < _oldest_card(python)
         if release < first or dropped:
-            wanted = (
-                f"CUDA {'11.8' if card < (5, 0) else '12.6'} or earlier"
-                if dropped
-                else f"CUDA {dotted(first)} or later"
-            )
+            last = "11.8" if card < (5, 0) else "12.6"
+            wanted = f"CUDA {last} or earlier" if dropped else f"CUDA {dotted(first)} or later"
             return Finding(
                 check="cuda.architecture",
                 status="warn",
