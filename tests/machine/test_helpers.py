@@ -16,10 +16,10 @@ from tests.support.supervised import wait_until
 def test_a_machine_check_that_is_under_way_ends_with_the_program(bench):
     program = bench.script("""
         import threading, time, psutil
-        from stallwart.collect.machine_check import CheckRequest, survey
+        from stallwart.collect.machine_check import CheckRequest, check_machine
         needs = {"uses_gpu": False, "several_gpus": False, "nvml_deadline": 600}
         request = CheckRequest(environment={}, command=[], own_pids=set(), **needs)
-        threading.Thread(target=survey, args=(request,), daemon=True).start()
+        threading.Thread(target=check_machine, args=(request,), daemon=True).start()
         while not (helpers := [each for each in psutil.Process().children() if "-c" in each.cmdline()]):
             time.sleep(0.001)
         helpers[0].suspend()  # so that it cannot end by itself

@@ -12,6 +12,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from stallwart import diagnose_files
 from stallwart.probe import recorder
 from stallwart.probe.recorder import FlightRecorder, settle_batches
 
@@ -61,10 +62,10 @@ def test_the_members_of_a_finished_batch_are_not_pending(job, blocked):
     assert [each["point_to_point"] for each in entries if each["operation"] == "coalesced"] == [True, True, False]
 
 
-def test_nor_does_explain_take_them_for_the_hang(stallwart):
-    diagnosis = json.loads(stallwart("explain", "--json", BATCHES).stdout)
-    assert diagnosis["culprit"]["rank"] == 1
-    assert "all_reduce #6" in diagnosis["causes"][0]["summary"]
+def test_nor_does_explain_take_them_for_the_hang():
+    diagnosis = diagnose_files(BATCHES)
+    assert diagnosis.culprit.rank == 1
+    assert "all_reduce #6" in diagnosis.causes[0].summary
 
 
 @given(st.lists(st.tuples(st.integers(0, 2), st.integers(0, 3), st.booleans()), max_size=12))

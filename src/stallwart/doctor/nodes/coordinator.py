@@ -11,8 +11,8 @@ from stallwart.diagnose.fleet.links import choose_backend, most_rounds, pairs_fo
 from stallwart.doctor.children import START_DEADLINE
 from stallwart.doctor.nodes.messages import (
     LONGEST_TEST,
+    CheckCommand,
     DirectoryError,
-    NodeCommand,
     NodeResult,
     PairAssignment,
     Registration,
@@ -116,7 +116,7 @@ class CheckCoordinator:
             unnamed=max(0, placement.nodes - len(self._nodes)),
         )
 
-    def _ask(self, commands: dict[str, NodeCommand], kind: type[T], seconds: float) -> dict[str, T]:
+    def _ask(self, commands: dict[str, CheckCommand], kind: type[T], seconds: float) -> dict[str, T]:
         """Return each host's answer. One that gives none is lost."""
         step, answers = self._state.step + 1, dict[str, T]()
         for host, command in commands.items():
@@ -136,7 +136,7 @@ class CheckCoordinator:
         if len(fleet.nodes) > 1:
             _announce(f"loading PyTorch on {len(fleet.nodes)} nodes")
             seconds = START_DEADLINE + options.timeout + options.wait
-            for host, readiness in self._ask(dict.fromkeys(self._nodes, NodeCommand()), Readiness, seconds).items():
+            for host, readiness in self._ask(dict.fromkeys(self._nodes, CheckCommand()), Readiness, seconds).items():
                 self._nodes[host].readiness = readiness
         fleet.backend, round_number = choose_backend(fleet.nodes), 0
         for index in range(most_rounds(fleet, options.rounds)):
@@ -150,12 +150,12 @@ class CheckCoordinator:
                 results = self._ask(commands, NodeResult, 2 * options.wait + (1 + LONGEST_TEST) * options.timeout)
                 fleet.tests += [_join(pair, round_number, results, options.timeout) for pair in pairs]
 
-    def _commands(self, pair: Pair, backend: Backend) -> dict[str, NodeCommand]:
+    def _commands(self, pair: Pair, backend: Backend) -> dict[str, CheckCommand]:
         ready = [self._nodes[host].readiness for host in pair]
         ranks = [each.gpus if each and backend == "nccl" else 1 for each in ready]
         seed = secrets.randbits(30)
         return {
-            host: NodeCommand(
+            host: CheckCommand(
                 match=PairAssignment(
                     partner=self._tokens[pair[1 - side]],
                     backend=backend,

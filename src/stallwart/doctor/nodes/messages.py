@@ -2,7 +2,7 @@
 
     7.json                      RoundState, which the coordinator rewrites every second as its heartbeat
     7/members/TOKEN             Registration
-    7/STEP/orders/TOKEN         NodeCommand
+    7/STEP/orders/TOKEN         CheckCommand
     7/STEP/calls/TOKEN          ListenerAddress, to the task of that token from its partner
     7/STEP/answers/TOKEN        Readiness or NodeResult
 
@@ -63,7 +63,7 @@ class PairAssignment(Struct, kw_only=True):
     timeout: float
 
 
-class NodeCommand(Struct, kw_only=True):
+class CheckCommand(Struct, kw_only=True):
     """What the coordinator asks of one node in one step."""
 
     match: PairAssignment | None = None

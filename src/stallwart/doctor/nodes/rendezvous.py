@@ -13,9 +13,9 @@ from dataclasses import dataclass
 from stallwart.diagnose.knowledge import Knowledge
 from stallwart.doctor.nodes.coordinator import HEARTBEAT_INTERVAL, CheckCoordinator, Superseded
 from stallwart.doctor.nodes.messages import (
+    CheckCommand,
     DirectoryError,
     ListenerAddress,
-    NodeCommand,
     Registration,
     RoundState,
     SharedDirectory,
@@ -148,7 +148,7 @@ class Participant:
         return RoundState(chair=self.placement.host, state="reported", status=status)
 
     def _run_command(self, step: str, token: str) -> None:
-        command = self.directory.read(f"{step}/orders/{token}", NodeCommand)
+        command = self.directory.read(f"{step}/orders/{token}", CheckCommand)
         if command is None:
             return
         if (assignment := command.match) is None:
