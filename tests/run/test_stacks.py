@@ -39,7 +39,7 @@ def observer(bench):
         wait_for_rest(bench, job, "first")
         observer = Observer(ProcessTree(job.pid), Telemetry(), None, None)
         observer.set_baseline()
-        wait_until(lambda: place(observer.look()) == "first" and observer.meter.window > 0.3)
+        wait_until(lambda: place(observer.snapshot()) == "first" and observer.meter.window > 0.3)
         job.stdin.write(b"x")
         job.stdin.flush()
         wait_for_rest(bench, job, "second")
@@ -47,16 +47,16 @@ def observer(bench):
 
 
 def test_a_close_look_shows_where_everyone_is_now_and_who_has_loaded_the_driver(observer):
-    look = observer.look(thorough=set())
+    look = observer.snapshot(thorough=set())
     assert (place(look), look.processes[0].uses_gpu) == ("second", True)
 
 
 def test_a_thread_that_has_come_to_rest_is_read_once_more_and_then_left_alone(observer, monkeypatch):
-    observer.look()
+    observer.snapshot()
     observer.meter.restart()
-    assert place(observer.look()) == "second"
+    assert place(observer.snapshot()) == "second"
     monkeypatch.setattr(pyspy, "dump", None)
-    assert place(observer.look()) == place(observer.look(thorough=set())) == "second"
+    assert place(observer.snapshot()) == place(observer.look(thorough=set())) == "second"
 
 
 def test_spinning_during_a_slow_stack_dump_is_not_taken_for_ended_threads(bench):
