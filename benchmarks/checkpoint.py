@@ -75,7 +75,7 @@ def bare_copy(training):
 
 
 def snapshots(training, folder):
-    """Return the median stall. The keeper writes the first snapshot during the others."""
+    """Return the median stall. The writer process writes the first snapshot during the others."""
     memory = psutil.Process().memory_info().rss
     with Checkpointer(folder, training.objects, every=1, keep=2, write_every=3600) as checkpoints:
         first, stalls, ordered_at = timed(checkpoints.step), [], time.time()
@@ -197,10 +197,11 @@ def rescue(options, folder):
     """The time from a kill to the next attempt, with the newest snapshot written in between."""
     for gigabytes in (0.001, options.gigabytes[0]):
         target = folder / f"rescue-{gigabytes}"
-        job = f"import checkpoint; checkpoint.dying_job({str(target)!r}, {gigabytes})"
+        job = f"from benchmarks.checkpoint import dying_job; dying_job({str(target)!r}, {gigabytes})"
         script = 'if [ "$STALLWART_ATTEMPT" = 1 ]; then exec "$0" -c "$1"; else date +%s.%N; fi'
         command = [sys.executable, "-m", "stallwart", "run", "--max-restarts", "1", "--", "sh", "-c", script]
-        run = subprocess.run([*command, sys.executable, job], cwd=Path(__file__).parent, capture_output=True, text=True)
+        root = Path(__file__).parents[1]
+        run = subprocess.run([*command, sys.executable, job], cwd=root, capture_output=True, text=True)
         if "saved step 2" not in run.stderr:
             print(run.stderr)
             return False

@@ -75,22 +75,23 @@ class Jobs:
         file = self._root / "stderr"
         return file.read_text() if file.exists() else ""
 
-    def wait_for_keepers(self):
-        while keepers(self._root):
+    def wait_for_writers(self):
+        while writers(self._root):
             time.sleep(0.02)
 
     def clear(self):
         for process in self._processes:
             process.kill()
-        kill(keepers(self._root))
+        kill(writers(self._root))
 
 
-def keepers(root):
+def writers(root):
+    """Return the writer processes of the checkpoint directories under `root`."""
     found = []
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error):
             command = process.cmdline()
-            if len(command) == 6 and "store.keeper" in command[3] and f'"{root}' in command[5]:
+            if len(command) == 6 and "store.writer_process" in command[3] and f'"{root}' in command[5]:
                 found.append(process)
     return found
 

@@ -15,7 +15,7 @@ import torch
 from stallwart.checkpoint import Checkpointer, CheckpointError, claim, memory, session
 from stallwart.checkpoint.store import files
 from stallwart.checkpoint.store.directory import MANIFEST
-from tests.checkpoint.forked_jobs import keepers, kill, steps_on_disk
+from tests.checkpoint.forked_jobs import kill, steps_on_disk, writers
 from tests.support.supervised import wait_until
 
 STORED = Path(__file__).parents[1] / "stored" / "checkpoint-1.zip"
@@ -101,11 +101,11 @@ def test_a_second_job_on_the_folder_is_refused(folder, monkeypatch):
     assert count_to(folder, 1) == 0
 
 
-def test_a_keeper_that_is_killed_is_replaced(folder, capsys):
+def test_a_writer_that_is_killed_is_replaced(folder, capsys):
     with Checkpointer(folder, {"counts": {}}, every=1) as checkpoints:
         checkpoints.step()
-        kill(wait_until(lambda: keepers(folder)))
-        wait_until(lambda: not keepers(folder))
+        kill(wait_until(lambda: writers(folder)))
+        wait_until(lambda: not writers(folder))
         checkpoints.step()
         assert checkpoints.save()
     assert steps_on_disk(folder)[-1] == 2
@@ -115,12 +115,12 @@ def test_a_keeper_that_is_killed_is_replaced(folder, capsys):
 def test_snapshots_go_on_while_the_disk_stands_still(folder):
     weights = torch.zeros(10)
     with Checkpointer(folder, {"weights": weights}, every=1) as checkpoints:
-        (keeper,) = wait_until(lambda: keepers(folder))
-        keeper.suspend()
+        (writer,) = wait_until(lambda: writers(folder))
+        writer.suspend()
         for _ in range(9):
             weights += 1
             checkpoints.step()
-        keeper.resume()
+        writer.resume()
     assert steps_on_disk(folder) == [1, 9]
     shutil.rmtree(folder / "step-00000009")
     with Checkpointer(folder, {"weights": weights}) as checkpoints:

@@ -12,7 +12,7 @@ import torch
 
 from stallwart.checkpoint import Checkpointer
 from tests.checkpoint import training
-from tests.checkpoint.forked_jobs import keepers, kill, steps_on_disk
+from tests.checkpoint.forked_jobs import kill, steps_on_disk, writers
 from tests.checkpoint.training import At, train
 from tests.support.supervised import wait_until
 
@@ -39,7 +39,7 @@ def test_a_kill_loses_only_the_steps_since_the_last_snapshot(jobs, folder, style
     job = jobs.start(train, folder, on_step=At(13, training.die, options.get("ranks", 1) - 1), **options)
     assert job.statuses()[-1] == -signal.SIGKILL
     assert_resumes(jobs, folder, 10, **options)
-    jobs.wait_for_keepers()
+    jobs.wait_for_writers()
     assert steps_on_disk(folder)[-1] == 24
     assert not list(folder.glob(".*.draft"))
 
@@ -70,7 +70,7 @@ class Pacing:
 
 
 @pytest.mark.parametrize("style", ["alone", "ddp"])
-def test_kills_at_random_moments_of_ranks_and_their_keepers(jobs, folder, style):
+def test_kills_at_random_moments_of_ranks_and_their_writers(jobs, folder, style):
     options = {
         "steps": 30,
         "width": 384,
@@ -84,9 +84,9 @@ def test_kills_at_random_moments_of_ranks_and_their_keepers(jobs, folder, style)
         job = jobs.start(train, folder, on_step=Pacing(began), **options)
         wait_until(began.exists)
         time.sleep(chance.uniform(0, 0.08))
-        writers = keepers(folder) if still_to_come else []
+        victims = writers(folder) if still_to_come else []
         chance.choice(job.processes).kill()
-        kill(chance.sample(writers, chance.randint(0, len(writers))))
+        kill(chance.sample(victims, chance.randint(0, len(victims))))
         kill(job.processes)
         job.statuses()
     results = jobs.run(train, folder, **options)
@@ -102,13 +102,13 @@ class LoseNode:
 
     def __call__(self):
         wait_until(lambda: steps_on_disk(self.folder))
-        kill([keeper for keeper in keepers(self.folder) if '", 1, 2, ' in keeper.cmdline()[-1]])
+        kill([writer for writer in writers(self.folder) if '", 1, 2, ' in writer.cmdline()[-1]])
         training.die()
 
 
 def test_a_step_does_not_count_when_one_ranks_memory_is_lost(jobs, folder):
     jobs.start(train, folder, on_step=At(17, LoseNode(folder), 1), write_every=3600, ranks=2).statuses()
-    jobs.wait_for_keepers()
+    jobs.wait_for_writers()
     assert [path.name for path in folder.glob(".step-00000015.*/part-*")] == ["part-0.json"]
     assert_resumes(jobs, folder, 5, ranks=2)
 
@@ -152,7 +152,7 @@ def test_sigterm_still_ends_a_job_that_is_stuck(jobs, folder):
     wait_until(folder.with_name("blocked").exists)
     job.processes[0].terminate()
     assert job.statuses() == [-signal.SIGTERM]
-    jobs.wait_for_keepers()
+    jobs.wait_for_writers()
     assert steps_on_disk(folder) == [5, 10]
 
 
@@ -211,7 +211,7 @@ def test_a_forked_worker_that_outlives_the_job_holds_neither_memory_nor_folder(j
     worker = int(folder.with_name("worker").read_text())
     try:
         assert snapshot_memory(worker) == []
-        jobs.wait_for_keepers()
+        jobs.wait_for_writers()
         assert_resumes(jobs, folder, 10)
     finally:
         os.kill(worker, signal.SIGTERM)

@@ -9,14 +9,14 @@ from pathlib import Path
 import pytest
 
 from stallwart.policy.restart import Attempt, got_further, seconds_lost
-from tests.checkpoint.forked_jobs import keepers, steps_on_disk
+from tests.checkpoint.forked_jobs import steps_on_disk, writers
 from tests.checkpoint.training import train
 from tests.support.supervised import wait_until
 
 JOB = """
 import os, signal, sys, time, torch
 sys.path.append({tests!r})
-from tests.checkpoint.forked_jobs import keepers, kill
+from tests.checkpoint.forked_jobs import writers, kill
 from stallwart.checkpoint import Checkpointer
 
 weights = torch.zeros(1000)
@@ -33,17 +33,17 @@ with Checkpointer("ckpt", {{"weights": weights}}, every=10, write_every=3600) as
 @pytest.fixture
 def bench(bench, tmp_path):
     yield bench
-    bench.clear()  # first, or a rank would start another keeper
-    for keeper in keepers(tmp_path):
-        keeper.kill()
+    bench.clear()  # first, or a rank would start another writer
+    for writer in writers(tmp_path):
+        writer.kill()
 
 
 def job(bench, fault):
     return bench.script(JOB.format(tests=str(Path(__file__).parents[2]), fault=fault))
 
 
-def test_the_supervisor_writes_the_snapshot_when_the_keeper_is_killed_too(bench):
-    outcome = bench.run(job(bench, "if step == 35: kill(keepers(os.getcwd())); os.kill(os.getpid(), 9)"))
+def test_the_supervisor_writes_the_snapshot_when_the_writer_is_killed_too(bench):
+    outcome = bench.run(job(bench, "if step == 35: kill(writers(os.getcwd())); os.kill(os.getpid(), 9)"))
     assert outcome.status == 137
     assert outcome.stderr.count("saved step") == 1
     assert f"stallwart: saved step 30 in {bench.folder / 'ckpt'}\n" in outcome.stderr
@@ -57,15 +57,15 @@ def test_a_hang_is_found_and_the_restart_knows_that_it_got_no_further(bench):
     assert (outcome.status, outcome.report["attempts"]) == (124, 2)
     assert outcome.report["gave_up"].endswith("got no further")
     assert outcome.stderr.count("saved step 30") == 1
-    assert not keepers(bench.folder)
+    assert not writers(bench.folder)
 
 
 def test_a_wait_for_the_disk_is_no_hang(bench):
-    run = bench.start(bench.command(job(bench, "if step == 0: keepers(os.getcwd())[0].suspend()"), "--hang-timeout 2"))
+    run = bench.start(bench.command(job(bench, "if step == 0: writers(os.getcwd())[0].suspend()"), "--hang-timeout 2"))
     wait_until(lambda: bench.read("stdout"))
     with pytest.raises(subprocess.TimeoutExpired):
         run.wait(6)
-    keepers(bench.folder)[0].resume()
+    writers(bench.folder)[0].resume()
     outcome = bench.finish(run)
     assert (outcome.status, outcome.stderr, outcome.report["incidents"]) == (0, "", [])
     assert steps_on_disk(bench.folder / "ckpt") == [10, 50]

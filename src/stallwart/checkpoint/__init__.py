@@ -1,6 +1,6 @@
 """Checkpoints that outlive a crash. See docs/checkpoints.md.
 
-The names are imported on first use, since the supervisor and the keeper use `store/` and must not load PyTorch.
+The names are imported on first use, since the supervisor and the writer use `store/` and must not load PyTorch.
 """
 
 from typing import TYPE_CHECKING

@@ -1,4 +1,4 @@
-"""Takes the job's state apart into tensors and pickles, and copies them to a buffer."""
+"""Splits the job's state into tensors and pickles, checks the tensors, and copies all of it to a buffer."""
 
 import io
 import json
@@ -28,7 +28,7 @@ _WORDS = (torch.int64, torch.int32, torch.int16, torch.uint8)
 
 
 class Outline(NamedTuple):
-    """What flattening loses of one object's state: the types of its containers and keys, and the empty ones."""
+    """Records what flattening loses of one object's state: the types of its containers and keys, and the empty ones."""
 
     kind: str
     tensors: list[tuple[Path, str, int, str, Any]]
@@ -38,7 +38,7 @@ class Outline(NamedTuple):
 
 
 def tensor_number(number: int) -> Any:
-    """A name in stored outlines. Their reader answers for it."""
+    """A placeholder for a tensor, which loading replaces. Checkpoints store its module and name, so it cannot move."""
     raise NotImplementedError
 
 
@@ -59,8 +59,10 @@ class Piece:
 
 
 class StateCapture:
-    def __init__(self, holders: Mapping[str, Holder], team: RankGroup) -> None:
-        self._holders, self._team = holders, team
+    """Flattens this rank's state for one snapshot, lays it out and copies it to a buffer."""
+
+    def __init__(self, holders: Mapping[str, Holder], group: RankGroup) -> None:
+        self._holders, self._group = holders, group
         self._states = {name: holder.state() for name, holder in holders.items()}
         self.pieces: list[Piece] = []
         self._values: list[tuple[str, Path, Any]] = []
@@ -84,8 +86,8 @@ class StateCapture:
             return None
         trained = self._holders[str(path[0])].is_trained(path[1:])
         if is_ordinary(value):
-            return Piece(name, path, value, value, trained, self._team.rank, [0] * value.ndim)
-        return _shard(name, path, value, trained, self._team.rank) if is_sharded(value) else None
+            return Piece(name, path, value, value, trained, self._group.rank, [0] * value.ndim)
+        return _shard(name, path, value, trained, self._group.rank) if is_sharded(value) else None
 
     def share_copies(self) -> None:
         """Have one rank save each weight that all have alike. Equality is tested, never assumed."""
@@ -98,18 +100,18 @@ class StateCapture:
                 alike.setdefault(_identity(piece), []).append(piece)
         groups = sorted(alike.values(), key=lambda tied: (-tied[0].local.nbytes, tied[0].name))
         listed = repr([(piece.name, piece.local.dtype, piece.local.shape) for tied in groups for piece in tied])
-        if not all(self._team.same([len(groups), zlib.crc32(listed.encode())])):
+        if not all(self._group.all_equal([len(groups), zlib.crc32(listed.encode())])):
             return
-        loads = [0] * self._team.size
-        sameness = self._team.same(fingerprints([tied[0].local for tied in groups]))
+        loads = [0] * self._group.size
+        sameness = self._group.all_equal(fingerprints([tied[0].local for tied in groups]))
         for tied in (tied for tied, same in zip(groups, sameness, strict=True) if same):
             rank = loads.index(min(loads))
             loads[rank] += tied[0].local.nbytes
             for piece in tied:
-                piece.owner, piece.ours = 0, rank == self._team.rank
+                piece.owner, piece.ours = 0, rank == self._group.rank
 
     def lay_out(self) -> None:
-        """Give everything its place. Afterwards `length` is the room that it needs."""
+        """Give every item its offset in the buffer. Afterwards `length` is the size that the buffer needs."""
         items, starts = [], dict[tuple[Any, ...], int]()
         for piece in (piece for piece in self.pieces if piece.ours):
             local = piece.local
@@ -133,7 +135,7 @@ class StateCapture:
     def _add_pickle(self, name: str, path: Path, data: bytes) -> Item:
         start = self._reserve(len(data))
         self._pickles.append((start, data))
-        return Item(name, list(path), self._team.rank, start, len(data))
+        return Item(name, list(path), self._group.rank, start, len(data))
 
     def _outline(self, name: str) -> Outline:
         pieces = [piece for piece in self.pieces if piece.path[0] == name]
@@ -176,7 +178,7 @@ def _pickled(name: str, value: Any, protocol: int = _PROTOCOL) -> bytes:
 
 
 def is_ordinary(tensor: Any) -> bool:
-    """The others, such as sparse and quantised tensors, are pickled."""
+    """Say whether it is a plain dense tensor. The others, such as sparse and quantised ones, are pickled."""
     dense = type(tensor) in _ORDINARY and tensor.layout == torch.strided
     return dense and not (tensor.is_quantized or tensor.is_nested or tensor.is_meta)
 
@@ -187,7 +189,7 @@ def is_sharded(tensor: Any) -> bool:
 
 
 def _identity(piece: Piece) -> tuple[Any, ...]:
-    """It is the same for tied weights."""
+    """Return a key that is the same for tied weights."""
     local = piece.local
     return local.data_ptr(), local.dtype, local.shape, local.stride(), local.is_conj()
 
@@ -226,7 +228,7 @@ def _totals(tensors: list[Any]) -> list[Any]:
 
 
 def fingerprints(tensors: list[Any]) -> list[int]:
-    """Return the sum of each one's bits, which any difference between two ranks' weights is all but sure to change."""
+    """Return the sum of each tensor's bits. Two ranks' weights that differ almost surely have different sums."""
     return _reduced(tensors, lambda group: [_words(tensor).sum(dtype=torch.int64) for tensor in group])
 
 

@@ -1,4 +1,4 @@
-"""The class that a job uses."""
+"""`Checkpointer`, the class that a training script uses."""
 
 import numbers
 import os
@@ -33,7 +33,7 @@ class Checkpointer:
     In a distributed job every rank makes the same calls.
 
     Args:
-        directory: Where the checkpoints go. All ranks must see the same one.
+        folder: The directory for the checkpoints. All ranks must see the same one.
         state: The objects to save, by name: anything with `state_dict` and `load_state_dict`, or a tensor, a random
             generator, a dict or a list. The global generators of Python, NumPy, PyTorch and CUDA are always saved.
         every: Steps between snapshots. By default, as few as cost under 1% of the time.
@@ -55,7 +55,7 @@ class Checkpointer:
         distributed: bool = True,
     ) -> None:
         if not os.fspath(folder) or "://" in os.fspath(folder):
-            raise ValueError(f"directory must be a path in the file system, not {folder!r}")
+            raise ValueError(f"folder must be a path in the file system, not {folder!r}")
         if write_every is not None and not (isinstance(write_every, numbers.Real) and write_every >= 0):
             raise ValueError(f"write_every must be a number of seconds, not {write_every!r}")
         every = None if every is None else _count("every", every)
@@ -76,7 +76,7 @@ class Checkpointer:
         self.close(failed=kind is not None)
 
     def restore(self) -> int:
-        """Load the newest sound checkpoint, if there is one, and return the number of steps that it had done.
+        """Load the newest intact checkpoint, if there is one, and return the number of steps that it had done.
 
         Called again later, it goes back to the newest snapshot.
         """
@@ -97,7 +97,7 @@ class Checkpointer:
         return self._open().save()
 
     def close(self, *, failed: bool = False) -> None:
-        """Save the last step and wait for the disk. With `failed`, a step may be half done, so the last snapshot is."""
+        """Save the last step and wait for the disk. With `failed`, write the last snapshot: a step may be half done."""
         self._closed = True
         if self._session:
             self._end(orderly=not failed, with_last_step=not failed)
@@ -109,7 +109,7 @@ class Checkpointer:
             )
         if self._session is None:
             self._session = CheckpointSession(self.folder, self._holders, self._options)
-            self._updates = Updates(self._holders)
+            self._updates = UpdateDetector(self._holders)
             self._finalizer = weakref.finalize(self, _close_forgotten, self._session)
         return self._session
 
@@ -132,8 +132,8 @@ def _count(name: str, value: Any) -> int:
     return int(value)
 
 
-class Updates:
-    """It runs at every step, so it looks at only a few tensors of each module."""
+class UpdateDetector:
+    """Detects whether the weights have changed since the last step. It samples a few tensors, to stay cheap."""
 
     def __init__(self, holders: Mapping[str, Holder]) -> None:
         subjects = [holder.subject for holder in holders.values()]

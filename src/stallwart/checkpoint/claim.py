@@ -1,16 +1,17 @@
-"""Takes a directory for one run of a job."""
+"""Locks a checkpoint directory for one run of a job, and finds the checkpoint to resume from."""
 
 import contextlib
+import functools
 import math
 import os
 import time
-from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
-from stallwart.checkpoint.connections import BEAT_SECONDS, LONGEST_WAIT_SECONDS, SupervisorConnection
+from stallwart.checkpoint.connections import HEARTBEAT_SECONDS, LONGEST_WAIT_SECONDS, SupervisorConnection
 from stallwart.checkpoint.errors import CheckpointError
 from stallwart.checkpoint.ranks import RankGroup
-from stallwart.checkpoint.store import directory, locks
+from stallwart.checkpoint.store import directory, files, locks
 from stallwart.checkpoint.store.locks import Lock
 from stallwart.terminal.stderr import say
 
@@ -18,10 +19,10 @@ _DYING_SECONDS = 5.0
 _QUIET_SECONDS = 3.0
 
 
-def claim(
-    path: Path, team: RankGroup, supervisor: SupervisorConnection, held: contextlib.ExitStack
+def claim_directory(
+    path: Path, group: RankGroup, supervisor: SupervisorConnection, held: contextlib.ExitStack
 ) -> tuple[str, Lock]:
-    """Return the run's name and the lock for its writers. Whatever the last run has left is on disk by then."""
+    """Return the run's id and the lock for its writers, once the previous run's last snapshot is on disk."""
 
     def lock(name: str) -> Lock:
         return held.enter_context(contextlib.closing(Lock(path / name)))
@@ -36,11 +37,11 @@ def claim(
         directory.clear_drafts(path, before=math.inf)
         run = os.urandom(8).hex()
         with contextlib.suppress(OSError):
-            _sign(path, run).mkdir()
-        return run, _sign(path, run).exists()
+            _marker(path, run).mkdir()
+        return run, _marker(path, run).exists()
 
     def join() -> Lock:
-        if signed and not _appears(_sign(path, run)):
+        if has_marker and not _appears(_marker(path, run)):
             raise CheckpointError(
                 f"{path} is not the directory that rank 0 sees. All ranks need one directory, on a shared file system. "
                 "To save each process by itself, give each its own directory and distributed=False."
@@ -49,25 +50,19 @@ def claim(
         writers.take(shared=True, wait=True)
         return writers
 
-    with _explaining(path):
-        run, signed = team.led_by_first(lead)
-        writers = team.each(join)
-    if team.rank == 0:
+    try:
+        run, has_marker = group.on_rank_0(lead)
+        writers = group.on_all(join)
+    except OSError as error:
+        raise CheckpointError(f"checkpoints cannot be kept in {path}: {error.strerror or error}") from None
+    if group.rank == 0:
         with contextlib.suppress(OSError):
-            _sign(path, run).rmdir()
+            _marker(path, run).rmdir()
     return run, writers
 
 
-@contextlib.contextmanager
-def _explaining(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise CheckpointError(f"checkpoints cannot be kept in {path}: {error.strerror or error}") from None
-
-
-def _sign(path: Path, run: str) -> Path:
-    """A draft that can never be complete, so that the next run clears it away if this one dies."""
+def _marker(path: Path, run: str) -> Path:
+    """Its presence shows that ranks share the directory. It looks like a draft, so a later run removes it."""
     return directory.draft_of(path, 0, run, 0)
 
 
@@ -98,12 +93,45 @@ def _wait_for_writers(path: Path, supervisor: SupervisorConnection) -> None:
 
 
 def _take(lock: Lock, seconds: float, supervisor: SupervisorConnection) -> bool:
-    began = beat = time.monotonic()
+    began = last_heartbeat = time.monotonic()
     while not lock.take():
         if (now := time.monotonic()) > began + seconds:
             return False
-        if now > beat + BEAT_SECONDS:
-            beat = now
-            supervisor.tell("waiting")
+        if now > last_heartbeat + HEARTBEAT_SECONDS:
+            last_heartbeat = now
+            supervisor.send("waiting")
         time.sleep(0.02)
     return True
+
+
+def newest_intact(path: Path, group: RankGroup) -> tuple[Path, dict[str, Any], dict[Path, str]] | None:
+    """Return the newest intact checkpoint, its manifest, and what is wrong with each newer one. Nothing is changed."""
+    damaged: dict[Path, str] = {}
+    for step in group.on_rank_0(lambda: directory.steps_in(path)):
+        checkpoint = directory.path_of(path, step)
+        manifest, problem = group.on_all(functools.partial(_check_share, checkpoint, group))
+        if not (problem := next(filter(None, group.gather(problem)), "")):
+            return checkpoint, manifest, damaged
+        damaged[checkpoint] = problem
+    if damaged:
+        problems = "; ".join(f"{checkpoint.name}: {problem}" for checkpoint, problem in damaged.items())
+        raise CheckpointError(f"every checkpoint in {path} is damaged ({problems}). To start over, move them away.")
+    return None
+
+
+def _check_share(checkpoint: Path, group: RankGroup) -> tuple[dict[str, Any], str]:
+    try:
+        manifest = files.read_record(checkpoint / directory.MANIFEST)
+        files.verify(checkpoint, dict(list(manifest["files"].items())[group.rank :: group.size]))
+    except files.Damaged as problem:
+        return {}, str(problem)
+    except OSError as error:
+        raise CheckpointError(f"{error.filename or checkpoint} cannot be read: {error.strerror}") from None
+    return manifest, ""
+
+
+def set_aside(damaged: dict[Path, str], step: int) -> None:
+    """Rename damaged checkpoints, which would otherwise count towards `keep` in place of good ones."""
+    for checkpoint, problem in damaged.items():
+        new_name = directory.set_aside(checkpoint, "damaged").name
+        say(f"warning: {checkpoint} is damaged ({problem}) and is now {new_name}; resuming from step {step}")

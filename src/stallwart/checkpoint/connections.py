@@ -1,4 +1,4 @@
-"""A rank's lines to its keeper and to `stallwart run`, each of which holds on to its snapshots."""
+"""A rank's connections to its writer process and to `stallwart run`. Both keep its snapshots' memory open."""
 
 import contextlib
 import json
@@ -19,22 +19,22 @@ from stallwart.checkpoint.store.locks import Lock
 from stallwart.checkpoint.store.writer import RankIdentity
 from stallwart.terminal.stderr import say
 
-BEAT_SECONDS = 0.5
+HEARTBEAT_SECONDS = 0.5
 LONGEST_WAIT_SECONDS = 540.0
-"""A wait for the disk is vouched for this long. It is just under NCCL's default timeout."""
-# It leaves the job's family, so that no os.wait() meets it, and no signal that is meant for the job ends it.
-_KEEPER = """\
+"""How long heartbeats are sent during a wait for the disk. It is just under NCCL's default timeout."""
+# The writer forks away and ignores signals, so the job's os.wait() does not see it and the job's signals do not end it.
+_WRITER_SCRIPT = """\
 import _signal as s, os, sys
 for number in s.SIGTERM, s.SIGINT, s.SIGHUP, s.SIGQUIT, s.SIGUSR1, s.SIGUSR2: s.signal(number, s.SIG_IGN)
 if os.fork(): os._exit(0)
 sys.path.append(sys.argv[1])
-from stallwart.checkpoint.store.keeper import main; main(sys.argv[2])"""
-# With the rank's variables it would pass for a rank.
-_KEEPER_VARIABLES = re.compile(r"PYTHON(HOME|UTF8|DONTWRITEBYTECODE)|LD_LIBRARY_PATH|LANG|LC_\w+|STALLWART_PROBE")
+from stallwart.checkpoint.store.writer_process import main; main(sys.argv[2])"""
+# With the rank's whole environment, the supervisor would take it for a rank.
+_WRITER_VARIABLES = re.compile(r"PYTHON(HOME|UTF8|DONTWRITEBYTECODE)|LD_LIBRARY_PATH|LANG|LC_\w+|STALLWART_PROBE")
 
 
 class SupervisorConnection:
-    """Without one, nothing is told."""
+    """Sends messages to `stallwart run`, or drops them if the job runs without it."""
 
     def __init__(self) -> None:
         self.connection: socket.socket | None = None
@@ -48,8 +48,8 @@ class SupervisorConnection:
             if self.connection is None:
                 connection.close()
 
-    def tell(self, kind: str, descriptor: int | None = None, **fields: object) -> None:
-        wire.tell(self.connection, kind, descriptor, **fields)
+    def send(self, kind: str, descriptor: int | None = None, **fields: object) -> None:
+        wire.try_send(self.connection, kind, descriptor, **fields)
 
     def close(self) -> None:
         if self.connection:
@@ -57,13 +57,15 @@ class SupervisorConnection:
 
 
 class WriterConnection:
-    def __init__(self, seat: RankIdentity, supervisor: SupervisorConnection, lock: Lock) -> None:
+    """Starts a rank's writer process, sends it snapshots to write, and replaces it if it dies."""
+
+    def __init__(self, identity: RankIdentity, supervisor: SupervisorConnection, lock: Lock) -> None:
         self.writing: int | None = None
-        """The slot that it reads, and that must not be touched."""
+        """The slot that the writer is reading, which must not be overwritten."""
         self.write_seconds = 0.0
         self.idle_since = -math.inf
         self.failed = False
-        self._seat, self._supervisor, self._lock = seat, supervisor, lock
+        self._identity, self._supervisor, self._lock = identity, supervisor, lock
         self._memory: dict[int, int] = {}
         self._start()
 
@@ -72,13 +74,13 @@ class WriterConnection:
         for end in (ours, theirs):
             end.settimeout(None)  # whatever the job's default is
         supervisor = self._supervisor.connection.fileno() if self._supervisor.connection else None
-        arguments = [str(Path(__file__).parents[2]), json.dumps([self._seat, theirs.fileno(), supervisor])]
+        arguments = [str(Path(__file__).parents[2]), json.dumps([self._identity, theirs.fileno(), supervisor])]
         try:
             subprocess.run(
-                [sys.executable, "-S", "-c", _KEEPER, *arguments],
+                [sys.executable, "-S", "-c", _WRITER_SCRIPT, *arguments],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
-                env={name: value for name, value in os.environ.items() if _KEEPER_VARIABLES.fullmatch(name)},
+                env={name: value for name, value in os.environ.items() if _WRITER_VARIABLES.fullmatch(name)},
                 pass_fds=[theirs.fileno(), self._lock.descriptor, *filter(None, [supervisor])],
                 start_new_session=True,
                 cwd="/",
@@ -91,8 +93,8 @@ class WriterConnection:
         finally:
             theirs.close()
         self._connection = ours
-        self._news = select.poll()
-        self._news.register(ours, select.POLLIN)
+        self._poller = select.poll()
+        self._poller.register(ours, select.POLLIN)
         for slot, descriptor in self._memory.items():
             self._send("memory", descriptor, slot=slot)
 
@@ -100,25 +102,22 @@ class WriterConnection:
         with contextlib.suppress(ConnectionError):  # its death is noticed on reading
             wire.send(self._connection, kind, descriptor, **fields)
 
-    def _receive(self) -> bytes:
-        try:
-            return self._connection.recv(1 << 12)
-        except ConnectionError:
-            return b""
-
-    def hold(self, slot: int, descriptor: int) -> None:
+    def share_buffer(self, slot: int, descriptor: int) -> None:
         self._memory[slot] = descriptor
         self._send("memory", descriptor, slot=slot)
-        self._supervisor.tell("memory", descriptor, slot=slot)
+        self._supervisor.send("memory", descriptor, slot=slot)
 
     def write(self, slot: int) -> None:
         self.writing = slot
         self._send("write", slot=slot)
 
-    def catch_up(self) -> None:
-        if not self._news.poll(0):
+    def poll(self) -> None:
+        if not self._poller.poll(0):
             return
-        if data := self._receive():
+        data = b""
+        with contextlib.suppress(ConnectionError):
+            data = self._connection.recv(1 << 12)
+        if data:
             answer = wire.decode(data)
             self.failed, self.write_seconds = not answer["written"], answer["seconds"]
         else:
@@ -128,23 +127,23 @@ class WriterConnection:
             self.failed = True
         self.writing, self.idle_since = None, time.monotonic()
 
-    def wait(self, *, vouch: bool) -> None:
-        """Wait for the write that is under way. With `vouch`, tell the supervisor that this is no hang."""
+    def wait(self, *, heartbeat: bool) -> None:
+        """Wait for the current write. With `heartbeat`, tell the supervisor meanwhile that this is no hang."""
         if self.writing is not None:
-            self._wait_for_news(vouch)
-        self.catch_up()
+            self._wait_for_reply(heartbeat)
+        self.poll()
 
-    def dismiss(self, *, orderly: bool) -> None:
-        """Return when the newest snapshot is written and the keeper has gone."""
-        self.wait(vouch=orderly)
+    def shut_down(self, *, orderly: bool) -> None:
+        """Return when the newest snapshot is written and the writer process has exited."""
+        self.wait(heartbeat=orderly)
         self._send("leave", orderly=orderly)
-        self._wait_for_news(orderly)
+        self._wait_for_reply(orderly)
 
-    def _wait_for_news(self, vouch: bool) -> None:
+    def _wait_for_reply(self, heartbeat: bool) -> None:
         end = time.monotonic() + LONGEST_WAIT_SECONDS
-        while not self._news.poll(1000 * BEAT_SECONDS):
-            if vouch and time.monotonic() < end:
-                self._supervisor.tell("waiting")
+        while not self._poller.poll(1000 * HEARTBEAT_SECONDS):
+            if heartbeat and time.monotonic() < end:
+                self._supervisor.send("waiting")
 
     def close(self) -> None:
         self._connection.close()

@@ -1,26 +1,26 @@
-"""What the user is told."""
+"""The checkpointer's exception and warnings."""
 
 from stallwart.terminal.stderr import say
 
 
 class CheckpointError(RuntimeError):
-    """The job cannot resume or be saved as asked. The checkpoints on disk are intact."""
+    """Raised when the job cannot resume or be saved as asked. The checkpoints on disk are intact."""
 
 
 class Warnings:
-    """Says each kind of thing once, until it has been put right."""
+    """Prints each kind of warning once, and again only after it has been cleared."""
 
     def __init__(self) -> None:
-        self._said: set[str] = set()
+        self._active: set[str] = set()
 
-    def give(self, kind: str, text: str) -> None:
-        if kind not in self._said:
-            self._said.add(kind)
+    def warn(self, kind: str, text: str) -> None:
+        if kind not in self._active:
+            self._active.add(kind)
             say(f"warning: {text}")
 
-    def withdraw(self, kind: str, text: str) -> None:
-        if kind in self._said:
-            self._said.remove(kind)
+    def clear(self, kind: str, text: str) -> None:
+        if kind in self._active:
+            self._active.remove(kind)
             say(text)
 
 

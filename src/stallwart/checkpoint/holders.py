@@ -15,7 +15,7 @@ from stallwart.terminal.stderr import say
 Path = tuple[str | int, ...]
 _PLAIN = (int, float, str, bool, bytes, type(None))
 RANDOM, BUCKETS = "_random", "_buckets"
-"""The names of what is saved unasked."""
+"""The names of the state that is always saved."""
 _COMPILED = "_orig_mod."
 
 
@@ -43,7 +43,7 @@ def _is_branch(values: list[Any] | tuple[Any, ...]) -> bool:
 
 
 class Holder:
-    """Anything with `state_dict` and `load_state_dict`."""
+    """Reads and restores the state of one object. This base class serves anything with `state_dict`."""
 
     def __init__(self, subject: Any) -> None:
         self.subject = subject
@@ -54,7 +54,7 @@ class Holder:
     def load(self, state: Any) -> None:
         self.subject.load_state_dict(state)
         if isinstance(self.subject, torch.utils.data.DataLoader):
-            self.state()  # it draws a seed as it makes its iterator, which has to be before the generators are set
+            self.state()  # its iterator draws a seed, which must happen before the generators are restored
 
     def is_trained(self, path: Path) -> bool:
         """Say whether this is a weight or an optimizer's state: always finite, and often the same on all ranks."""
@@ -75,56 +75,6 @@ class Holder:
     def differences(self, state: Any) -> list[str]:
         """Say why this saved state does not fit."""
         return []
-
-
-class Generator(Holder):
-    """Of PyTorch, Python or NumPy."""
-
-    def state(self) -> Any:
-        if hasattr(self.subject, "bit_generator"):
-            return self.subject.bit_generator.state
-        return (getattr(self.subject, "get_state", None) or self.subject.getstate)()
-
-    def load(self, state: Any) -> None:
-        if hasattr(self.subject, "bit_generator"):
-            self.subject.bit_generator.state = state
-        else:
-            (getattr(self.subject, "set_state", None) or self.subject.setstate)(state)
-
-
-class GlobalGenerators(Holder):
-    """The subject is this rank's GPU, which need not have the same index after a restart."""
-
-    def state(self) -> Any:
-        state = {"python": random.getstate(), "torch": torch.get_rng_state()}
-        if numpy := sys.modules.get("numpy.random"):
-            # As plain numbers, which `torch.load` accepts without `weights_only=False`.
-            state["numpy"] = _without_arrays(numpy.get_state(legacy=False))
-        if torch.cuda.is_initialized():
-            state["cuda"], state["own_gpu"] = torch.cuda.get_rng_state_all(), self._own_gpu()
-        return state
-
-    def _own_gpu(self) -> int:
-        return int(torch.cuda.current_device() if self.subject is None else self.subject.index)
-
-    def load(self, state: Any) -> None:
-        random.setstate(state["python"])
-        torch.set_rng_state(state["torch"])
-        if "numpy" in state:
-            with contextlib.suppress(ImportError):
-                import numpy
-
-                numpy.random.set_state(state["numpy"])
-        if "cuda" in state and torch.cuda.is_available():
-            torch.cuda.init()  # or a `manual_seed` that is still queued would come after this
-            torch.cuda.set_rng_state_all(state["cuda"][: torch.cuda.device_count()])
-            torch.cuda.set_rng_state(state["cuda"][state["own_gpu"]], self._own_gpu())
-
-
-def _without_arrays(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _without_arrays(inner) for key, inner in value.items()}
-    return value.tolist() if hasattr(value, "tolist") else value
 
 
 class _Module(Holder):
@@ -172,13 +122,10 @@ class _Module(Holder):
 
 
 class _Optimizer(Holder):
-    def _parameters(self) -> list[Any]:
-        return [parameter for group in self.subject.param_groups for parameter in group["params"]]
-
     def load(self, state: Any) -> None:
         self.subject.load_state_dict(state)
         # PyTorch casts the state to the parameter's type, which would round float32 moments of bfloat16 weights.
-        for index, parameter in enumerate(self._parameters()):
+        for index, parameter in enumerate(each for group in self.subject.param_groups for each in group["params"]):
             loaded = self.subject.state.get(parameter, {})
             for key, saved in state.get("state", {}).get(index, {}).items():
                 if isinstance(now := loaded.get(key), torch.Tensor) and getattr(saved, "dtype", now.dtype) != now.dtype:
@@ -198,9 +145,8 @@ class _Optimizer(Holder):
     def differences(self, state: Any) -> list[str]:
         if not isinstance(state, Mapping) or "param_groups" not in state:
             return []
-        now, then = (
-            [len(g["params"]) for g in groups] for groups in (self.subject.param_groups, state["param_groups"])
-        )
+        now = [len(group["params"]) for group in self.subject.param_groups]
+        then = [len(group["params"]) for group in state["param_groups"]]
         return [] if now == then else [f"its groups have {now} parameters, and {then} in the checkpoint"]
 
 
@@ -234,6 +180,56 @@ class _Container(Holder):
 
     def live_tensors(self) -> dict[Path, Any]:
         return {path: value for path, value in leaves(self.subject) if _has_shape(value) and value.is_leaf}
+
+
+class Generator(Holder):
+    """Holds a random generator of PyTorch, Python or NumPy."""
+
+    def state(self) -> Any:
+        if hasattr(self.subject, "bit_generator"):
+            return self.subject.bit_generator.state
+        return (getattr(self.subject, "get_state", None) or self.subject.getstate)()
+
+    def load(self, state: Any) -> None:
+        if hasattr(self.subject, "bit_generator"):
+            self.subject.bit_generator.state = state
+        else:
+            (getattr(self.subject, "set_state", None) or self.subject.setstate)(state)
+
+
+class GlobalGenerators(Holder):
+    """Holds the global random generators. The subject is this rank's GPU, whose index may change at a restart."""
+
+    def state(self) -> Any:
+        state = {"python": random.getstate(), "torch": torch.get_rng_state()}
+        if numpy := sys.modules.get("numpy.random"):
+            # As plain numbers, which `torch.load` accepts without `weights_only=False`.
+            state["numpy"] = _without_arrays(numpy.get_state(legacy=False))
+        if torch.cuda.is_initialized():
+            state["cuda"], state["own_gpu"] = torch.cuda.get_rng_state_all(), self._own_gpu()
+        return state
+
+    def _own_gpu(self) -> int:
+        return int(torch.cuda.current_device() if self.subject is None else self.subject.index)
+
+    def load(self, state: Any) -> None:
+        random.setstate(state["python"])
+        torch.set_rng_state(state["torch"])
+        if "numpy" in state:
+            with contextlib.suppress(ImportError):
+                import numpy
+
+                numpy.random.set_state(state["numpy"])
+        if "cuda" in state and torch.cuda.is_available():
+            torch.cuda.init()  # or a `manual_seed` that is still queued would come after this
+            torch.cuda.set_rng_state_all(state["cuda"][: torch.cuda.device_count()])
+            torch.cuda.set_rng_state(state["cuda"][state["own_gpu"]], self._own_gpu())
+
+
+def _without_arrays(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_arrays(inner) for key, inner in value.items()}
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def _has_shape(value: Any) -> bool:

@@ -33,7 +33,7 @@ class _TrainerState(Holder):
         connector = self.subject._checkpoint_connector
 
         def resume_start(*_: object, **__: object) -> None:
-            """It takes the place of any `ckpt_path`, which is where the first attempt began."""
+            """Use this state instead of any `ckpt_path`, from which only the first attempt starts."""
             del connector.resume_start
             connector._loaded_checkpoint = state
 
@@ -77,7 +77,7 @@ class CheckpointerCallback(*_callback_classes()):  # type: ignore[misc]
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._global_step = trainer.global_step
-        if self._generators:  # Lightning has drawn numbers since, for its loaders
+        if self._generators:  # Lightning has drawn numbers since, for its DataLoaders
             GlobalGenerators(None).load(self._generators)
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:

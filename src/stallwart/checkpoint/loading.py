@@ -1,6 +1,5 @@
-"""Finds the newest checkpoint that is whole, and puts it back into the job's objects with PyTorch's reader."""
+"""Loads a checkpoint into the job's objects with PyTorch's reader, which takes a second to import."""
 
-import functools
 import io
 import pickle
 import warnings
@@ -16,26 +15,25 @@ from stallwart.checkpoint.capture import Outline, is_ordinary, is_sharded, tenso
 from stallwart.checkpoint.errors import CheckpointError
 from stallwart.checkpoint.holders import BUCKETS, RANDOM, Holder
 from stallwart.checkpoint.ranks import RankGroup
-from stallwart.checkpoint.store import directory, files
 from stallwart.checkpoint.store.snapshot import name_for_rank
 from stallwart.terminal.stderr import say
 
 _MOST_DIFFERENCES = 5
 
 
-class Loading:
-    """Making one checks that the checkpoint fits, and changes nothing. `load` then does."""
+class CheckpointLoader:
+    """Loads one checkpoint. The constructor checks that it fits the job and changes nothing; `load` then reads it."""
 
     def __init__(
-        self, checkpoint: Path, manifest: dict[str, Any], holders: Mapping[str, Holder], team: RankGroup, gpu: Any
+        self, checkpoint: Path, manifest: dict[str, Any], holders: Mapping[str, Holder], group: RankGroup, gpu: Any
     ) -> None:
-        self._checkpoint, self._team, self._gpu = checkpoint, team, gpu
+        self._checkpoint, self._group, self._gpu = checkpoint, group, gpu
         self._ranks: int = manifest["ranks"]
         self._reader = dcp.FileSystemReader(checkpoint)
         self._stored = self._reader.read_metadata().state_dict_metadata
-        self._outlines = _read_outlines(checkpoint, *manifest["outlines"][team.rank % self._ranks])
+        self._outlines = _read_outlines(checkpoint, *manifest["outlines"][group.rank % self._ranks])
         # A new rank keeps its own seeds. With a copy of another's, the two would draw the same numbers.
-        self._holders = {name: each for name, each in holders.items() if name != RANDOM or team.rank < self._ranks}
+        self._holders = {name: each for name, each in holders.items() if name != RANDOM or group.rank < self._ranks}
         self._live = {name: holder.live_tensors() for name, holder in self._holders.items()}
         self._targets: dict[str, Any] = {}
         self._states: dict[str, Any] = {}
@@ -50,9 +48,8 @@ class Loading:
     def _prepare(self, name: str) -> list[str]:
         holder, outline = self._holders[name], self._outlines.get(name)
         if outline is None:
-            return [
-                f"the checkpoint has only {', '.join(each for each in self._outlines if each not in (RANDOM, BUCKETS))}"
-            ]
+            saved = (each for each in self._outlines if each not in (RANDOM, BUCKETS))
+            return [f"the checkpoint has only {', '.join(saved)}"]
         kind = type(holder.subject).__name__
         if isinstance(holder.subject, torch.optim.Optimizer) and kind != outline.kind:
             return [f"it is {kind}, and {outline.kind} in the checkpoint"]
@@ -94,7 +91,7 @@ class Loading:
             return template.device
         if not torch.cuda.is_available():
             return torch.device("cpu")
-        alone = self._team.size == self._ranks == 1
+        alone = self._group.size == self._ranks == 1
         return device if alone and device.index < torch.cuda.device_count() else self._gpu or torch.device("cuda")
 
     def load(self) -> None:
@@ -103,20 +100,20 @@ class Loading:
             warnings.filterwarnings("ignore", "torch.distributed is")  # each rank reads for itself
             try:
                 dcp.load(self._targets, storage_reader=self._reader, planner=planner, no_dist=True)
-            except dcp.CheckpointException as error:  # which is no Exception, so the other ranks would not hear of it
+            except dcp.CheckpointException as error:  # not an Exception, so it would not reach the other ranks
                 cause = next(iter(error.failures.values()))[0]
                 raise CheckpointError(f"{self._checkpoint} could not be loaded: {cause}") from cause
         for name, holder in self._holders.items():
             holder.load(self._states.pop(name))
-        if self._team.rank == 0:
+        if self._group.rank == 0:
             self._warn()
 
     def _warn(self) -> None:
         if unused := [name for name in self._outlines if name not in self._holders]:
             say(f"warning: {self._checkpoint} also holds {', '.join(unused)}, which later checkpoints will not")
-        if self._ranks != self._team.size:
+        if self._ranks != self._group.size:
             say(
-                f"warning: {self._checkpoint} is of {self._ranks} rank(s), and this job has {self._team.size}. "
+                f"warning: {self._checkpoint} is of {self._ranks} rank(s), and this job has {self._group.size}. "
                 "The weights are the same, but random numbers and the order of data will differ from here on"
             )
 
@@ -138,40 +135,7 @@ def _read_outlines(checkpoint: Path, name: str, start: int, length: int) -> dict
 
 
 def _can_be_read_into(tensor: Any) -> bool:
-    if is_sharded(tensor):
-        return True
-    expanded = is_ordinary(tensor) and any(s == 0 and n > 1 for s, n in zip(tensor.stride(), tensor.shape, strict=True))
-    return is_ordinary(tensor) and not expanded
-
-
-def newest_sound(path: Path, team: RankGroup) -> tuple[Path, dict[str, Any], dict[Path, str]] | None:
-    """Return its directory, its manifest, and what is wrong with each newer one. Nothing is changed."""
-    damaged: dict[Path, str] = {}
-    for step in team.led_by_first(lambda: directory.steps_in(path)):
-        checkpoint = directory.path_of(path, step)
-        manifest, problem = team.each(functools.partial(_check_share, checkpoint, team))
-        if not (problem := next(filter(None, team.gather(problem)), "")):
-            return checkpoint, manifest, damaged
-        damaged[checkpoint] = problem
-    if damaged:
-        problems = "; ".join(f"{checkpoint.name}: {problem}" for checkpoint, problem in damaged.items())
-        raise CheckpointError(f"every checkpoint in {path} is damaged ({problems}). To start over, move them away.")
-    return None
-
-
-def _check_share(checkpoint: Path, team: RankGroup) -> tuple[dict[str, Any], str]:
-    try:
-        manifest = files.read_record(checkpoint / directory.MANIFEST)
-        files.verify(checkpoint, dict(list(manifest["files"].items())[team.rank :: team.size]))
-    except files.Damaged as problem:
-        return {}, str(problem)
-    except OSError as error:
-        raise CheckpointError(f"{error.filename or checkpoint} cannot be read: {error.strerror}") from None
-    return manifest, ""
-
-
-def set_aside(damaged: dict[Path, str], step: int) -> None:
-    """Or they would count among those that are kept, in the place of good ones."""
-    for checkpoint, problem in damaged.items():
-        new_name = directory.set_aside(checkpoint, "damaged").name
-        say(f"warning: {checkpoint} is damaged ({problem}) and is now {new_name}; resuming from step {step}")
+    """An expanded tensor cannot: several of its elements share one address."""
+    if not is_ordinary(tensor):
+        return is_sharded(tensor)
+    return not any(stride == 0 and size > 1 for stride, size in zip(tensor.stride(), tensor.shape, strict=True))

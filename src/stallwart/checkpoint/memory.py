@@ -1,4 +1,4 @@
-"""A buffer of shared memory for a snapshot, and where to go when there is too little."""
+"""Allocates shared memory for a snapshot, or a file when there is too little."""
 
 import contextlib
 import ctypes
@@ -18,7 +18,7 @@ from stallwart.machine import cgroup
 
 SHARED_MEMORY = "/dev/shm"
 _SHARE_OF_FREE = 0.5
-"""Loader workers and NCCL need /dev/shm too, and the job needs its memory."""
+"""DataLoader workers and NCCL need /dev/shm too, and the job needs its memory."""
 _TOUCH_BYTES = 64 << 20
 _PORTABLE = 1
 
@@ -30,7 +30,7 @@ _libc.madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 
 
 class Buffer:
-    """A mapped file without a name. Python's `mmap` would keep a descriptor that forked workers cannot give up."""
+    """Holds one snapshot in an unnamed mapped file. Python's `mmap` keeps a descriptor that forks cannot close."""
 
     def __init__(self, length: int, folder: Path, gpu: Any, warnings: Warnings) -> None:
         self.length = length = -(-length // mmap.PAGESIZE) * mmap.PAGESIZE
@@ -60,7 +60,7 @@ class Buffer:
             if error:
                 with contextlib.suppress(RuntimeError):  # CUDA would report the error at the job's next kernel
                     torch.ones(1, device=gpu)
-                warnings.give("pin", f"{size(self.length)} cannot be pinned (CUDA error {error}); snapshots are slower")
+                warnings.warn("pin", f"{size(self.length)} cannot be pinned (CUDA error {error}); snapshots are slower")
         return not error
 
     def tensor_at(self, start: int, like: Any) -> Any:
@@ -84,7 +84,7 @@ class Buffer:
 def _reserve(length: int, folder: Path, warnings: Warnings) -> tuple[int, bool]:
     """Return a file whose every page exists, since a write to a missing one is a SIGBUS, and whether it is in RAM."""
     if not has_room_for(length):
-        warnings.give(
+        warnings.warn(
             "memory",
             f"{size(_free_memory())} of free memory is too little for a snapshot of {size(length)}; "
             f"it is kept in a file in {folder} instead, which is slower",
@@ -100,7 +100,7 @@ def _reserve(length: int, folder: Path, warnings: Warnings) -> tuple[int, bool]:
     # Some builds of Python lack os.memfd_create.
     descriptor = _libc.memfd_create(b"stallwart-snapshot", 1) if hasattr(_libc, "memfd_create") else -1
     where = "anonymous shared memory, which is as fast" if descriptor >= 0 else f"a file in {folder}, which is slower"
-    warnings.give("shm", f"{SHARED_MEMORY} {problem}; using {where}")
+    warnings.warn("shm", f"{SHARED_MEMORY} {problem}; using {where}")
     return _allocate(descriptor if descriptor >= 0 else _nameless_file(folder), length), descriptor >= 0
 
 

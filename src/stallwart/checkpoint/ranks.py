@@ -1,4 +1,4 @@
-"""The ranks that save together. One process alone is a team too."""
+"""Collectives among the ranks that save together. One process is a group of size 1."""
 
 import contextlib
 from collections.abc import Callable
@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 
 class RankGroup:
-    """It uses the job's own group, from the job's own thread: a second group could fail where that one works."""
+    """Runs collectives on the job's default group and thread: a second group could fail where that one works."""
 
     def __init__(self, gpu: Any, *, distributed: bool) -> None:
         joined = distributed and dist.is_available() and dist.is_initialized()
@@ -24,10 +24,10 @@ class RankGroup:
             self._gpu = gpu or torch.device("cuda", torch.cuda.current_device())
 
     @property
-    def is_disbanded(self) -> bool:
+    def is_destroyed(self) -> bool:
         return self.size > 1 and not dist.is_initialized()
 
-    def most(self, numbers: list[int]) -> list[int]:
+    def all_max(self, numbers: list[int]) -> list[int]:
         """Return the largest of all ranks' numbers at each position."""
         if self.size == 1 or not numbers:
             return numbers
@@ -35,9 +35,9 @@ class RankGroup:
         dist.all_reduce(tensor, dist.ReduceOp.MAX)
         return list(tensor.tolist())
 
-    def same(self, numbers: list[int]) -> list[bool]:
+    def all_equal(self, numbers: list[int]) -> list[bool]:
         """Say at each position whether all ranks have the same number."""
-        most = self.most([*numbers, *(~number for number in numbers)])
+        most = self.all_max([*numbers, *(~number for number in numbers)])
         return [high == ~low for high, low in zip(most, most[len(numbers) :], strict=False)]
 
     def gather(self, value: T) -> list[T]:
@@ -47,7 +47,7 @@ class RankGroup:
                 dist.all_gather_object(values, value)
         return values
 
-    def each(self, work: Callable[[], T]) -> T:
+    def on_all(self, work: Callable[[], T]) -> T:
         """Do the work on every rank. If it fails on one it fails on all, so that none is left waiting."""
         try:
             result = work()
@@ -59,7 +59,7 @@ class RankGroup:
                 raise CheckpointError(f"on rank {rank}: {problem}")
         return result
 
-    def led_by_first(self, work: Callable[[], T]) -> T:
-        results: list[Any] = self.gather(self.each(lambda: work() if self.rank == 0 else None))
+    def on_rank_0(self, work: Callable[[], T]) -> T:
+        results: list[Any] = self.gather(self.on_all(lambda: work() if self.rank == 0 else None))
         first: T = results[0]
         return first

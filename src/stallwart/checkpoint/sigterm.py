@@ -12,7 +12,9 @@ from types import FrameType
 from typing import Any
 
 
-class Sigterm:
+class SigtermHandler:
+    """Delays SIGTERM until `release`, or until the grace period ends."""
+
     def __init__(self, grace_seconds: Callable[[], float]) -> None:
         self.wants_save = False
         self.saving = False
@@ -30,7 +32,7 @@ class Sigterm:
             return
         self._reading, self._writing = os.pipe()
         os.set_blocking(self._writing, False)
-        # A Python handler does not run while the main thread is stuck in a collective. This pipe still hears of it.
+        # A Python handler does not run while the main thread is stuck in a collective. This pipe still gets the signal.
         if (other := signal.set_wakeup_fd(self._writing, warn_on_full_buffer=False)) != -1:
             signal.set_wakeup_fd(other)
         self._owns_wakeup = other == -1
@@ -47,7 +49,7 @@ class Sigterm:
         if self._overdue or not self._active:
             self.release(frame)
             return
-        # A signal to the whole job kills the loader's workers too, and PyTorch's handler would raise in mid-step.
+        # A signal to the whole job kills DataLoader workers too, and PyTorch's handler would raise in mid-step.
         if self._on_child is None and callable(signal.getsignal(signal.SIGCHLD)):
             self._on_child = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         if not self._owns_wakeup:
@@ -66,16 +68,16 @@ class Sigterm:
             _die()
 
     def _watch(self) -> None:
-        """A job that does not finish its step must still end. Its keeper writes the last snapshot."""
+        """A job that does not finish its step must still end. Its writer then saves the last snapshot."""
         while numbers := os.read(self._reading, 256):
             if signal.SIGTERM not in numbers:
                 continue
-            heard_at = time.monotonic()
+            received_at = time.monotonic()
             if not self._is_installed:  # the job has since set a handler of its own
                 self.wants_save = True
             elif self._closed.wait(self._grace_seconds()):
                 break
-            elif not self.saving and (self._held or self._handled_at < heard_at - self._grace_seconds() - 1):
+            elif not self.saving and (self._held or self._handled_at < received_at - self._grace_seconds() - 1):
                 self._give_up()
         os.close(self._reading)
 

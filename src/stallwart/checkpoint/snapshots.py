@@ -1,4 +1,4 @@
-"""Takes one rank's snapshots into two buffers in turn, and has its keeper write them."""
+"""Takes one rank's snapshots into two alternating buffers, and refuses those of a state that has diverged."""
 
 import contextlib
 import gc
@@ -8,8 +8,7 @@ from pathlib import Path
 
 import torch
 
-from stallwart.checkpoint import capture
-from stallwart.checkpoint.capture import Piece, StateCapture, is_ordinary
+from stallwart.checkpoint.capture import Piece, StateCapture, is_ordinary, non_finite
 from stallwart.checkpoint.connections import WriterConnection
 from stallwart.checkpoint.errors import Warnings, size
 from stallwart.checkpoint.holders import Holder
@@ -22,52 +21,52 @@ _SPARE_BYTES = 64 << 10
 _GROWTH_SHARE = 1 / 4
 
 
-class Snapshots:
-    """A snapshot ends with a collective, so no rank overwrites one that another rank still depends on."""
+class Snapshotter:
+    """Takes snapshots. Each ends with a collective, so no rank overwrites one that another rank depends on."""
 
     def __init__(
         self,
         holders: Mapping[str, Holder],
-        team: RankGroup,
-        keeper: WriterConnection,
-        folder: Path,
+        group: RankGroup,
+        writer: WriterConnection,
+        path: Path,
         *,
         check_finite: bool,
     ) -> None:
         self.newest_step: int | None = None
         self.seconds = 0.0
         """What the last one cost, without the making of buffers, which does not recur."""
-        self._holders, self._team, self._keeper, self._folder = holders, team, keeper, folder
+        self._holders, self._group, self._writer, self._path = holders, group, writer, path
         self._buffers: dict[int, Buffer] = {}
         self._newest = 1
         self._ordered = True
         self._warnings = Warnings()
-        self._divergence = Divergence(holders) if check_finite else None
+        self._finite_check = FiniteCheck(holders) if check_finite else None
 
-    def take(self, step: int, *, confer: bool = True) -> bool:
-        """Say whether it was taken. Without `confer` there is no collective, and there must be no later snapshot."""
+    def take(self, step: int, *, sync: bool = True) -> bool:
+        """Say whether it was taken. Without `sync` there is no collective, and there must be no later snapshot."""
         self.seconds = -time.monotonic()
-        with torch.inference_mode(False), torch.no_grad(), _without_collecting():
-            taken = self._take(step, confer)
+        with torch.inference_mode(False), torch.no_grad(), _without_gc():
+            taken = self._take(step, sync)
         self.seconds += time.monotonic()
         return taken
 
-    def _take(self, step: int, confer: bool) -> bool:
-        capture = StateCapture(self._holders, self._team)
+    def _take(self, step: int, sync: bool) -> bool:
+        capture = StateCapture(self._holders, self._group)
         with self._not_counted():  # the job's own kernels
             capture.synchronize()
-        finite = self._divergence is None or self._divergence.allows(capture.pieces, step)
-        if confer and self._team.size > 1:
+        finite = self._finite_check is None or self._finite_check.allows(capture.pieces, step)
+        if sync and self._group.size > 1:
             capture.share_copies()
         capture.lay_out()
         slot = self._free_slot(capture.length)
         with self._not_counted():
             larger = self._larger_buffers(slot, capture) if finite else None
-            fit = self._all(larger is not None) if confer else larger is not None
+            fit = self._all(larger is not None) if sync else larger is not None
             self._adopt(larger or {}, keep=fit)
         if fit:
             capture.copy_to(self._buffers[slot], step)
-            if confer and self._all(True):
+            if sync and self._all(True):
                 set_mark(self._buffers[slot].descriptor, Mark.AGREED)
             self._newest, self.newest_step, self._ordered = slot, step, False
         return fit
@@ -79,15 +78,15 @@ class Snapshots:
         self.seconds -= time.monotonic() - began
 
     def _free_slot(self, length: int) -> int:
-        """While the disk is still at an older snapshot, only a third buffer spares the newest without a wait."""
-        self._keeper.catch_up()
-        slot = min({0, 1, 2} - {self._newest, self._keeper.writing})
+        """Choose a buffer. While an older snapshot is being written, only a third buffer preserves the newest."""
+        self._writer.poll()
+        slot = min({0, 1, 2} - {self._newest, self._writer.writing})
         if slot == 2 and slot not in self._buffers and not has_room_for(2 * length):
             return self._newest
         return slot
 
     def _all(self, true: bool) -> bool:
-        return not self._team.most([int(not true)])[0]
+        return not self._group.all_max([int(not true)])[0]
 
     def _larger_buffers(self, slot: int, capture: StateCapture) -> dict[int, Buffer] | None:
         """Make the buffers that are missing or too small. The first snapshot makes both, so that only it is slow."""
@@ -98,12 +97,12 @@ class Snapshots:
         length = int(capture.length * (1 + (_GROWTH_SHARE if old else _SPARE_SHARE))) + _SPARE_BYTES
         try:
             for each in [slot] if self._buffers else [0, 1]:
-                made[each] = Buffer(length, self._folder, next(iter(capture.gpus), None), self._warnings)
+                made[each] = Buffer(length, self._path, next(iter(capture.gpus), None), self._warnings)
         except OSError as error:
             self._adopt(made, keep=False)
-            self._warnings.give("room", f"no room for a snapshot of {size(length)} ({error.strerror}); none is taken")
+            self._warnings.warn("room", f"no room for a snapshot of {size(length)} ({error.strerror}); none is taken")
             return None
-        self._warnings.withdraw("room", "there is room for snapshots again")
+        self._warnings.clear("room", "there is room for snapshots again")
         return made
 
     def _adopt(self, buffers: dict[int, Buffer], *, keep: bool) -> None:
@@ -111,19 +110,19 @@ class Snapshots:
             unwanted: Buffer | None = buffer
             if keep:
                 unwanted, self._buffers[slot] = self._buffers.get(slot), buffer
-                self._keeper.hold(slot, buffer.descriptor)
+                self._writer.share_buffer(slot, buffer.descriptor)
             if unwanted:
                 unwanted.close()
 
     @property
     def unwritten(self) -> bool:
-        return self.newest_step is not None and (not self._ordered or self._keeper.failed)
+        return self.newest_step is not None and (not self._ordered or self._writer.failed)
 
     def write(self) -> None:
-        """The keeper must be idle."""
+        """Have the newest snapshot written. The writer must be idle."""
         set_mark(self._buffers[self._newest].descriptor, Mark.ORDERED)
         self._ordered = True
-        self._keeper.write(self._newest)
+        self._writer.write(self._newest)
 
     def close(self, *, forked: bool = False) -> None:
         while self._buffers:
@@ -131,8 +130,8 @@ class Snapshots:
 
 
 @contextlib.contextmanager
-def _without_collecting() -> Iterator[None]:
-    """A snapshot's many short-lived objects would set off a full collection, which takes longer than the copy."""
+def _without_gc() -> Iterator[None]:
+    """Pause the garbage collector: a snapshot's many objects would trigger a collection slower than the copy."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -142,30 +141,30 @@ def _without_collecting() -> Iterator[None]:
             gc.enable()
 
 
-class Divergence:
-    """What is not finite before any training, such as an attention mask, is excused for good."""
+class FiniteCheck:
+    """Refuses a state with NaN or infinity. Tensors that had them before training, such as masks, are exempt."""
 
     def __init__(self, holders: Mapping[str, Holder]) -> None:
         live = {(name, *path): t for name, holder in holders.items() for path, t in holder.live_tensors().items()}
         paths = [path for path, tensor in live.items() if is_ordinary(tensor)]
         with torch.no_grad():
-            self._excused = {paths[at] for at in capture.non_finite([live[path] for path in paths])}
-        self._were_finite = set(paths) - self._excused
+            self._exempt = {paths[at] for at in non_finite([live[path] for path in paths])}
+        self._were_finite = set(paths) - self._exempt
         self._warnings = Warnings()
 
     def allows(self, pieces: list[Piece], step: int) -> bool:
-        pieces = [piece for piece in pieces if piece.path not in self._excused]
-        found = capture.non_finite([piece.local for piece in pieces])
+        pieces = [piece for piece in pieces if piece.path not in self._exempt]
+        found = non_finite([piece.local for piece in pieces])
         for at, kind in found.items():
             piece = pieces[at]
             # Outside the model and the optimizer, one infinite number is more likely the best loss so far.
             if kind == "NaN" or piece.trained or (piece.path in self._were_finite and piece.local.numel() > 1):
-                self._warnings.give(
+                self._warnings.warn(
                     "finite",
                     f"{piece.name} holds {kind} at step {step}. Nothing is saved while that lasts, so the last "
                     "good checkpoint stays. If such values are intended, pass check_finite=False",
                 )
                 return False
         self._were_finite = {piece.path for at, piece in enumerate(pieces) if not (piece.trained or at in found)}
-        self._warnings.withdraw("finite", f"the state is finite again at step {step}")
+        self._warnings.clear("finite", f"the state is finite again at step {step}")
         return True

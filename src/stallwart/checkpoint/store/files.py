@@ -1,4 +1,4 @@
-"""Files with checksums, which are on the disk by the time that they have their name."""
+"""Writes a checkpoint's small files atomically, and verifies all its files by their checksums."""
 
 import json
 import os
@@ -8,6 +8,7 @@ from typing import Any
 
 from stallwart.checkpoint.errors import CheckpointError
 from stallwart.checkpoint.store import SCHEMA
+from stallwart.util.files import replace
 
 PIECE_BYTES = 1 << 20
 Checksums = dict[str, dict[str, int]]
@@ -15,30 +16,12 @@ Checksums = dict[str, dict[str, int]]
 
 
 class Damaged(Exception):
-    """With what is wrong."""
+    """Raised for a file that is missing or corrupt. The message says which."""
 
 
 def write_durably(path: Path, data: bytes) -> dict[str, int]:
-    draft = path.with_name(f"{path.name}.{os.urandom(4).hex()}.tmp")
-    try:
-        with draft.open("wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    replace(path, data, durably=True, parents=False, private=False)
     return {"bytes": len(data), "crc32": zlib.crc32(data)}
-
-
-def sync_folder(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError:  # not every file system can
-        pass
-    finally:
-        os.close(descriptor)
 
 
 def write_record(path: Path, **content: object) -> None:

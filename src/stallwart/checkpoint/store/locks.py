@@ -16,7 +16,7 @@ NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 
 
 class Lock:
-    """Where the file system has no locks, or no room for the file, it is always granted and `works` is false."""
+    """A file lock. Where locks are unsupported or the disk is full, it is always granted and `works` is false."""
 
     def __init__(self, path: Path) -> None:
         self.works = True

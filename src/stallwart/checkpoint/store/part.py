@@ -1,4 +1,8 @@
-"""Writes one rank's part of a checkpoint: files of `torch.save` archives, end to end, and a record of them."""
+"""Writes PyTorch's distributed checkpoint format without PyTorch, which the writer and the supervisor never load.
+
+A rank's part is a few files of concatenated `torch.save` archives, and a JSON record of them. The pickles in the
+archives and in `.metadata` are built from opcodes.
+"""
 
 import math
 import os
@@ -20,6 +24,14 @@ _BYTES_A_FILE = 64 << 20
 _SYNC_BYTES = 128 << 20
 """Syncing on the way keeps the writing visible to the supervisor, and dirty pages out of the job's memory limit."""
 _METADATA = "torch.distributed.checkpoint.metadata"
+_FILESYSTEM = "torch.distributed.checkpoint.filesystem"
+
+
+class Stored(NamedTuple):
+    """An item on disk. Its `start` and `length` are those of its archive in the file."""
+
+    item: Item
+    file: str
 
 
 def record_name(rank: int) -> str:
@@ -103,7 +115,7 @@ def _write_file(snapshot: Snapshot, items: list[Item], path: Path) -> _Output:
 def _write_archive(output: _Output, item: Item, pieces: Iterator[bytes]) -> None:
     with zipfile.ZipFile(output, "w") as archive:  # type: ignore[call-overload]
         if item.dtype:
-            archive.writestr(zipfile.ZipInfo("archive/data.pkl"), tensor(item))
+            archive.writestr(zipfile.ZipInfo("archive/data.pkl"), tensor_pickle(item))
         entry = zipfile.ZipInfo("archive/data/0" if item.dtype else "archive/data.pkl")
         entry.file_size = item.length  # decides on ZIP64
         with archive.open(entry, "w") as content:
@@ -124,19 +136,12 @@ def _pieces(snapshot: Snapshot, item: Item) -> Iterator[bytes]:
         yield piece
 
 
-class Stored(NamedTuple):
-    """An item, whose `start` and `length` are now those of its archive in a file."""
-
-    item: Item
-    file: str
-
-
 class _Code(bytes):
     """Opcodes that leave one object on the unpickler's stack."""
 
 
-def tensor(item: Item) -> bytes:
-    """What `torch.save` writes for a contiguous tensor whose bytes are the archive's `data/0`."""
+def tensor_pickle(item: Item) -> bytes:
+    """Return what `torch.save` writes for a contiguous tensor whose bytes are the archive's `data/0`."""
     shape = tuple(item.shape or ())
     strides = tuple(math.prod(max(1, extent) for extent in shape[axis + 1 :]) for axis in range(len(shape)))
     key = ("storage", _name("torch.storage", "UntypedStorage"), "0", "cpu", item.length)
@@ -145,16 +150,12 @@ def tensor(item: Item) -> bytes:
     return _finish(_call("torch._utils", "_rebuild_tensor_v3", storage, 0, shape, strides, False, hooks, dtype))
 
 
-def metadata(values: Mapping[str, Sequence[Stored]]) -> bytes:
-    """The `.metadata` file, from the chunks that are stored under each name."""
+def metadata_pickle(values: Mapping[str, Sequence[Stored]]) -> bytes:
+    """Return the `.metadata` file, from the chunks that are stored under each name."""
     places = _dictionary(
         (
             _object(_METADATA, "MetadataIndex", {"fqn": name, "index": None, "offset": _size(item.corner)}),
-            _object(
-                "torch.distributed.checkpoint.filesystem",
-                "_StorageInfo",
-                {"relative_path": file, "offset": item.start, "length": item.length},
-            ),
+            _object(_FILESYSTEM, "_StorageInfo", {"relative_path": file, "offset": item.start, "length": item.length}),
         )
         for name, chunks in values.items()
         for item, file in chunks

@@ -1,4 +1,4 @@
-"""One rank's snapshot in a file of shared memory: a header, the data, and a list of what is where."""
+"""One rank's snapshot in a file of shared memory: a header, the data, and an index of the data."""
 
 import enum
 import json
@@ -17,7 +17,7 @@ OUTLINE = "_outline"
 
 
 class Mark(enum.IntEnum):
-    """One byte, so that no death can leave half of it."""
+    """The state of a snapshot. It is one byte, so a kill cannot leave it half written."""
 
     VOID = 0
     WHOLE = 1
@@ -43,6 +43,8 @@ class Item(NamedTuple):
 
 
 class Snapshot(NamedTuple):
+    """The header of a complete snapshot, and the descriptor of its memory."""
+
     descriptor: int
     mark: Mark
     step: int

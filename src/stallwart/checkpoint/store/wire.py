@@ -1,4 +1,4 @@
-"""Messages from a rank to its keeper, and from both to the supervisor: lines of JSON, some with a descriptor."""
+"""Messages from a rank to its writer, and from both to the supervisor: lines of JSON, some with a descriptor."""
 
 import array
 import contextlib
@@ -21,8 +21,8 @@ def decode(line: bytes) -> Any:
     return json.loads(line.removeprefix(MARK))
 
 
-def tell(supervisor: socket.socket | None, kind: str, descriptor: int | None = None, **fields: object) -> bool:
-    """Say whether there was a supervisor to hear it."""
+def try_send(supervisor: socket.socket | None, kind: str, descriptor: int | None = None, **fields: object) -> bool:
+    """Send to the supervisor, if there is one, and say whether that worked."""
     with contextlib.suppress(OSError):
         if supervisor:
             send(supervisor, kind, descriptor, **fields)

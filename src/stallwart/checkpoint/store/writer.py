@@ -5,13 +5,12 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from stallwart.checkpoint.store import directory as folder
-from stallwart.checkpoint.store import files, locks, part, snapshot
+from stallwart.checkpoint.store import directory, files, locks, part, snapshot
 from stallwart.checkpoint.store.snapshot import Mark, Snapshot
 
 
 class RankIdentity(NamedTuple):
-    """A rank's place in a run of a job."""
+    """Identifies a rank: its checkpoint directory, its run and its number."""
 
     folder: str
     run: str
@@ -21,25 +20,29 @@ class RankIdentity(NamedTuple):
 
 
 class WriteResult(NamedTuple):
+    """What came of writing a rank's last snapshots."""
+
     step: int | None = None
-    """Of the newest snapshot whose part is on disk."""
+    """The step of the newest snapshot whose part is on disk."""
     time: float | None = None
     error: str | None = None
 
 
 class SnapshotWriter:
-    def __init__(self, seat: RankIdentity, warn: Callable[[str], None]) -> None:
-        self._seat, self._folder = seat, Path(seat.folder)
+    """Writes one rank's parts, commits complete checkpoints and removes old ones."""
+
+    def __init__(self, identity: RankIdentity, warn: Callable[[str], None]) -> None:
+        self._identity, self._path = identity, Path(identity.folder)
         self._warn = warn
 
-    def write_in_turn(self, taken: Snapshot) -> None:
-        """Every rank has finished its last write, so an older draft that is not complete now never will be."""
-        self._folder.mkdir(parents=True, exist_ok=True)
+    def write_next(self, taken: Snapshot) -> None:
+        """Write in a running job. All ranks have finished their last write, so an older draft cannot grow any more."""
+        self._path.mkdir(parents=True, exist_ok=True)
         with contextlib.suppress(OSError):
-            for step, draft in folder.drafts_in(self._folder):
+            for step, draft in directory.drafts_in(self._path):
                 if step < taken.step:
-                    folder.commit(draft)
-        folder.clear_drafts(self._folder, before=taken.step)
+                    directory.commit(draft)
+        directory.clear_drafts(self._path, before=taken.step)
         self._write(taken)
 
     def write_last(self, descriptors: Iterable[int]) -> WriteResult:
@@ -60,18 +63,18 @@ class SnapshotWriter:
         return outcome
 
     def describe(self, taken: Snapshot, error: OSError) -> str:
-        text = f"step {taken.step} could not be written to {self._folder}: {error.strerror or error}"
+        text = f"step {taken.step} could not be written to {self._path}: {error.strerror or error}"
         with contextlib.suppress(OSError):
-            if steps := folder.steps_in(self._folder):
+            if steps := directory.steps_in(self._path):
                 return f"{text}. The checkpoint of step {steps[0]} is intact"
         return text
 
     def _is_superseded(self, step: int) -> bool:
         """Say whether this run has a checkpoint of this step or a later one."""
-        for found in folder.steps_in(self._folder):
+        for found in directory.steps_in(self._path):
             with contextlib.suppress(files.Damaged):
-                manifest = folder.path_of(self._folder, found) / folder.MANIFEST
-                if found >= step and files.read_record(manifest)["run"] == self._seat.run:
+                manifest = directory.path_of(self._path, found) / directory.MANIFEST
+                if found >= step and files.read_record(manifest)["run"] == self._identity.run:
                     return True
         return False
 
@@ -83,18 +86,18 @@ class SnapshotWriter:
             except OSError as error:
                 if self._is_superseded(taken.step):  # and another rank has cleared the draft away
                     break
-                if error.errno not in locks.NO_ROOM or (gone := folder.make_room(self._folder)) is None:
+                if error.errno not in locks.NO_ROOM or (gone := directory.make_room(self._path)) is None:
                     raise
-                self._warn(f"the disk of {self._folder} is full, so fewer checkpoints are kept; step {gone} made room")
-        folder.prune(self._folder, self._seat.keep)
+                self._warn(f"the disk of {self._path} is full, so fewer checkpoints are kept; step {gone} made room")
+        directory.prune(self._path, self._identity.keep)
 
     def _try_to_write(self, taken: Snapshot) -> None:
-        seat = self._seat
-        draft = folder.draft_of(self._folder, taken.step, seat.run, seat.ranks)
-        # In this order, since another rank may turn the draft into a checkpoint between the two looks.
-        if not (draft / part.record_name(seat.rank)).exists():
+        identity = self._identity
+        draft = directory.draft_of(self._path, taken.step, identity.run, identity.ranks)
+        # In this order, since another rank may turn the draft into a checkpoint between the two checks.
+        if not (draft / part.record_name(identity.rank)).exists():
             if self._is_superseded(taken.step):
                 return
             draft.mkdir(exist_ok=True)
-            part.write(taken, draft, seat.rank)
-        folder.commit(draft)
+            part.write(taken, draft, identity.rank)
+        directory.commit(draft)

@@ -1,4 +1,4 @@
-"""The small process beside each rank. It writes snapshots, and after the rank's death the newest one.
+"""The writer process beside each rank. It writes snapshots on request, and the newest one when the rank dies.
 
 The shared memory has no name, so it is freed when the last process that holds it has gone, however that comes about.
 """
@@ -16,21 +16,21 @@ from stallwart.terminal.stderr import say
 
 
 def main(arguments: str) -> None:
-    seat, rank, supervisor = json.loads(arguments)
-    keeper = _Keeper(RankIdentity(*seat), socket.socket(fileno=rank))
-    keeper.finish(keeper.serve(), None if supervisor is None else socket.socket(fileno=supervisor))
+    identity, rank, supervisor = json.loads(arguments)
+    writer = _WriterProcess(RankIdentity(*identity), socket.socket(fileno=rank))
+    writer.finish(writer.serve(), None if supervisor is None else socket.socket(fileno=supervisor))
     os._exit(0)  # the rank waits for its socket to close
 
 
-class _Keeper:
-    def __init__(self, seat: RankIdentity, rank: socket.socket) -> None:
-        self._seat, self._rank = seat, rank
+class _WriterProcess:
+    def __init__(self, identity: RankIdentity, rank: socket.socket) -> None:
+        self._identity, self._rank = identity, rank
         self._memory: dict[int, int] = {}
         self._warnings = Warnings()
-        self._writer = SnapshotWriter(seat, lambda text: self._warnings.give("room", text))
+        self._writer = SnapshotWriter(identity, lambda text: self._warnings.warn("room", text))
 
     def serve(self) -> bool:
-        """Return whether the rank took its leave in good order."""
+        """Handle messages until the rank ends, and return whether it ended normally."""
         while True:
             try:
                 data, descriptors = wire.receive(self._rank)
@@ -52,20 +52,20 @@ class _Keeper:
         began, taken, written = time.monotonic(), snapshot.read(descriptor), False
         assert taken
         try:
-            self._writer.write_in_turn(taken)
-            self._warnings.withdraw("write", f"checkpoints are written again, from step {taken.step}")
+            self._writer.write_next(taken)
+            self._warnings.clear("write", f"checkpoints are written again, from step {taken.step}")
             written = True
         except OSError as error:
             problem = self._writer.describe(taken, error)
-            self._warnings.give("write", f"{problem}. Snapshots go on in memory, and writing will be tried again")
+            self._warnings.warn("write", f"{problem}. Snapshots go on in memory, and writing will be tried again")
         with contextlib.suppress(OSError):
             wire.send(self._rank, "written", written=written, seconds=time.monotonic() - began)
 
     def finish(self, orderly: bool, supervisor: socket.socket | None) -> None:
         outcome = self._writer.write_last(self._memory.values())
-        heard = wire.tell(supervisor, "kept", orderly=orderly, **outcome._asdict())
+        was_sent = wire.try_send(supervisor, "kept", orderly=orderly, **outcome._asdict())
         if outcome.error:
             say(f"warning: {outcome.error}")
-        elif outcome.step is not None and not (orderly or heard or self._seat.rank):
-            whose = "rank 0's part of " if self._seat.ranks > 1 else ""
-            say(f"saved {whose}step {outcome.step} in {self._seat.folder}")
+        elif outcome.step is not None and not (orderly or was_sent or self._identity.rank):
+            whose = "rank 0's part of " if self._identity.ranks > 1 else ""
+            say(f"saved {whose}step {outcome.step} in {self._identity.folder}")
