@@ -27,9 +27,8 @@ def diagnose_files(*files: File, hung: bool = False, rules: Iterable[File] = ())
     if not names:
         raise UserError("name at least one file or directory")
     knowledge = _knowledge(rules)
-    evidence, notes = collect(
-        [os.path.join(".", name) if name == "-" else name for name in names], knowledge, hung=hung
-    )
+    paths = [os.path.join(".", name) if name == "-" else name for name in names]  # never standard input
+    evidence, notes = collect(paths, knowledge, hung=hung)
     return _diagnose(evidence, knowledge, notes)
 
 

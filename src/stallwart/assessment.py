@@ -1,4 +1,4 @@
-"""Clues: the one form in which each kind of evidence gives its opinion, so that opinions add up."""
+"""The common form of what each kind of evidence says: weighted clues, which can be added up."""
 
 from msgspec import Struct
 
@@ -31,17 +31,17 @@ class Clue(Struct, kw_only=True):
     proof: bool = False
     """The evidence leaves no other reading. Only this lets a cause be called confirmed."""
     summary: str | None = None
-    """With `remedy` and `next_test`: text for this very case, shown in place of the knowledge base's general one."""
+    """With `remedy` and `next_test`: text for this incident, shown in place of the knowledge base's general one."""
     remedy: str | None = None
     next_test: str | None = None
 
 
 class Assessment(Struct, kw_only=True):
-    """What one kind of evidence says. None means that it has no opinion."""
+    """What one kind of evidence says about an incident. A field is None where it says nothing."""
 
     symptom: Symptom | None = None
     tentative: bool = False
-    """The symptom is only how a process ended. An error in its output that is no mere consequence says it better."""
+    """The symptom is only how a process ended. An error of its own in the output takes precedence."""
     headline: str | None = None
     culprit: Culprit | None = None
     clues: list[Clue] = []
@@ -51,7 +51,7 @@ class Assessment(Struct, kw_only=True):
 
 
 class ErrorReading(Struct, kw_only=True):
-    """What the rules make of one error of a live job."""
+    """The symptom and the clues that the rules find in one error of a live job."""
 
     symptom: Symptom
     clues: list[Clue]

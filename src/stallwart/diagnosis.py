@@ -39,6 +39,8 @@ class Culprit(Struct, frozen=True, kw_only=True):
 
 
 class Cause(Struct, kw_only=True):
+    """One possible reason for the failure, with its evidence and what to do about it."""
+
     id: str
     confidence: Confidence
     summary: str
@@ -46,7 +48,7 @@ class Cause(Struct, kw_only=True):
     remedy: str
     next_test: str | None = None
     workaround: str | None = None
-    """A way past the fault that is no cure, with its cost."""
+    """A way around the fault that does not fix it, with its cost."""
     restart_helps: bool | None = None
 
 
@@ -68,6 +70,8 @@ class Party(Struct, kw_only=True):
 
 
 class Diagnosis(Struct, kw_only=True):
+    """The answer for one incident: what happened, who caused it, and why."""
+
     schema: int = 1
     symptom: Symptom
     headline: str
@@ -81,6 +85,8 @@ class Diagnosis(Struct, kw_only=True):
 
 
 class Incident(Diagnosis, kw_only=True):
+    """A diagnosis made during a run, with its time."""
+
     detected_at: float
     """When the failure was established, in Unix seconds."""
 
@@ -100,6 +106,8 @@ class Workaround(Struct, kw_only=True):
 
 
 class RunReport(Struct, kw_only=True):
+    """The outcome of `stallwart run`, as `--report` writes it."""
+
     schema: int = 1
     exit_status: int
     attempts: int = 1

@@ -15,7 +15,6 @@ from stallwart.diagnose.knowledge import Knowledge
 from stallwart.errors import UserError
 from stallwart.evidence.bundle import Evidence
 from stallwart.logs import archives, decoding, documents, flight_recorder
-from stallwart.logs import documents as pickles
 from stallwart.logs.scan import scan_bytes, scan_chunks
 from stallwart.machine.reports import read_reports
 
@@ -24,7 +23,7 @@ _MOST_REPORT_BYTES = 8 << 20  # over all files: per-rank logs repeat what the fi
 _MOST_NAMED = 5
 _PATH_LIKE = re.compile(r"(?:\.{0,2}/|~|[A-Za-z]:\\)[^:]*$|[^:]*\.[A-Za-z]\w{0,7}$")
 _SOURCE_CODE = (".py", ".pyc", ".sh", ".md", ".rst", ".c", ".cc", ".cpp", ".cu", ".h", ".toml", ".sbatch")
-_HIDDEN_FOLDERS = (".", "__pycache__", "site-packages", "node_modules")
+_HIDDEN = (".", "__pycache__", "site-packages", "node_modules")
 
 
 class _Unusable(Exception):
@@ -34,9 +33,8 @@ class _Unusable(Exception):
 def collect(arguments: Sequence[str], knowledge: Knowledge, *, hung: bool) -> tuple[Evidence, list[str]]:
     """Return the evidence, and notes on what was left out. Raises UserError if nothing could be read."""
     collector = _Collector(knowledge)
-    if len(arguments) > 1 and not any(
-        os.path.lexists(each) or _PATH_LIKE.match(each) or each == "-" for each in arguments
-    ):
+    names_a_file = any(os.path.lexists(each) or _PATH_LIKE.match(each) or each == "-" for each in arguments)
+    if len(arguments) > 1 and not names_a_file:
         arguments = [" ".join(arguments)]  # an error that was typed without quotes
     for argument in dict.fromkeys(arguments):
         collector.add(argument)
@@ -44,6 +42,8 @@ def collect(arguments: Sequence[str], knowledge: Knowledge, *, hung: bool) -> tu
 
 
 class _Collector:
+    """Recognises each input by its content, and adds it to the evidence or to the list of what was skipped."""
+
     def __init__(self, knowledge: Knowledge) -> None:
         self._knowledge = knowledge
         self._evidence = Evidence()
@@ -58,7 +58,7 @@ class _Collector:
         if argument == "-":
             self._try("stdin", sys.stdin.buffer if sys.stdin else io.BytesIO())
         elif os.path.isdir(argument):
-            self._add_folder(argument)
+            self._add_directory(argument)
         elif os.path.lexists(argument):
             self._add_file(argument, is_named=True)
         elif self._is_an_error_message(argument):
@@ -75,12 +75,9 @@ class _Collector:
         if self._saved:
             name, evidence = self._saved
             # The saved evidence already holds what the output beside it shows.
-            others = [
-                log
-                for log in self._evidence.logs
-                if os.path.dirname(log.source) != os.path.dirname(name) or not log.source.endswith("output.log")
-            ]
-            evidence.logs += others
+            for log in self._evidence.logs:
+                if os.path.dirname(log.source) != os.path.dirname(name) or not log.source.endswith("output.log"):
+                    evidence.logs.append(log)
         elif not evidence.logs and not machine:
             raise UserError("nothing to read: " + ("; ".join(skipped + self._notes) or "the directory has no files"))
         evidence.machine = evidence.machine or machine
@@ -93,18 +90,18 @@ class _Collector:
         is_file_name = " " not in argument and bool(_PATH_LIKE.match(argument))
         return not is_file_name and bool(self._knowledge.match(argument))
 
-    def _add_folder(self, folder: str) -> None:
+    def _add_directory(self, directory: str) -> None:
         def note(error: OSError) -> None:
             self._skip(str(error.filename), f"cannot be read ({error.strerror})")
 
-        for parent, folders, names in os.walk(folder, onerror=note):
-            if archives.MANIFEST in names and (evidence := archives.evidence_in_folder(parent)):
+        for parent, directories, names in os.walk(directory, onerror=note):
+            if archives.MANIFEST in names and (evidence := archives.evidence_in_directory(parent)):
                 self._add_file(evidence, is_named=True)  # the other files only quote it
-                folders.clear()
+                directories.clear()
                 continue
-            folders[:] = sorted(
-                (name for name in folders if not name.startswith(_HIDDEN_FOLDERS)), key=_in_number_order
-            )
+            directories[:] = [
+                name for name in sorted(directories, key=_in_number_order) if not name.startswith(_HIDDEN)
+            ]
             for name in sorted(names, key=_in_number_order):
                 path = os.path.normpath(os.path.join(parent, name))
                 if name.endswith(_SOURCE_CODE):
@@ -141,17 +138,17 @@ class _Collector:
         if archives.is_report(head):
             self._read_report(name, archives.evidence_in_archive(name, itertools.chain([head], chunks)))
             return
-        if pickles.looks_like_pickle(head):
+        if documents.looks_like_pickle(head):
             self._read_pickle(name, head, chunks)
             return
+        if head[257:262] == b"ustar" or head.startswith(b"PK\3\4"):
+            raise _Unusable("is an archive or a checkpoint (unpack an archive of logs first)")
         if encoding := decoding.wide_encoding(head):
             chunks = decoding.as_utf8(itertools.chain([head], chunks), encoding)
-            head = next(chunks)
+            head = next(chunks, b"")
         head = head.removeprefix(codecs.BOM_UTF8)
         if len(head) < decoding.CHUNK // 4 and not head.strip():
             raise _Unusable("is empty")
-        if head[257:262] == b"ustar" or head.startswith(b"PK\3\4"):
-            raise _Unusable("is an archive or a checkpoint (unpack an archive of logs first)")
         if decoding.is_binary(head):
             raise _Unusable("is binary")
         if documents.may_be_json_document(head):
@@ -176,14 +173,11 @@ class _Collector:
             self._reports.append((name, text.decode(errors="replace")))
 
     def _read_pickle(self, name: str, head: bytes, chunks: Iterator[bytes]) -> None:
-        data, is_whole = (
-            documents.read_whole(itertools.chain([head], chunks))
-            if b"entries" in head or b"pg_status" in head
-            else (b"", False)
-        )
+        may_be_a_dump = b"entries" in head or b"pg_status" in head
+        data, is_whole = documents.read_whole(itertools.chain([head], chunks)) if may_be_a_dump else (b"", False)
         try:
-            document = pickles.load_plain(data) if is_whole else None
-        except pickles.NotPlainData as error:
+            document = documents.load_plain(data) if is_whole else None
+        except documents.NotPlainData as error:
             raise _Unusable(f"is a pickle that cannot be used: {error}") from None
         if not flight_recorder.is_flight_record(document):
             raise _Unusable(f"is a pickle, but no flight-recorder dump of up to {documents.LARGEST_DOCUMENT >> 20} MiB")

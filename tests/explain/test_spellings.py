@@ -3,7 +3,7 @@
 import msgspec
 import pytest
 
-from stallwart.diagnose.knowledge import patterns
+from stallwart.diagnose.knowledge import cuda_codes
 from stallwart.errors import UserError
 from stallwart.evidence.bundle import Evidence
 from stallwart.logs.lines import unwrap
@@ -29,7 +29,7 @@ def test_a_cuda_error_is_known_by_its_number_or_name(explain, line, cause):
 
 
 def test_every_cuda_code_leads_to_a_rule_of_its_own(knowledge):
-    for number, _, message in patterns._ERRORS:
+    for number, _, message in cuda_codes._ERRORS:
         assert not knowledge.match(f"CUDA error {number}")[0].last_resort, message
 
 
@@ -37,7 +37,7 @@ def test_every_cuda_code_leads_to_a_rule_of_its_own(knowledge):
     "line", ["if (status == cudaErrorIllegalAddress) {", "cuda error 3: an older meaning", "cuda error: 2.5e-4"]
 )
 def test_a_mention_or_a_number_of_another_kind_is_not_spelled_out(line):
-    assert patterns.in_words(line.lower()) is None
+    assert cuda_codes.in_words(line.lower()) is None
 
 
 def test_a_library_status_says_more_than_the_words_around_it(explain):

@@ -40,8 +40,7 @@ def diagnose(evidence: Evidence, knowledge: Knowledge | None = None) -> Diagnosi
     if evidence.history:
         from stallwart.diagnose.history.assess import assess_history
 
-        recalled = assess_history(evidence.history, situation, _conclude(situation, knowledge))
-        situation = _add(situation, recalled)
+        situation = _add(situation, assess_history(evidence.history, situation, _conclude(situation, knowledge)))
     return _conclude(situation, knowledge)
 
 
@@ -60,27 +59,27 @@ def _conclude(situation: Assessment, knowledge: Knowledge) -> Diagnosis:
 def _assess_job_and_logs(evidence: Evidence, job: JobEvidence, knowledge: Knowledge) -> Assessment:
     from stallwart.diagnose.live.assess import assess_job
 
-    watched = assess_job(job, knowledge)
-    if watched.tentative or watched.symptom is None:
-        # The watcher saw only how a process ended. The reason may be in what it printed.
-        unsure = Assessment(tags=watched.tags)
-        read = assess_logs(evidence.logs, knowledge, hung=evidence.hung, known=unsure, failed=job.failed)
-        if read.symptom and not read.tentative:
-            kept = watched.clues if watched.symptom is None else []
-            return _add(structs.replace(watched, symptom=None, headline=None, clues=kept), read)
-        if watched.symptom is None:
-            situation = _add(watched, read)
+    live = assess_job(job, knowledge)
+    if live.tentative or live.symptom is None:
+        # The supervisor saw only how a process ended. The reason may be in what it printed.
+        unsure = Assessment(tags=live.tags)
+        logged = assess_logs(evidence.logs, knowledge, hung=evidence.hung, known=unsure, failed=job.failed)
+        if logged.symptom and not logged.tentative:
+            kept = live.clues if live.symptom is None else []
+            return _add(structs.replace(live, symptom=None, headline=None, clues=kept), logged)
+        if live.symptom is None:
+            situation = _add(live, logged)
             situation.symptom = situation.symptom or ("exception" if job.failed else None)
             return situation
-    return _add(watched, assess_logs(evidence.logs, knowledge, hung=evidence.hung, known=watched))
+    return _add(live, assess_logs(evidence.logs, knowledge, hung=evidence.hung, known=live))
 
 
 def _add(first: Assessment, second: Assessment) -> Assessment:
-    """The first one's opinions stand. The second fills in where it has none."""
-    teller = second if second.symptom and first.symptom in (None, "none") else first
+    """Merge two assessments. The first takes precedence, and the second fills its gaps."""
+    leading = second if second.symptom and first.symptom in (None, "none") else first
     return Assessment(
-        symptom=teller.symptom,
-        headline=teller.headline or first.headline or second.headline,
+        symptom=leading.symptom,
+        headline=leading.headline or first.headline or second.headline,
         culprit=_complete(first.culprit, second.culprit),
         clues=first.clues + second.clues,
         tags=first.tags | second.tags,
@@ -94,6 +93,5 @@ def _complete(first: Culprit | None, second: Culprit | None) -> Culprit | None:
         return first or second
     if None not in (first.rank, second.rank) and first.rank != second.rank:
         return first
-    return structs.replace(
-        second, **{name: value for name, value in structs.asdict(first).items() if value is not None}
-    )
+    known = {name: value for name, value in structs.asdict(first).items() if value is not None}
+    return structs.replace(second, **known)

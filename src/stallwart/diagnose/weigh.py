@@ -42,15 +42,15 @@ def _describe(cause: str, clues: list[Clue], confidence: Confidence, knowledge: 
     supporting = [clue for clue in clues if clue.weight > 0]
     citations = dict.fromkeys(citation for clue in supporting for citation in clue.evidence)
     # Advice belongs with the summary that it was written for.
-    told = next((clue for clue in supporting if clue.summary or clue.remedy), supporting[0])
-    own_test = told.next_test or next((clue.next_test for clue in supporting if clue.next_test), None)
+    specific = next((clue for clue in supporting if clue.summary or clue.remedy), supporting[0])
+    own_test = specific.next_test or next((clue.next_test for clue in supporting if clue.next_test), None)
     return Cause(
         id=cause,
         confidence=confidence,
-        summary=told.summary or entry.summary,
+        summary=specific.summary or entry.summary,
         evidence=list(citations)[:MOST_CITATIONS],
-        remedy=told.remedy or entry.remedy,
-        next_test=told.next_test if confidence == "confirmed" else own_test or entry.next_test,
+        remedy=specific.remedy or entry.remedy,
+        next_test=specific.next_test if confidence == "confirmed" else own_test or entry.next_test,
         workaround=entry.workaround,
         restart_helps=entry.restart_helps,
     )

@@ -1,4 +1,4 @@
-"""Everything that was collected about one incident. It can be saved as JSON and diagnosed again elsewhere."""
+"""The input of a diagnosis. It can be saved as JSON and diagnosed again elsewhere."""
 
 from msgspec import Struct
 
@@ -12,6 +12,8 @@ SCHEMA = 1
 
 
 class Evidence(Struct, kw_only=True):
+    """Everything that was collected about one incident."""
+
     schema: int = SCHEMA
     hung: bool = False
     """The job is known to have stopped making progress."""

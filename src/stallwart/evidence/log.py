@@ -10,6 +10,8 @@ dropped it (in a destructor or an exit handler)."""
 
 
 class LogFrame(Struct, frozen=True, omit_defaults=True):
+    """One frame of a traceback or a stack dump."""
+
     file: str
     line: int | None = None
     function: str | None = None
@@ -20,7 +22,7 @@ class LogFrame(Struct, frozen=True, omit_defaults=True):
 
 
 class LineSource(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """The process that wrote a line, or that a launcher's line speaks of, as far as the log shows."""
+    """The process that wrote a line, or that a launcher's line is about, as far as the log shows."""
 
     rank: int | None = None
     local_rank: int | None = None
@@ -45,9 +47,9 @@ class LogEvent(Struct, kw_only=True, omit_defaults=True):
     """Innermost first."""
     fate: Fate | None = None
     chained: Literal["cause", "context"] | None = None
-    """How this exception hangs on the same writer's previous one."""
+    """How this exception is chained to the same writer's previous one."""
     count: int = 1
-    """How many like lines this one stands for."""
+    """How many similar lines this one stands for."""
 
 
 class ProgressLine(Struct, kw_only=True, omit_defaults=True):
@@ -85,12 +87,16 @@ class LoggedCollective(Struct, kw_only=True, omit_defaults=True):
 
 
 class FlightRecord(Struct, kw_only=True, omit_defaults=True):
+    """One rank's flight-recorder dump."""
+
     collectives: list[LoggedCollective] = []
     """The newest few of each process group, oldest first."""
     members: dict[str, list[int]] = {}
 
 
 class LogEvidence(Struct, kw_only=True, omit_defaults=True):
+    """What was found in one log or dump."""
+
     source: str
     lines: int = 0
     rank: int | None = None

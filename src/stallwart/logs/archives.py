@@ -20,6 +20,8 @@ _LARGEST_MANIFEST = 1 << 16
 
 
 class Manifest(Struct, kw_only=True):
+    """The first file of a report archive. It gives the format and names the evidence."""
+
     schema: int = SCHEMA
     kind: str = KIND
     evidence: str = ""
@@ -53,14 +55,14 @@ def evidence_in_archive(name: str, chunks: Iterator[bytes]) -> bytes:
         raise UserError(f"{name} is a report that is damaged, cut short or too large") from None
 
 
-def evidence_in_folder(folder: str) -> str | None:
+def evidence_in_directory(directory: str) -> str | None:
     """Return the file to diagnose, if this is a report that has been unpacked."""
     try:
-        with open(os.path.join(folder, MANIFEST), "rb") as stream:
+        with open(os.path.join(directory, MANIFEST), "rb") as stream:
             data = stream.read(_LARGEST_MANIFEST)
     except OSError:
         return None
-    return os.path.join(folder, _named_in(folder, data)) if f'"{KIND}"'.encode() in data else None
+    return os.path.join(directory, _named_in(directory, data)) if f'"{KIND}"'.encode() in data else None
 
 
 def _named_in(name: str, data: bytes) -> str:

@@ -1,7 +1,8 @@
-"""Turns a stream of any usual compression and encoding into chunks of UTF-8."""
+"""Decompresses a stream, converts it to chunks of UTF-8, and tells text from binary data."""
 
 import codecs
 import io
+import json
 from collections.abc import Callable, Iterator
 from typing import IO, Any
 
@@ -12,16 +13,11 @@ MOST_GROWTH = 200
 
 _SNIFFED = 8192
 _CONTROL = bytes(set(range(1, 32)) - set(b"\a\b\t\n\v\f\r\x1b"))
-_BOMS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_NOT_ASCII = bytes(range(128, 256))
 
 
 class _Counted(io.RawIOBase):
-    """A stream whose first bytes were already read to recognise it, since a pipe cannot seek."""
+    """Counts the bytes read from a stream, and replays its head, since a pipe cannot seek."""
 
     def __init__(self, head: bytes, rest: IO[bytes]) -> None:
         self.count = 0
@@ -38,7 +34,7 @@ class _Counted(io.RawIOBase):
 
 
 def read_chunks(stream: IO[bytes], complain: Callable[[str], None]) -> Iterator[bytes]:
-    """Yield the content, unpacked. Damage and excess end it early, with a complaint, and keep what was read."""
+    """Yield the decompressed content. On damage or at the size limit, call `complain` and stop."""
     head = stream.read(CHUNK)
     source = _Counted(head, stream)
     unpacker = _open_unpacker(head, source)
@@ -91,9 +87,9 @@ def _open_unpacker(head: bytes, source: Any) -> Any:
 
 
 class _Zstandard:
-    """Unlike the library's own reader, this one notices a frame that is cut short."""
+    """Reads zstd. Unlike the library's own reader, it raises for a frame that is cut short."""
 
-    _BITE = 256  # packed bytes, which can hold up to 8 MiB
+    _READ_BYTES = 256  # packed bytes, which can hold up to 8 MiB
 
     def __init__(self, source: Any) -> None:
         import zstandard
@@ -104,7 +100,7 @@ class _Zstandard:
         self._left = b""
 
     def read1(self, _size: int) -> bytes:
-        while packed := self._left or self._source.read(self._BITE):
+        while packed := self._left or self._source.read(self._READ_BYTES):
             self._frame = self._frame or self._decompressor.decompressobj()
             data: bytes = self._frame.decompress(packed)
             self._left = self._frame.unused_data
@@ -117,23 +113,19 @@ class _Zstandard:
 
 
 def wide_encoding(head: bytes) -> str | None:
-    """Recognise UTF-16, as PowerShell writes it, with or without a byte order mark, and UTF-32."""
-    if marked := next((name for mark, name in _BOMS if head.startswith(mark)), None):
-        return marked
-    even, odd = head[:_SNIFFED:2], head[1:_SNIFFED:2]
-    for high, low, name in ((odd, even, "utf-16-le"), (even, odd, "utf-16-be")):
-        if high.count(0) > 0.7 * len(high) and low.count(0) < 0.05 * len(low):
-            return name
-    return None
+    """Return the name of UTF-16, as PowerShell writes it, or of UTF-32. UTF-8 is scanned without decoding."""
+    encoding = json.detect_encoding(head.lstrip(b"\0") if head.startswith(bytes(4)) else head)  # a rotated log's hole
+    return None if encoding.startswith("utf-8") else encoding
 
 
 def as_utf8(chunks: Iterator[bytes], encoding: str) -> Iterator[bytes]:
-    decoder = codecs.getincrementaldecoder(encoding)("replace")
-    return (decoder.decode(chunk).encode(errors="replace") for chunk in chunks)
+    return (text.encode(errors="replace") for text in codecs.iterdecode(chunks, encoding, "replace"))
 
 
 def is_binary(head: bytes) -> bool:
     """Long runs of NUL do not count: logs get them when they are rotated, or written over NFS."""
     sample = b"".join(head.strip(b"\0")[:_SNIFFED].split(b"\0" * 16))
     odd = len(sample) - len(sample.translate(None, _CONTROL + b"\0"))
-    return odd > 16 + len(sample) // 100 or odd > len(sample) // 4
+    # A log in any language has ASCII spaces, digits and line ends. Binary data that passed for UTF-16 has hardly any.
+    plain = len(sample.translate(None, _NOT_ASCII)) - odd
+    return odd > 16 + len(sample) // 100 or odd > len(sample) // 4 or plain < len(sample) // 30

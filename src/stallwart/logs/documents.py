@@ -1,4 +1,7 @@
-"""Reads the inputs that are whole documents, not lines: pickles, notebooks and saved evidence."""
+"""Reads the inputs that are whole documents, not lines: saved evidence, notebooks and pickles.
+
+Pickles are read as plain data. Nothing here can import a module or call an object, whatever the file holds.
+"""
 
 import re
 import struct
@@ -15,8 +18,9 @@ LARGEST_DOCUMENT = 64 << 20
 
 Document = dict[str, msgspec.Raw]
 """A JSON object whose values are not parsed until its kind is known."""
-MOST_INSTRUCTIONS = 2_000_000
 
+# The limit and the opcodes of the pickle reader.
+MOST_INSTRUCTIONS = 2_000_000
 _STRINGS = {0x58: 4, 0x8C: 1, 0x8D: 8}  # opcode: bytes of length
 _INTEGERS = {0x4B: (1, False), 0x4D: (2, False), 0x4A: (4, True)}
 _GETS, _PUTS = {0x68: 1, 0x6A: 4}, {0x71: 1, 0x72: 4}
@@ -98,7 +102,7 @@ def notebook_output(document: Document) -> bytes | None:
 
 
 class NotPlainData(ValueError):
-    pass
+    """Raised for a pickle that is damaged, too long, or holds Python objects."""
 
 
 def looks_like_pickle(head: bytes) -> bool:
@@ -108,12 +112,12 @@ def looks_like_pickle(head: bytes) -> bool:
 def load_plain(data: bytes) -> Any:
     """Return the dicts, lists, strings and numbers of a pickle. Tuples become lists."""
     try:
-        return _Machine(data).run()
+        return _PickleReader(data).run()
     except (IndexError, KeyError, TypeError, AttributeError, struct.error):
         raise NotPlainData("it is damaged or cut short") from None
 
 
-class _Machine:
+class _PickleReader:
     def __init__(self, data: bytes) -> None:
         self._data = data
         self._position = 0

@@ -20,6 +20,7 @@ _MOST_STREAMS = 5_000
 _FIRST_EVENTS, _LAST_EVENTS = 20_000, 4_000
 _FIRST_ALIKE, _LAST_ALIKE = 2, 3
 _DIGITS = re.compile(r"0x[\da-f]+|\d+")
+
 PROCESS_ANCHORS = (
     "  host      : ",
     " cudaDev ",
@@ -32,7 +33,6 @@ PROCESS_ANCHORS = (
     "WORLD_SIZE",
 )
 MOST_PROCESSES = 20_000
-
 _SUMMARY = re.compile(r"(host|rank|exitcode) {1,8}: (\S{1,253})(?: \((?:local_rank|pid): (\d{1,9})\))?")
 _PLACEMENTS = [
     re.compile(form)
@@ -64,13 +64,15 @@ _SUBJECTS = [
 
 
 class EventReader:
+    """Turns one log's lines into events, with the help of the traceback, stack and process readers."""
+
     def __init__(self, match: Callable[[str], list[Rule]]) -> None:
         self.stacks = StackDumpReader()
         self.processes = ProcessReader()
-        self.troubles = 0
+        self.possible_failures = 0
         """How many lines so far might have been a failure."""
         self._match = match
-        self._store = _Store()
+        self._store = _EventStore()
         self._tracebacks: dict[str, TracebackReader] = {}
         self._unfinished: dict[str, LogEvent] = {}
 
@@ -84,9 +86,7 @@ class EventReader:
         """Take in a line and return how many of the following ones should be read, whatever they hold."""
         text = line.message.strip()
         unfinished = self._unfinished.pop(line.stream, None) if text else None
-        if self.stacks.read(line):
-            return _FOLLOW
-        if self.processes.read(line):
+        if self.stacks.read(line) or self.processes.read(line):
             return _FOLLOW
         tracebacks = self._tracebacks_of(line.stream)
         found = tracebacks.read(line)
@@ -120,11 +120,11 @@ class EventReader:
         event.rules = [rule.id for rule in rules]
         event.writer = subject_of(event.text, event.writer)
         event.text = self._excerpt(event.text, rules)
-        is_aside = bool(rules) and not event.exception and all(rule.role in ("context", "noise") for rule in rules)
-        self.troubles += not is_aside
+        is_context = bool(rules) and not event.exception and all(rule.role in ("context", "noise") for rule in rules)
+        self.possible_failures += not is_context
         shape = None if rules and not event.exception else _DIGITS.sub("", event.text[:80])
-        is_anyones = is_aside and not any("each_process" in rule.tags for rule in rules)
-        self._store.add(event, (tuple(event.rules), shape, None if is_anyones else event.writer))
+        is_shared = is_context and not any("each_process" in rule.tags for rule in rules)
+        self._store.add(event, (tuple(event.rules), shape, None if is_shared else event.writer))
 
     def _excerpt(self, text: str, rules: list[Rule]) -> str:
         """Cut a long line down to the part around what matched."""
@@ -144,8 +144,8 @@ class EventReader:
             exception.text, exception.rules = joined[:LONGEST_TEXT], rules or exception.rules
 
 
-class _Store:
-    """Of like events it keeps the first and the last few, and of all events the first and the last thousands."""
+class _EventStore:
+    """Keeps the first and last few of similar events, and the first and last thousands of all events."""
 
     def __init__(self) -> None:
         self._alike: dict[object, tuple[list[LogEvent], deque[LogEvent]]] = {}
@@ -186,11 +186,9 @@ def subject_of(text: str, writer: LineSource) -> LineSource:
     return writer
 
 
-def _number(digits: str | None) -> int | None:
-    return int(digits) if digits and digits.isascii() and digits.isdigit() and len(digits) < 10 else None
-
-
 class ProcessReader:
+    """Learns each rank's host, pid and GPU, and the world size, from the lines of launchers and NCCL."""
+
     def __init__(self) -> None:
         self.world_size: int | None = None
         self._known: dict[tuple[str | None, int | None, str | None], LineSource] = {}
@@ -236,3 +234,7 @@ class ProcessReader:
     def _remember(self, process: LineSource) -> None:
         if len(self._known) < MOST_PROCESSES:
             self._known[process.host, process.pid, process.gpu] = process
+
+
+def _number(digits: str | None) -> int | None:
+    return int(digits) if digits and digits.isascii() and digits.isdigit() and len(digits) < 10 else None

@@ -1,4 +1,4 @@
-"""Takes one line apart: colours, the labels of launchers and loggers, the time, and the message itself."""
+"""Parses one line into the labels of launchers and loggers, the time and the message, and repairs pasted text."""
 
 import re
 from dataclasses import dataclass, replace
@@ -87,6 +87,8 @@ _RANK_IN_TEXT = re.compile(
 _BAR = re.compile(r"\d/[\d.?]{1,12}\w? \[[\d:]{4,9}<[^\]]{1,400}\](?=\S| {1,200}[A-Z\[])")
 _MESSAGE_FIELDS = ("log", "message", "msg", "MESSAGE", "textPayload", "text", "data", "event")
 _TRACE_FIELDS = ("exc_info", "exception", "traceback", "stack_trace")
+
+# For text that was copied from a terminal.
 LARGEST_WRAPPED = 1 << 16  # bytes; more than this was not copied from a screen
 _NARROWEST_TERMINAL = 79
 _RULING = tuple("|+=-*#_│╮╯─")
@@ -101,6 +103,8 @@ _NEXT_PART = re.compile(
 
 @dataclass(slots=True)
 class Line:
+    """One message of a log, with what its prefixes say about its process, time and level."""
+
     number: int
     message: str
     """Without labels and headers, but with its indentation."""

@@ -74,9 +74,8 @@ class ProgressSampler:
             text = line.message.strip()
             writer = line.writer()
             rank = writer.rank if writer.rank is not None else writer.local_rank
-            mark = ProgressLine(
-                line=line.number, text=text, rank=rank, time=line.time, finished=bool(_FINISHED.search(text))
-            )
+            finished = bool(_FINISHED.search(text))
+            mark = ProgressLine(line=line.number, text=text, rank=rank, time=line.time, finished=finished)
             if _is_step(mark):
                 # A bar that is drawn again shows no new step.
                 if not steps or _position(steps[-1].text) != _position(text):

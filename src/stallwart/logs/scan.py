@@ -10,8 +10,6 @@ from typing import Any
 from stallwart.diagnose.knowledge import Knowledge, Rule
 from stallwart.evidence.log import LogEvidence
 from stallwart.logs import events, lines, stacks, tracebacks
-from stallwart.logs import events as processes
-from stallwart.logs import lines as pastes
 from stallwart.logs.decoding import CHUNK
 from stallwart.logs.progress import ProgressSampler
 
@@ -24,16 +22,17 @@ _WORDS_ONLY = bytes(byte if chr(byte).islower() and byte < 128 else 32 for byte 
 
 Hit = tuple[int, int]
 """The literal's index, and the offset at which it ends."""
+
 LONGEST_LINE = 8192
 """Of a longer line, this many bytes around each match are read."""
 
 _READ_WHOLE = 6_000  # a paste this short may be a bare stack, which has no literal to search for
-_BEFORE_TROUBLE, _END_OF_CHUNK, _END_OF_LOG = 4_000, 600, 32_000  # bytes sampled for progress
+_BEFORE_A_FAILURE, _END_OF_CHUNK, _END_OF_LOG = 4_000, 600, 32_000  # bytes sampled for progress
 # After this many hits of one literal, only the lines that differ in more than their numbers are read.
-_PATIENCE_WITH_ASIDES, _PATIENCE = 100, 4_000
-_PATIENCE_WITH_RANKS = 40_000
+_FLOOD_OF_CONTEXT, _FLOOD = 100, 4_000
+_FLOOD_OF_RANKS = 40_000
 # After this many, only its first hit in each chunk is read, until the end of the log is near.
-_MOST_HITS_OF_ASIDES, _MOST_HITS = 20_000, 100_000
+_MOST_HITS_OF_CONTEXT, _MOST_HITS = 20_000, 100_000
 _MOST_SHAPES, _MOST_NEW_SHAPES_A_CHUNK = 100_000, 100
 _NUMERALS = b"0123456789abcdef.- "
 _COLOURS = re.compile(lines.ESCAPES.encode())
@@ -45,8 +44,44 @@ _RANK_IN_NAME = re.compile(
 )
 
 
+def scan_bytes(source: str, data: bytes, knowledge: Knowledge) -> LogEvidence:
+    """Scan text that is already in memory, such as a job's captured output or the kernel log."""
+    return scan_chunks(source, (data[start : start + CHUNK] for start in range(0, len(data), CHUNK)), knowledge)
+
+
+def scan_chunks(source: str, chunks: Iterable[bytes], knowledge: Knowledge) -> LogEvidence:
+    """Scan UTF-8 text that arrives in pieces, which may end anywhere."""
+    scanner = _Scanner(_matcher_for(knowledge))
+    for chunk, following in itertools.pairwise(itertools.chain(_whole_lines(chunks), [b""])):
+        scanner.scan(chunk, is_near_end=len(following) < CHUNK)
+    return scanner.finish(source)
+
+
+def rank_in_name(source: str) -> int | None:
+    found = _RANK_IN_NAME.findall(source)
+    return int(found[-1][0] or found[-1][1]) if found else None
+
+
+def _whole_lines(chunks: Iterable[bytes]) -> Iterator[bytes]:
+    """Yield pieces that end where a line does. Only the line that straddles two chunks is copied."""
+    rest = b""
+    for chunk in chunks:
+        data = rest + chunk if rest else chunk
+        end = data.rfind(b"\n") + 1 or data.rfind(b"\r", 0, -1) + 1
+        if len(data) - end > CHUNK:
+            # No line end in sight. The overlap keeps a phrase whole that lies across the cut.
+            yield data
+            rest = data[-200:]
+            continue
+        if end:
+            yield data[:end]
+        rest = data[end:]
+    if rest:
+        yield rest + b"\n"
+
+
 class Finder:
-    """`caseless` literals are in lower case. Those in `exact` follow them in the numbering."""
+    """Searches for many literals at once. `caseless` ones are in lower case, and `exact` ones are numbered last."""
 
     def __init__(self, caseless: Collection[str], exact: Collection[str]) -> None:
         self.literals = [*caseless, *exact]
@@ -115,59 +150,23 @@ class Finder:
         return [index for index, word in enumerate(self._longest_words) if word in vocabulary]
 
 
-def scan_bytes(source: str, data: bytes, knowledge: Knowledge) -> LogEvidence:
-    """Scan text that is already in memory, such as a job's captured output or the kernel log."""
-    return scan_chunks(source, (data[start : start + CHUNK] for start in range(0, len(data), CHUNK)), knowledge)
-
-
-def scan_chunks(source: str, chunks: Iterable[bytes], knowledge: Knowledge) -> LogEvidence:
-    """Scan UTF-8 text that arrives in pieces, which may end anywhere."""
-    scanner = _Scanner(_matcher_for(knowledge))
-    for chunk, following in itertools.pairwise(itertools.chain(_whole_lines(chunks), [b""])):
-        scanner.scan(chunk, is_near_end=len(following) < CHUNK)
-    return scanner.finish(source)
-
-
-def rank_in_name(source: str) -> int | None:
-    found = _RANK_IN_NAME.findall(source)
-    return int(found[-1][0] or found[-1][1]) if found else None
-
-
-def _whole_lines(chunks: Iterable[bytes]) -> Iterator[bytes]:
-    """Yield pieces that end where a line does. Only the line that straddles two chunks is copied."""
-    rest = b""
-    for chunk in chunks:
-        data = rest + chunk if rest else chunk
-        end = data.rfind(b"\n") + 1 or data.rfind(b"\r", 0, -1) + 1
-        if len(data) - end > CHUNK:
-            # No line end in sight. The overlap keeps a phrase whole that lies across the cut.
-            yield data
-            rest = data[-200:]
-            continue
-        if end:
-            yield data[:end]
-        rest = data[end:]
-    if rest:
-        yield rest + b"\n"
-
-
 class _Matcher:
     """The literals of the rules and of the readers, compiled once for all the files of a call."""
 
     def __init__(self, knowledge: Knowledge) -> None:
-        structural = [*tracebacks.ANCHORS, *stacks.ANCHORS, *processes.PROCESS_ANCHORS, *events.ANCHORS]
+        structural = [*tracebacks.ANCHORS, *stacks.ANCHORS, *events.PROCESS_ANCHORS, *events.ANCHORS]
         self.finder = Finder(knowledge.by_anchor, structural)
-        self.patience = [self._patience(literal, knowledge) for literal in self.finder.literals]
+        self.limits = [self._flood_limit(literal, knowledge) for literal in self.finder.literals]
         self._knowledge = knowledge
         self.match = functools.lru_cache(maxsize=1024)(self._match)
 
     @staticmethod
-    def _patience(literal: str, knowledge: Knowledge) -> int:
+    def _flood_limit(literal: str, knowledge: Knowledge) -> int:
         rules = [rule for _, rule in knowledge.by_anchor.get(literal, ())]
         if literal == " cudaDev " or any("collective_numbers" in rule.tags for rule in rules):
-            return _PATIENCE_WITH_RANKS
-        is_aside = rules and all(rule.role in ("context", "noise") for rule in rules)
-        return _PATIENCE_WITH_ASIDES if is_aside else _PATIENCE
+            return _FLOOD_OF_RANKS
+        is_context = rules and all(rule.role in ("context", "noise") for rule in rules)
+        return _FLOOD_OF_CONTEXT if is_context else _FLOOD
 
     def _match(self, text: str) -> list[Rule]:
         anchors = {self.finder.literals[index] for index, _ in self.finder.find(text.encode(errors="replace"))}
@@ -180,13 +179,15 @@ def _matcher_for(knowledge: Knowledge) -> _Matcher:
 
 
 class _Scanner:
+    """Reads the lines of one log that hold a literal, and as many after each as the event reader asks for."""
+
     def __init__(self, matcher: _Matcher) -> None:
         self._matcher = matcher
         self._reader = events.EventReader(matcher.match)
         self._progress = ProgressSampler()
         self._hits: Counter[int] = Counter()
         self._shapes: set[int] = set()
-        self._hushed: frozenset[int] = frozenset()
+        self._muted: frozenset[int] = frozenset()
         self._follow = self._followed = 0
         self._number = 1
         self._data = b""
@@ -199,14 +200,14 @@ class _Scanner:
             # that matter further on are found by their uncoloured parts.
             data = _COLOURS.sub(b"", data) if b"\x1b" in data else data
             data = data.replace(b"\xc2\xa0", b" ") if b"\xa0" in data else data
-            data = pastes.unwrap(data) if len(data) < pastes.LARGEST_WRAPPED else data
+            data = lines.unwrap(data) if len(data) < lines.LARGEST_WRAPPED else data
             self._follow = _MOST_FOLLOWED if len(data) < _READ_WHOLE else 0
         if data.find(b"\n", 0, -1) < 0 and b"%|" not in data:
             data = data.replace(b"\r", b"\n")  # the line ends of a classic Mac file, not a bar that is drawn again
         self._data, self._counted, self._sampled = data, 0, 0
-        hushed = frozenset() if is_near_end else self._hushed
+        muted = frozenset() if is_near_end else self._muted
         position = 0
-        for end in self._worth_reading(self._matcher.finder.find(data, hushed)):
+        for end in self._worth_reading(self._matcher.finder.find(data, muted)):
             while position < end:
                 start = position if self._follow else self._line_start(position, end)
                 position = self._read_line(start, end)
@@ -231,19 +232,19 @@ class _Scanner:
     def _worth_reading(self, hits: list[Hit]) -> list[int]:
         """Return where the hits end, without the repeats of lines that flood the log."""
         self._hits.update(index for index, _ in hits)
-        patience = self._matcher.patience
+        limits = self._matcher.limits
         ends = []
         floods: dict[int, list[int]] = {}
         for index, end in hits:
-            if self._hits[index] <= patience[index]:
+            if self._hits[index] <= limits[index]:
                 ends.append(end)
             else:
                 floods.setdefault(index, []).append(end)
         for index, flood in floods.items():
-            is_aside = patience[index] == _PATIENCE_WITH_ASIDES
-            ends += [flood[0], *flood[-2:], *([] if is_aside else self._with_new_shapes(flood))]
-            if self._hits[index] > (_MOST_HITS_OF_ASIDES if is_aside else _MOST_HITS):
-                self._hushed |= {index}
+            is_context = limits[index] == _FLOOD_OF_CONTEXT
+            ends += [flood[0], *flood[-2:], *([] if is_context else self._with_new_shapes(flood))]
+            if self._hits[index] > (_MOST_HITS_OF_CONTEXT if is_context else _MOST_HITS):
+                self._muted |= {index}
         return sorted(ends)
 
     def _with_new_shapes(self, flood: list[int]) -> list[int]:
@@ -272,14 +273,14 @@ class _Scanner:
             following -= 200
         has_anchor = (hit is not None and hit <= end) or b"\x1b" in raw
         number = self._number_at(start)
-        troubles = self._reader.troubles
+        possible_failures = self._reader.possible_failures
         self._follow = max(self._follow - 1, 0)
         for line in lines.parse(number, raw):
             self._follow = max(self._follow, self._reader.read(line, has_anchor=has_anchor))
         self._followed = 0 if hit is not None and hit <= end else self._followed + 1
         self._follow = self._follow if self._followed < _MOST_FOLLOWED else 0
-        if self._reader.troubles > troubles:
-            self._sample(start, _BEFORE_TROUBLE)
+        if self._reader.possible_failures > possible_failures:
+            self._sample(start, _BEFORE_A_FAILURE)
         return following
 
     def _number_at(self, offset: int) -> int:

@@ -36,6 +36,8 @@ def parse_dumped_frame(text: str) -> LogFrame | None:
 
 
 class StackDumpReader:
+    """Collects the stacks in one log, thread by thread."""
+
     def __init__(self) -> None:
         self._stacks: deque[Stack] = deque(maxlen=MOST_STACKS)
         self._current: dict[str, Stack] = {}

@@ -19,7 +19,7 @@ ANCHORS = (
 )
 MOST_FRAMES = 60
 _LONGEST_FRAME = 1000
-_PATIENCE = 30  # lines without a frame, after which a traceback counts as cut off
+_MOST_IDLE_LINES = 30  # lines without a frame, after which a traceback counts as cut off
 
 _HEADER = re.compile(r"Traceback \((?:most recent call last|innermost last)\)")
 _FUNCTION = r"(?P<function>[^\s(]{1,200})"
@@ -59,7 +59,7 @@ _SPAWNED = re.compile(r"-- Process (\d{1,6}) terminated with the following error
 
 
 class TracebackReader:
-    """Follows one stream of lines. Tracebacks that unlabelled processes print at once arrive as one stream."""
+    """Rebuilds the tracebacks in one stream of lines. Unlabelled processes share a stream, and may interleave."""
 
     def __init__(self) -> None:
         self._frames: deque[LogFrame] = deque(maxlen=MOST_FRAMES)
@@ -67,7 +67,7 @@ class TracebackReader:
         self._raised_at: dict[str, list[LogFrame]] = {}
         self._last: Line | None = None
         self._open = 0
-        self._tangled = self._has_header = False
+        self._interleaved = self._has_header = False
         self._idle = 0
         self._column = 0
         self._after_frame = False
@@ -83,7 +83,7 @@ class TracebackReader:
 
     def cut_off(self) -> LogEvent | None:
         """Return the traceback that the log ends in, if it never got to its error."""
-        if not self._open or not self._frames or self._tangled or self._last is None:
+        if not self._open or not self._frames or self._interleaved or self._last is None:
             return None
         event = self._finish(self._last, "", "Traceback, cut off before its error" if self._has_header else "")
         event.exception = None
@@ -130,9 +130,9 @@ class TracebackReader:
             self._reset()
         self._open += 1
         self._has_header = True
-        self._tangled |= self._open > 1
+        self._interleaved |= self._open > 1
         self._idle, self._column = 0, column
-        self._opener = None if self._tangled else LineSource(rank=line.rank, local_rank=line.local_rank)
+        self._opener = None if self._interleaved else LineSource(rank=line.rank, local_rank=line.local_rank)
         if line.from_excepthook and not line.has_header:
             self._fate = self._fate or "uncaught"
         elif line.level:
@@ -142,7 +142,7 @@ class TracebackReader:
         self._frames.clear()
         self._has_header = False
         self._raised_at.clear()
-        self._outermost, self._tangled, self._open, self._column = None, False, 0, 0
+        self._outermost, self._interleaved, self._open, self._column = None, False, 0, 0
 
     def _add(self, frame: LogFrame, line: Line) -> None:
         if not self._open:
@@ -159,12 +159,12 @@ class TracebackReader:
         if not self._open:
             return False
         self._idle += 1
-        if self._idle > _PATIENCE:
+        if self._idle > _MOST_IDLE_LINES:
             self._open = 0
         is_source = message.startswith(("  ", "\t", "│", "╰", "--", "-> ", "> ")) or text.startswith("raise ")
         is_source = self._after_frame and (is_source or not text) and "what():" not in text
         self._after_frame = is_source or (self._after_frame and self._idle == 1 and not _USUAL_EXCEPTION.match(text))
-        if self._tangled and text.startswith("raise ") and len(self._raised_at) < MOST_FRAMES:
+        if self._interleaved and text.startswith("raise ") and len(self._raised_at) < MOST_FRAMES:
             self._raised_at[text[6:].partition("(")[0]] = list(self._frames)[-1:]
         return is_source
 
@@ -177,7 +177,7 @@ class TracebackReader:
         if not found and self._open and self._after_frame and not message.startswith(" "):
             found = _ANY_EXCEPTION.match(text)
             found = None if found and _NOT_EXCEPTIONS.match(found[1]) else found
-        if not found and self._open and (self._tangled or not message.startswith(" ")):
+        if not found and self._open and (self._interleaved or not message.startswith(" ")):
             found = _GLUED_EXCEPTION.search(text)
         return self._finish(line, found[1], text[found.start() :]) if found else None
 
@@ -185,7 +185,7 @@ class TracebackReader:
         event = LogEvent(line=line.number, text=text, exception=name, writer=line.writer(), time=line.time)
         event.level, event.chained, event.fate = line.level, self._chained, self._fate
         if self._open:
-            frames = self._raised_at.get(name, []) if self._tangled else self._frames
+            frames = self._raised_at.get(name, []) if self._interleaved else self._frames
             event.frames = list(reversed(frames))
             if event.fate is None and self._outermost and self._has_header:
                 event.fate = None if self._outermost.function in _ENTRY_POINTS else "logged"

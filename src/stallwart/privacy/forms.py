@@ -47,11 +47,7 @@ _PLACES = {
     ("bearer",): r"(?i)\bbearer[ \t](?![a-z]{12,16}\b)([\w.~+/=-]{12,})",
     ("wandb",): rf"wandb{_GAP}login(?:{_GAP}--[a-z]{{1,12}}){{0,3}}{_GAP}(?!-|https?:)([\w.~+/=-]{{12,}})",
     ("sshpass",): rf"sshpass{_GAP}-p(?:{_GAP}|[\"'])?{_WORD}",
-    (
-        "login",
-        "twine",
-        "mongo",
-    ): rf"(?<![\w@/.-])(?:login|twine|mongo[a-z]{{0,7}})(?=[\"', ])"
+    ("login", "twine", "mongo"): rf"(?<![\w@/.-])(?:login|twine|mongo[a-z]{{0,7}})(?=[\"', ])"
     rf"{_LATER}-p(?:{_GAP}|=){_WORD}",
     ("mysql", "mariadb"): rf"\b(?:mysql|mariadb)[a-z]{{0,5}}(?=[\"', ]){_LATER}-p[\"']?{_WORD}",
     ("redis-cli",): rf"redis-cli{_LATER}-a{_GAP}{_WORD}",
@@ -120,9 +116,7 @@ def _private_keys(text: str) -> Iterator[Span]:
     # The tail of a log may begin inside a key.
     if (end := re.search(r"-----END [A-Z0-9 ]{0,30}PRIVATE KEY", text)) and "-----BEGIN " not in text[: end.start()]:
         start = end.start()
-        while start and re.fullmatch(
-            r"[A-Za-z0-9+/=]+\s*", text[(above := text.rfind("\n", 0, start - 1) + 1) : start]
-        ):
+        while start and re.fullmatch(_BASE64_LINE, text[(above := text.rfind("\n", 0, start - 1) + 1) : start]):
             start = above
         yield start, max(start, end.start() - 1)
 

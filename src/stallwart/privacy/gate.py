@@ -1,4 +1,4 @@
-"""The one way out for text that came from a job, its command line or its environment.
+"""Removes secrets from all text that came from a job, its command line or its environment.
 
 Everything that is printed, stored or sent passes one of the `clean` functions, before it is shortened or wrapped. They
 share what they learn, so a secret that was once seen beside its label also goes where it stands alone. If the search
@@ -22,7 +22,7 @@ WITHHELD = "[withheld: the search for secrets failed]"
 
 
 def learn_job(command: Iterable[str], environment: Mapping[str, str]) -> None:
-    """Tell of a job's secrets. Those of this process's own command line and environment are known without."""
+    """Learn a job's secrets. Those in this process's own command line and environment are always known."""
     with contextlib.suppress(Exception):  # if the search is broken, the text is withheld later
         scrubber = _shared_scrubber()
         scrubber.learn(environment.items())
@@ -30,13 +30,13 @@ def learn_job(command: Iterable[str], environment: Mapping[str, str]) -> None:
 
 
 def learn_output(output: bytes) -> None:
-    """Tell of output that may show a secret beside its label."""
+    """Learn the secrets that output shows beside their labels."""
     with contextlib.suppress(Exception):
         _shared_scrubber().learn_text(output.decode(errors="surrogateescape"))
 
 
 def learn_from(value: object) -> None:
-    """Tell of the texts in a structure that is not itself let out."""
+    """Learn the secrets in a structure that is not itself printed or stored."""
     with contextlib.suppress(OSError):
         clean(value)
 

@@ -8,13 +8,13 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from importlib import resources
 
-from stallwart.util.hostlist import expand_hosts
+from stallwart.util.hostlist import expand_hosts, host_list
 
 _IPV4 = r"(?<![0-9.])(?:[0-9]{1,3}\.){3}[0-9]{1,3}(?![0-9]|\.[0-9])"
 _MAC = r"(?<![\w:])(?:[0-9a-fA-F]{2}:){5}[0-9a-fA-F]{2}(?![\w:])"
 _IPV6 = r"(?<![0-9A-Za-z])(?=[0-9a-fA-F]{1,4}:[0-9a-fA-F]{0,4}:)[0-9a-fA-F:]{6,45}(?!\w|\.[0-9])"
 _ADDRESS = re.compile(f"(?P<v4>{_IPV4})|(?P<mac>{_MAC})|(?P<v6>{_IPV6})")
-_TELLING = ("127.", "0.", "255.", "172.17.0.1.")
+_KEPT = ("127.", "0.", "255.", "172.17.0.1.")
 """These name nobody, and explain failures: loopback, any address, a mask and Docker's bridge."""
 _BEFORE_A_VERSION = re.compile(
     r"(?i)(?:[=<>~]=|\.so\.|\bv|(?:version|kernel|linux|wsl2?|bios|agesa|driver|firmware|cudnn|cu1[0-9]|cublas|nccl)"
@@ -22,6 +22,7 @@ _BEFORE_A_VERSION = re.compile(
 )
 _AFTER_A_VERSION = re.compile(r"-microsoft|\.dist-info|-py[23]|-cp3|-[0-9]+\b|\+")
 _PORT = re.compile(r":[0-9]{2,5}\b|<[0-9]+>|[\"'], [0-9]")
+
 _NAME = r"([A-Za-z0-9][\w.-]{0,252})"
 USER_FIELD = re.compile(r"(?i)(?:\w*_)?(?:user|username|logname|login|entity|owner)")
 HOST_FIELD = re.compile(
@@ -96,6 +97,8 @@ _END_OF_PHRASE = re.compile(r"[.,:;)]|$")
 
 
 class Addresses:
+    """Replaces IP and MAC addresses with aliases, and keeps the addresses of one subnet together."""
+
     def __init__(self, versions: set[str]) -> None:
         """`versions` are those that look like an address, such as 5.10.60.1."""
         self._versions = versions
@@ -110,7 +113,7 @@ class Addresses:
             return self._numbered(match[0].lower(), "02:00:00:00:{:02x}:{:02x}")
         if match["v6"]:
             return self._ipv6(match[0])
-        if f"{match[0]}.".startswith(_TELLING) or not _parse(match[0]) or self._is_version(match):
+        if f"{match[0]}.".startswith(_KEPT) or not _parse(match[0]) or self._is_version(match):
             return match[0]
         if match[0] not in self._aliases:
             subnet, _, host = match[0].rpartition(".")
@@ -155,6 +158,8 @@ def _parse(text: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
 
 @dataclass
 class NameFinder:
+    """Collects the names of users and hosts, and the versions that look like addresses."""
+
     users: set[str] = field(default_factory=set)
     hosts: set[str] = field(default_factory=set)
     versions: set[str] = field(default_factory=set)
@@ -188,7 +193,7 @@ class NameFinder:
 
 
 class Anonymiser:
-    """A name that is also a word, such as `root` or `gpu`, is replaced only where it stands as a name."""
+    """Replaces names and addresses. A name that is also a word, such as `root`, goes only where it is a name."""
 
     def __init__(self, labelled: Iterable[tuple[str, str]]) -> None:
         seen = NameFinder()
@@ -260,9 +265,7 @@ class Anonymiser:
         for host in hosts:
             self._aliases[host] = self._aliases.get(host) or next(self._fresh_hosts)
             self._kinds.setdefault(host, ["host"])
-        numbers = sorted({int(self._aliases[host].partition("-")[2]) for host in hosts})
-        runs = [[n for _, n in run] for _, run in itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])]
-        return "host-[" + ",".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs) + "]"
+        return host_list(self._aliases[host] for host in hosts)
 
 
 def _stands_as(kind: str, text: str, start: int, end: int) -> bool:
@@ -285,5 +288,5 @@ def _vocabulary() -> set[str]:
 
 @functools.cache
 def _own_prose() -> str:
-    """The causes and their remedies use the very words that a diagnosis must not lose."""
+    """The causes and their remedies hold the words that a diagnosis must not lose."""
     return (resources.files("stallwart") / "diagnose" / "knowledge" / "causes.toml").read_text("utf-8")

@@ -34,7 +34,7 @@ _COLOUR = r"(?:\x1b|\\(?:x1b|033|u001b|e))\[[0-9;:?]{0,40}[mKhl]"
 
 
 class Scrubber:
-    """Also removes the values of the secret variables and options that it has learnt, wherever they appear."""
+    """Removes secrets by their labels and forms, and the values that it has learnt wherever they appear."""
 
     def __init__(self, environment: Mapping[str, str] | None = None) -> None:
         self._known: dict[str, bool] = {}
@@ -132,9 +132,9 @@ class Scrubber:
                 self._known[spelling] = bool(re.fullmatch(r"[\w+/=.~-]{16,}", spelling)) and looks_random(spelling)
 
     def _known_in(self, text: str) -> Iterator[Span]:
-        for value, has_telling_pieces in self._known.copy().items() if len(text) >= _SHORTEST_KNOWN else ():
+        for value, has_unique_pieces in self._known.copy().items() if len(text) >= _SHORTEST_KNOWN else ():
             yield from ((start, start + len(value)) for start in _occurrences(value, text))
-            if has_telling_pieces:
+            if has_unique_pieces:
                 yield from _pieces(value, text)
 
 

@@ -7,7 +7,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from stallwart.diagnose.knowledge import patterns as cuda_codes
+from stallwart.diagnose.knowledge import cuda_codes
 from stallwart.diagnose.knowledge.patterns import Phrase, spell_out
 from stallwart.diagnosis import Symptom
 
@@ -30,6 +30,8 @@ class WorkaroundEntry(Struct, kw_only=True, forbid_unknown_fields=True):
 
 
 class CauseEntry(Struct, kw_only=True, forbid_unknown_fields=True):
+    """A `[[cause]]` table: the general texts and advice for one cause."""
+
     id: str
     summary: str
     explanation: str = ""
@@ -41,6 +43,8 @@ class CauseEntry(Struct, kw_only=True, forbid_unknown_fields=True):
 
 
 class Rule(Struct, kw_only=True, forbid_unknown_fields=True):
+    """A `[[rule]]` table: what it matches, and the weight that it gives each cause."""
+
     id: str
     role: Role = "error"
     match: list[str] = []
@@ -69,7 +73,7 @@ class Rule(Struct, kw_only=True, forbid_unknown_fields=True):
 
     @property
     def favourite(self) -> str | None:
-        """The cause that the rule's own texts speak of."""
+        """The cause with the highest weight, which the rule's own texts describe."""
         return max(self.weights, key=self.weights.__getitem__, default=None)
 
     @property
@@ -86,6 +90,8 @@ class Rule(Struct, kw_only=True, forbid_unknown_fields=True):
 
 
 class Knowledge:
+    """All causes and rules, indexed for matching lines and stack frames."""
+
     def __init__(self, causes: Iterable[CauseEntry], rules: Iterable[Rule]) -> None:
         self.causes = {cause.id: cause for cause in causes}
         self.rules = {rule.id: rule for rule in rules}

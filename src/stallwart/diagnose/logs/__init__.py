@@ -3,7 +3,7 @@
 from stallwart.assessment import ErrorReading
 from stallwart.diagnose.knowledge import Knowledge
 from stallwart.diagnose.logs.assess import assess_logs
-from stallwart.diagnose.logs.failures import ClueCounter, LoggedFailure, judge
+from stallwart.diagnose.logs.failures import ClueCounter, LoggedFailure, classify
 from stallwart.evidence.log import LineSource, LogEvent, LogEvidence
 
 __all__ = ["ErrorReading", "assess_logs", "read_error"]
@@ -13,9 +13,9 @@ _LONGEST_LINE = 2000
 
 
 def read_error(text: str, source: str, knowledge: Knowledge) -> ErrorReading:
-    """Judge one error, given as "Type: message" and perhaps of several lines."""
+    """Classify one error, given as "Type: message" and perhaps of several lines."""
     lines = [line.strip()[:_LONGEST_LINE] for line in text.strip().splitlines() if line.strip()] or [text]
-    # A wrapped traceback, as from a loader's worker, ends with the error that matters.
+    # A wrapped traceback, as from a DataLoader worker, ends with the error that matters.
     lines = [line for line in lines if not line.startswith(("File ", "frame #", "raise "))] or lines
     lines = lines[:_MOST_LINES] + lines[_MOST_LINES:][-3:]
     log = LogEvidence(source=source)
@@ -23,21 +23,21 @@ def read_error(text: str, source: str, knowledge: Knowledge) -> ErrorReading:
         LogEvent(line=0, text=line, exception="error", rules=[rule.id for rule in knowledge.match(line)])
         for line in lines
     ]
-    judged = [failure for event in events if (failure := judge(log, event, LineSource(), knowledge))]
+    classified = [failure for event in events if (failure := classify(log, event, LineSource(), knowledge))]
     unknown = LoggedFailure(log, events[0], "error", [], None, LineSource(), [events[0]])
-    failure = min(judged, key=_vagueness, default=unknown)
+    failure = min(classified, key=_vagueness, default=unknown)
     if failure.tagged("wraps_an_error"):
-        failure = judged[-1] if not judged[-1].rules else unknown
-    symptom = failure.symptom or next((each.symptom for each in judged if each.symptom), None) or "exception"
+        failure = classified[-1] if not classified[-1].rules else unknown
+    symptom = failure.symptom or next((each.symptom for each in classified if each.symptom), None) or "exception"
     tally = ClueCounter(knowledge)
     tally.establish(symptom)
     tally.count_failure(failure)
-    is_echo = failure.vague and symptom == "comm_error"
+    is_peer_error = failure.vague and symptom == "comm_error"
     return ErrorReading(
         symptom=symptom,
         clues=tally.all_clues(with_priors=False),
         tags=tally.facts,
-        secondary=failure.kind in ("consequence", "ending") or is_echo,
+        secondary=failure.kind in ("consequence", "ending") or is_peer_error,
     )
 
 

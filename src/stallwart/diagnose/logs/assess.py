@@ -1,11 +1,11 @@
-"""From the events of all logs to one assessment: what failed first, who, and what the rest adds."""
+"""Turns the events of all logs into one assessment: what failed first, in which rank, and what the rest adds."""
 
 from msgspec.structs import replace
 
 from stallwart.assessment import STRONG, Assessment
 from stallwart.diagnose.knowledge import Knowledge
 from stallwart.diagnose.logs import blame, context, kernel, wording
-from stallwart.diagnose.logs.collectives import read_standoff
+from stallwart.diagnose.logs.collectives import compare_collectives
 from stallwart.diagnose.logs.context import LogAnalysis
 from stallwart.diagnose.logs.failures import FAR, ClueCounter, LoggedFailure, same_process
 from stallwart.diagnose.logs.order import first_failure
@@ -13,7 +13,7 @@ from stallwart.diagnose.logs.survival import STEPS_THAT_SHOW_A_RESTART, steps_af
 from stallwart.diagnosis import Culprit, Symptom
 from stallwart.evidence.log import LogEvidence
 
-# How much of its weight a later error keeps: it may explain a vague first one, but is mostly fallout of a clear one.
+# How much of its weight a later error keeps: it may explain a vague first one, but mostly follows from a clear one.
 _AFTER_VAGUE, _AFTER_CLEAR = 0.8, 0.15
 _LINES_TO_THE_OUTCOME = 200
 _FRAMES_AT_A_CRASH = 6
@@ -31,88 +31,96 @@ def assess_logs(
     `failed` says that the job is known to have ended badly. The result is `tentative` if the logs show no error of the
     job's own, but only how its processes ended.
     """
-    case = LogAnalysis(logs, knowledge, hung=hung)
-    case.tally.facts |= known.tags if known else set()
+    analysis = LogAnalysis(logs, knowledge, hung=hung)
+    analysis.tally.facts |= known.tags if known else set()
     is_support = bool(known and known.symptom)
     if known and known.symptom:
-        _support(case, known.symptom)
+        _support(analysis, known.symptom)
     else:
-        _explain(case, hung=hung, failed=failed)
-    if is_support or case.result.symptom:
-        case.result.clues = case.tally.all_clues(with_priors=not is_support)
-    case.result.tags = case.tally.facts
-    return case.result
+        _explain(analysis, hung=hung, failed=failed)
+    if is_support or analysis.result.symptom:
+        analysis.result.clues = analysis.tally.all_clues(with_priors=not is_support)
+    analysis.result.tags = analysis.tally.facts
+    return analysis.result
 
 
-def _support(case: LogAnalysis, symptom: Symptom) -> None:
-    for failure in case.standing:
+def _support(analysis: LogAnalysis, symptom: Symptom) -> None:
+    for failure in analysis.standing:
         is_detail = failure.kind == "error" and not (failure.head.exception or failure.vague or failure.sticky)
         fits = failure.symptom == symptom or failure.tagged("told_late")
-        if is_detail and fits and failure.rules[0].id not in case.tally.facts:
-            case.tally.count_failure(failure)
-    _count_circumstances(case, symptom, None)
+        if is_detail and fits and failure.rules[0].id not in analysis.tally.facts:
+            analysis.tally.count_failure(failure)
+    _count_circumstances(analysis, symptom, None)
 
 
-def _explain(case: LogAnalysis, *, hung: bool, failed: bool) -> None:
-    root = first_failure(case.by_log, failed=failed)
-    fault = kernel.leading_fault(case.faults)
-    if root and fault and not hung and fault.rule.role == "error" and _says_nothing(root) and fault.is_near(root):
+def _explain(analysis: LogAnalysis, *, hung: bool, failed: bool) -> None:
+    root = first_failure(analysis.by_log, failed=failed)
+    fault = kernel.leading_fault(analysis.faults)
+    if root and fault and not hung and fault.rule.role == "error" and _gives_no_reason(root) and fault.is_near(root):
         root = None
-    if root and not (hung and _leaves_the_job_running(case, root)):
-        _explain_failure(case, root)
-    elif hung or _is_recorded_standstill(case):
-        _explain_hang(case, root)
-    elif fault and (failed or not _ran_despite(case, fault)):
-        case.result.symptom, case.result.headline = fault.symptom, wording.headline(fault.symptom, fault.event.text)
-        case.result.tentative = fault.rule.vague
+    if root and not (hung and _leaves_the_job_running(analysis, root)):
+        _explain_failure(analysis, root)
+    elif hung or _has_pending_collective(analysis):
+        _explain_hang(analysis, root)
+    elif fault and (failed or not _ran_despite(analysis, fault)):
+        analysis.result.symptom, analysis.result.headline = (
+            fault.symptom,
+            wording.headline(fault.symptom, fault.event.text),
+        )
+        analysis.result.tentative = fault.rule.vague
     else:
-        case.result.notes += wording.notes_without_failure(case.survived, case.standing, case.logs, case.knowledge)
+        analysis.result.notes += wording.notes_without_failure(
+            analysis.survived, analysis.standing, analysis.logs, analysis.knowledge
+        )
         return
-    assert case.result.symptom
-    _count_circumstances(case, case.result.symptom, root)
-    context.describe_stage(case.logs, case.tally)
-    case.result.notes += wording.notes_on(case.survived, "Not the failure, as the job went on after it:")
+    assert analysis.result.symptom
+    _count_circumstances(analysis, analysis.result.symptom, root)
+    context.describe_stage(analysis.logs, analysis.tally)
+    analysis.result.notes += wording.notes_on(analysis.survived, "Not the failure, as the job went on after it:")
 
 
-def _ran_despite(case: LogAnalysis, fault: kernel.Fault) -> bool:
+def _ran_despite(analysis: LogAnalysis, fault: kernel.Fault) -> bool:
     """A kernel log also holds the faults of other jobs."""
-    marks = [mark for log in case.logs for mark in log.progress]
+    marks = [mark for log in analysis.logs for mark in log.progress]
     is_mild = fault.rule.vague or fault.rule.role == "warning" or "non-fatal" in fault.event.text.lower()
     return any(mark.finished for mark in marks) or (bool(marks) and is_mild)
 
 
-def _says_nothing(failure: LoggedFailure) -> bool:
-    """A launcher's report, or a caller that waited in vain, leaves room for what the kernel saw."""
+def _gives_no_reason(failure: LoggedFailure) -> bool:
+    """A launcher's report or a failed wait gives no reason, so a fault in the kernel log takes precedence."""
     return failure.symptom in (None, "exception") and failure.kind in ("ending", "remark", "consequence")
 
 
-def _leaves_the_job_running(case: LogAnalysis, root: LoggedFailure) -> bool:
+def _leaves_the_job_running(analysis: LogAnalysis, root: LoggedFailure) -> bool:
     if root.symptom == "killed" and not root.tagged("worker_lost"):
-        return not case.reporters("comm_timeout")  # whoever has a hung job stops it in the end
+        return not analysis.reporters("comm_timeout")  # whoever has a hung job stops it in the end
     if root.kind in ("warning", "remark", "ending"):
         return True
     was_handled = not root.events[-1].exception or root.events[-1].fate in ("logged", "thread")
     return was_handled and not root.fatal and root.symptom != "comm_timeout"
 
 
-def _is_recorded_standstill(case: LogAnalysis) -> bool:
+def _has_pending_collective(analysis: LogAnalysis) -> bool:
     """Flight records in which a collective is pending exist because the job hung."""
-    recorded = [log for log in case.logs if log.flight_record]
-    return bool(recorded) and read_standoff(recorded, case.roster, ClueCounter(case.knowledge), {}) is not None
+    recorded = [log for log in analysis.logs if log.flight_record]
+    return (
+        bool(recorded)
+        and compare_collectives(recorded, analysis.table, ClueCounter(analysis.knowledge), {}) is not None
+    )
 
 
-def _explain_failure(case: LogAnalysis, root: LoggedFailure) -> None:
-    result = case.result
-    result.symptom = _symptom_of(case, root)
+def _explain_failure(analysis: LogAnalysis, root: LoggedFailure) -> None:
+    result = analysis.result
+    result.symptom = _symptom_of(analysis, root)
     is_own_error = root.kind == "error" and not root.tagged("exit") and not root.tagged("how_it_ended")
     result.tentative = not is_own_error and result.symptom != "comm_timeout"
-    _count_failures(case, root)
-    result.symptom = _by_its_place(result.symptom, case.tally.facts)
-    blame.blame_for_failure(case, root)
+    _count_failures(analysis, root)
+    result.symptom = _refine_symptom(result.symptom, analysis.tally.facts)
+    blame.blame_failure(analysis, root)
     rank = result.culprit.rank if result.culprit and (root.kind != "consequence" or root.tagged("exit")) else None
     result.headline = wording.headline(result.symptom, root.head.text, rank)
     if root.kind == "error" and not any(party.role == "consequence" for party in result.parties):
-        waits = [each for each in case.standing if each.symptom in ("comm_timeout", "comm_error")]
+        waits = [each for each in analysis.standing if each.symptom in ("comm_timeout", "comm_error")]
         result.notes += wording.notes_on(waits, "A consequence, not the cause:", kind="consequence")[:1]
     if steps_after(root.log, root.events[-1].line) >= STEPS_THAT_SHOW_A_RESTART and not root.tagged("grace_period"):
         result.notes.append("Steps follow this failure in the log: the job was restarted, or other tasks ran on.")
@@ -120,53 +128,53 @@ def _explain_failure(case: LogAnalysis, root: LoggedFailure) -> None:
         result.notes.append("If the job had already stopped making progress, run this again with --hung.")
 
 
-def _explain_hang(case: LogAnalysis, error: LoggedFailure | None) -> None:
+def _explain_hang(analysis: LogAnalysis, error: LoggedFailure | None) -> None:
     """`error` is the first one that the job did not get past, although it did not end it."""
-    case.result.symptom, case.result.headline = "hang", wording.hang_headline(case.logs, error)
+    analysis.result.symptom, analysis.result.headline = "hang", wording.hang_headline(analysis.logs, error)
     if error and error.kind == "error" and not error.tagged("exit") and not error.tagged("whole_job"):
-        case.tally.count_failure(error)
-        case.tally.establish("explained")
-        blame.blame_for_failure(case, error)
-    for failure in case.standing:
+        analysis.tally.count_failure(error)
+        analysis.tally.establish("explained")
+        blame.blame_failure(analysis, error)
+    for failure in analysis.standing:
         if failure.kind != "ending" and failure.symptom != "killed":
-            case.tally.count_failure(failure, _AFTER_VAGUE)
-    if case.result.culprit is None:
-        blame.blame_for_standstill(case)
-    if not case.result.parties and case.result.culprit is None:
-        case.result.notes.append(_HOW_TO_SEE_A_HANG)
+            analysis.tally.count_failure(failure, _AFTER_VAGUE)
+    if analysis.result.culprit is None:
+        blame.blame_hang(analysis)
+    if not analysis.result.parties and analysis.result.culprit is None:
+        analysis.result.notes.append(_HOW_TO_SEE_A_HANG)
 
 
-def _symptom_of(case: LogAnalysis, root: LoggedFailure) -> Symptom:
-    was_oom_killed = any(fault.symptom == "out_of_memory" and fault.is_near(root) for fault in case.faults)
+def _symptom_of(analysis: LogAnalysis, root: LoggedFailure) -> Symptom:
+    was_oom_killed = any(fault.symptom == "out_of_memory" and fault.is_near(root) for fault in analysis.faults)
     if root.symptom == "killed" and root.vague and was_oom_killed:
         return "out_of_memory"
-    if not root.symptom and (guess := case.tally.guess(root)) and guess.symptom:
+    if not root.symptom and (guess := analysis.tally.guess(root)) and guess.symptom:
         return guess.symptom
     if root.symptom or root.head.exception:
         return root.symptom or "exception"
     # A line such as "No space left on device" takes its symptom from the error that it leads to.
-    for later in case.standing:
+    for later in analysis.standing:
         is_near = later.log is root.log and 0 < later.line - root.line < _LINES_TO_THE_OUTCOME
         if is_near and later.kind != "warning" and later.symptom and later.symptom != "killed":
             return later.symptom
     return "exception"
 
 
-def _by_its_place(symptom: Symptom, facts: set[str]) -> Symptom:
+def _refine_symptom(symptom: Symptom, facts: set[str]) -> Symptom:
     if symptom == "cuda_fault" and "stack.starting_cuda" in facts:
         return "startup_failure"
     return "out_of_memory" if symptom == "exception" and {"storage.full", "in_shared_memory"} <= facts else symptom
 
 
-def _count_failures(case: LogAnalysis, root: LoggedFailure) -> None:
-    tally = case.tally
+def _count_failures(analysis: LogAnalysis, root: LoggedFailure) -> None:
+    tally = analysis.tally
     tally.count_failure(root)
     if dump := root.crash_dump():
         tally.count_place(dump.frames[:_FRAMES_AT_A_CRASH], root.log.source, dump.line)
     is_clear = root.kind == "error" and not root.vague
     if is_clear and root.rules and root.rules[0].strength >= STRONG:
         tally.establish("explained")
-    others = [failure for failure in case.standing if failure is not root and failure.kind == "error"]
+    others = [failure for failure in analysis.standing if failure is not root and failure.kind == "error"]
     alike = {failure.writer.rank for failure in (root, *others) if failure.signature == root.signature}
     if len(alike - {None}) > 1:
         tally.establish("all_ranks_failed")
@@ -190,23 +198,23 @@ def _is_detail_of(root: LoggedFailure, later: LoggedFailure) -> bool:
     return not root.rules and is_near and later.symptom in (None, "exception", "startup_failure")
 
 
-def _count_circumstances(case: LogAnalysis, symptom: Symptom, root: LoggedFailure | None) -> None:
-    case.tally.establish(symptom)
-    context.count_context(case.logs, symptom, case.tally, case.knowledge)
-    context.describe_job(case.logs, case.roster, case.tally)
+def _count_circumstances(analysis: LogAnalysis, symptom: Symptom, root: LoggedFailure | None) -> None:
+    analysis.tally.establish(symptom)
+    context.count_context(analysis.logs, symptom, analysis.tally, analysis.knowledge)
+    context.describe_job(analysis.logs, analysis.table, analysis.tally)
     related: list[kernel.Fault] = []
     unrelated: list[kernel.Fault] = []
-    for fault in case.faults:
-        (related if fault.bears_on(symptom, case.tally.facts) and fault.is_near(root) else unrelated).append(fault)
+    for fault in analysis.faults:
+        (related if fault.bears_on(symptom, analysis.tally.facts) and fault.is_near(root) else unrelated).append(fault)
     has_proof = bool(root and any(rule.proves for rule in root.rules))
     # A fault of the machine proves itself, but not that it is why this job hung or lost a connection.
     is_direct = any(fault.symptom == symptom for fault in related)
-    kernel.count_faults(case.tally, related, 0.5 if has_proof else 1 if is_direct else _AFTER_VAGUE)
-    context.note_stray_crashes(root, case.standing, related, case.tally)
+    kernel.count_faults(analysis.tally, related, 0.5 if has_proof else 1 if is_direct else _AFTER_VAGUE)
+    context.note_stray_crashes(root, analysis.standing, related, analysis.tally)
     if gpu := kernel.faulty_gpu(related):
-        culprit = case.result.culprit or Culprit()
+        culprit = analysis.result.culprit or Culprit()
         host = next((fault.event.writer.host for fault in related if fault.event.writer.host), None)
-        case.result.culprit = replace(culprit, gpu=gpu, host=culprit.host or host)
+        analysis.result.culprit = replace(culprit, gpu=gpu, host=culprit.host or host)
     if fault_apart := kernel.leading_fault(unrelated):
         opening = "The kernel also logged this, which does not fit the failure in kind or in time:"
-        case.result.notes.append(f"{opening} {wording.quote(fault_apart.citation())}")
+        analysis.result.notes.append(f"{opening} {wording.quote(fault_apart.citation())}")

@@ -3,15 +3,19 @@
 import re
 from collections.abc import Iterator
 
-from stallwart.assessment import STRONG, Clue
-from stallwart.diagnose.logs.collectives import read_standoff
-from stallwart.diagnose.logs.context import LogAnalysis, count_chores
+from stallwart.assessment import STRONG
+from stallwart.diagnose.logs.collectives import compare_collectives
+from stallwart.diagnose.logs.context import LogAnalysis, count_other_work
 from stallwart.diagnose.logs.failures import LoggedFailure, same_process
 from stallwart.diagnose.logs.ranks import location_in
-from stallwart.diagnose.logs.stacks import find_stands, weigh_stands
+from stallwart.diagnose.logs.stacks import find_positions, weigh_positions
 from stallwart.diagnose.logs.wording import parties_of
 from stallwart.diagnosis import Culprit, Party
 from stallwart.evidence.log import LineSource, LogEvidence, LogFrame
+
+MISMATCH = "collective.mismatch"
+_LINES_OF_ONE_REPORT = 50
+_LINES_OF_ONE_MESSAGE = 8
 
 _NAMES_A_PEER = re.compile(
     r"Ranks? (\d{1,7}) failed to pass monitoredBarrier|retr[ie]{2}ving ncclUniqueId from \[(\d{1,7})\] via c10d"
@@ -20,147 +24,143 @@ _NAMES_ITSELF = re.compile(r"did not receive grad for rank (\d{1,7})")
 _REPORTED_LATE = re.compile(
     r"Culprit rank (\d{1,7});|\[(\d{1,7})[\d, ]{0,400}\] (?:finished collective #\d{1,18}, but|are the lagging ranks)"
 )
-_LINES_OF_ONE_REPORT = 50
-_LINES_OF_ONE_MESSAGE = 8
 _MISSING = re.compile(r"\[missing ranks: ([\d, ]{1,400})\]")
 _LAUNCHED = re.compile(r"launched up to operation (\d{1,18})")
 _LISTED = re.compile(r"Rank (\d{1,7}) (?:has launched up to operation \d{1,18} )?-- GPU")
-MISMATCH = "collective.mismatch"
 _FINGERPRINT = re.compile(
     r"Rank (\d{1,7}) is running (?:inconsistent )?collective: CollectiveFingerPrint\((?:SequenceNumber=\d{1,18},? ?)?"
     r"(OpType=\w{1,40}(?:, TensorShape=\[[\d, ]{0,200}\])?)"
 )
 
 
-def blame_for_failure(case: LogAnalysis, root: LoggedFailure) -> None:
-    frames = _frames_of(case, root)
+def blame_failure(analysis: LogAnalysis, root: LoggedFailure) -> None:
+    frames = _frames_of(analysis, root)
     is_victim = root.kind == "consequence" and root.symptom != "killed"
-    is_nobodys = is_victim or root.symptom == "comm_timeout" or root.tagged("whole_job")
-    if not is_nobodys and root.writer.rank is None and not root.writer.pid:
+    has_no_culprit = is_victim or root.symptom == "comm_timeout" or root.tagged("whole_job")
+    if not has_no_culprit and root.writer.rank is None and not root.writer.pid:
         following = (event.text for event in root.log.events if 0 <= event.line - root.line < _LINES_OF_ONE_MESSAGE)
         named = next(filter(None, map(_NAMES_ITSELF.search, following)), None)
-        rank = int(named[1]) if named else _first_to_exit(case)
-        root.writer = root.writer if rank is None else case.roster.of_rank(rank)
-    case.result.parties = parties_of(root, frames, case.standing)
+        rank = int(named[1]) if named else _first_to_exit(analysis)
+        root.writer = root.writer if rank is None else analysis.table.of_rank(rank)
+    analysis.result.parties = parties_of(root, frames, analysis.standing)
     if root.symptom == "comm_timeout":
-        _blame_for_timeout(case, root)
-    elif root.signature == MISMATCH and (odd := odd_in_fingerprints(case.standing)) is not None:
-        own = (each.frames for each in case.standing if each.writer.rank == odd and each.frames)
-        _blame(case, case.roster.of_rank(odd), location_in(next(own, [])))
+        _blame_for_timeout(analysis, root)
+    elif root.signature == MISMATCH and (odd := odd_in_fingerprints(analysis.standing)) is not None:
+        own = (each.frames for each in analysis.standing if each.writer.rank == odd and each.frames)
+        _blame(analysis, analysis.table.of_rank(odd), location_in(next(own, [])))
     elif is_victim:
-        _blame_a_peer(case, root)
-    elif not is_nobodys:
-        _blame(case, root.writer, location_in(frames))
+        _blame_a_peer(analysis, root)
+    elif not has_no_culprit:
+        _blame(analysis, root.writer, location_in(frames))
 
 
-def blame_for_standstill(case: LogAnalysis) -> bool:
+def blame_hang(analysis: LogAnalysis) -> bool:
     """Compare the ranks' collectives, then their stacks. Say whether the collectives showed anything."""
-    since = {failures[0].log.source: failures[0].line - _LINES_OF_ONE_REPORT for failures in case.by_log if failures}
-    standoff = read_standoff(case.logs, case.roster, case.tally, since)
-    if standoff:
-        case.result.parties = standoff.parties
-    if standoff and standoff.culprits:
-        _blame(case, case.roster.of_rank(standoff.culprits[0]), standoff.location)
+    since = {
+        failures[0].log.source: failures[0].line - _LINES_OF_ONE_REPORT for failures in analysis.by_log if failures
+    }
+    comparison = compare_collectives(analysis.logs, analysis.table, analysis.tally, since)
+    if comparison:
+        analysis.result.parties = comparison.parties
+    if comparison and comparison.culprits:
+        _blame(analysis, analysis.table.of_rank(comparison.culprits[0]), comparison.location)
     else:
-        _read_stacks(case)
-        for late in (missed_by_horovod(case.logs), behind_in_ras(case.logs)):
-            if late is not None and case.result.culprit is None:
-                _blame_silent_rank(case, late, "has not entered the collective that the others wait in")
-    return standoff is not None
+        _read_stacks(analysis)
+        for late in (missed_by_horovod(analysis.logs), behind_in_ras(analysis.logs)):
+            if late is not None and analysis.result.culprit is None:
+                _blame_silent_rank(analysis, late, "has not entered the collective that the others wait in")
+    return comparison is not None
 
 
-def _blame_for_timeout(case: LogAnalysis, root: LoggedFailure) -> None:
-    worker = count_chores(root, case.logs, case.tally)
-    has_numbers = blame_for_standstill(case)
-    if any(party.role == "culprit" for party in case.result.parties):
+def _blame_for_timeout(analysis: LogAnalysis, root: LoggedFailure) -> None:
+    worker = count_other_work(root, analysis.logs, analysis.tally)
+    has_numbers = blame_hang(analysis)
+    if any(party.role == "culprit" for party in analysis.result.parties):
         return
-    texts = texts_matching(case.logs, "collective.analysed", "collective.left_out")
+    texts = texts_matching(analysis.logs, "collective.analysed", "collective.left_out")
     if named := next(filter(None, map(_REPORTED_LATE.search, texts)), None):
-        _blame_silent_rank(case, int(named[1] or named[2]), "is named by PyTorch's own analysis")
-        case.tally.establish("late_rank", root.citation())
-    elif worker is not None and worker not in case.reporters("comm_timeout"):
-        _blame_silent_rank(case, worker, "was still at work")
-    elif not has_numbers and not _compare_places(case):
-        _blame_a_peer(case, root)
+        _blame_silent_rank(analysis, int(named[1] or named[2]), "is named by PyTorch's own analysis")
+        analysis.tally.establish("late_rank", root.citation())
+    elif worker is not None and worker not in analysis.reporters("comm_timeout"):
+        _blame_silent_rank(analysis, worker, "was still at work")
+    elif not has_numbers and not _compare_places(analysis):
+        _blame_a_peer(analysis, root)
 
 
-def _compare_places(case: LogAnalysis) -> bool:
+def _compare_places(analysis: LogAnalysis) -> bool:
     """Say whether the ranks timed out at different places."""
-    groups = places_of_timeouts(case.standing)
+    groups = places_of_timeouts(analysis.standing)
     if len(groups) < 2:
         return False
     odd, usual = groups[0][0], groups[-1][0]
-    clue = Clue(cause="code.collective_mismatch", weight=STRONG, evidence=[odd.citation(), usual.citation()])
-    clue.summary = (
-        f"The ranks timed out at different places: {location_in(odd.frames)} and {location_in(usual.frames)}."
-    )
-    case.tally.clues.append(clue)
+    summary = f"The ranks timed out at different places: {location_in(odd.frames)} and {location_in(usual.frames)}."
+    analysis.tally.add_clue("code.collective_mismatch", STRONG, [odd.citation(), usual.citation()], summary)
     if len(groups[0]) < len(groups[-1]):
-        _blame(case, odd.writer, location_in(odd.frames))
+        _blame(analysis, odd.writer, location_in(odd.frames))
     return True
 
 
-def _read_stacks(case: LogAnalysis) -> None:
-    stands = find_stands(case.logs, case.roster, case.knowledge)
-    if case.result.symptom != "hang" and len(stands) < 2:
+def _read_stacks(analysis: LogAnalysis) -> None:
+    positions = find_positions(analysis.logs, analysis.table, analysis.knowledge)
+    if analysis.result.symptom != "hang" and len(positions) < 2:
         return  # the stack of the rank that reports a timeout says nothing of the one that caused it
-    culprit, parties = weigh_stands(stands, case.tally)
-    if culprit or not case.result.parties:
-        case.result.parties = parties
+    culprit, parties = weigh_positions(positions, analysis.tally)
+    if culprit or not analysis.result.parties:
+        analysis.result.parties = parties
     if culprit:
-        _blame(case, culprit.writer, culprit.location)
+        _blame(analysis, culprit.writer, culprit.location)
     elif len(parties) == 1:
-        _blame(case, LineSource(), parties[0].location)
+        _blame(analysis, LineSource(), parties[0].location)
 
 
-def _blame_a_peer(case: LogAnalysis, root: LoggedFailure) -> None:
+def _blame_a_peer(analysis: LogAnalysis, root: LoggedFailure) -> None:
     """The ranks that report a timeout or a closed connection were waiting for one that reports neither."""
     named = next(filter(None, (_NAMES_A_PEER.search(event.text) for event in root.events)), None)
-    reporters = {rank for rank in case.reporters(root.symptom) if rank is not None}
-    absent = [int(named[1] or named[2])] if named else case.roster.absent_from(reporters) if reporters else []
+    reporters = {rank for rank in analysis.reporters(root.symptom) if rank is not None}
+    absent = [int(named[1] or named[2])] if named else analysis.table.absent_from(reporters) if reporters else []
     if len(absent) == 1:
-        _blame_silent_rank(case, absent[0], "did not answer, and reported nothing")
-        case.tally.establish("late_rank", root.citation())
-        if root.symptom == "comm_error" and _ended_well(case, absent[0], root):
-            case.tally.establish("rank_left", root.citation())
+        _blame_silent_rank(analysis, absent[0], "did not answer, and reported nothing")
+        analysis.tally.establish("late_rank", root.citation())
+        if root.symptom == "comm_error" and _ended_well(analysis, absent[0], root):
+            analysis.tally.establish("rank_left", root.citation())
 
 
-def _ended_well(case: LogAnalysis, rank: int, root: LoggedFailure) -> bool:
+def _ended_well(analysis: LogAnalysis, rank: int, root: LoggedFailure) -> bool:
     """torchrun's summary lists each of its ranks that failed. One that ran beside them and is missing did not."""
     listed = {process.rank for process in root.log.processes if process.local_rank is not None}
     return bool(listed) and rank not in listed and any(mark.rank == rank for mark in root.log.progress)
 
 
-def _blame_silent_rank(case: LogAnalysis, rank: int, state: str) -> None:
-    writer = case.roster.of_rank(rank)
-    _blame(case, writer, None)
-    others = [party for party in case.result.parties if party.ranks != [rank]]
-    case.result.parties = [Party(role="culprit", ranks=[rank], place=writer.host, state=state), *others]
+def _blame_silent_rank(analysis: LogAnalysis, rank: int, state: str) -> None:
+    writer = analysis.table.of_rank(rank)
+    _blame(analysis, writer, None)
+    others = [party for party in analysis.result.parties if party.ranks != [rank]]
+    analysis.result.parties = [Party(role="culprit", ranks=[rank], place=writer.host, state=state), *others]
 
 
-def _blame(case: LogAnalysis, writer: LineSource, location: str | None) -> None:
+def _blame(analysis: LogAnalysis, writer: LineSource, location: str | None) -> None:
     culprit = Culprit(rank=writer.rank, host=writer.host, pid=writer.pid, gpu=writer.gpu, location=location)
-    case.result.culprit = culprit if culprit != Culprit() else None
+    analysis.result.culprit = culprit if culprit != Culprit() else None
 
 
-def _first_to_exit(case: LogAnalysis) -> int | None:
+def _first_to_exit(analysis: LogAnalysis) -> int | None:
     """An unlabelled error belongs to the rank that exited first, unless that may have been a victim."""
     victims = {
         failure.writer.rank
-        for failure in case.standing
+        for failure in analysis.standing
         if failure.kind == "consequence"
         and failure.symptom in ("comm_error", "comm_timeout")
         and failure.head.exception
     }
-    exits = [failure.writer.rank for failure in case.standing if failure.tagged("exit")]
+    exits = [failure.writer.rank for failure in analysis.standing if failure.tagged("exit")]
     return None if None in victims else next((rank for rank in exits if rank not in {None, *victims}), None)
 
 
-def _frames_of(case: LogAnalysis, root: LoggedFailure) -> list[LogFrame]:
+def _frames_of(analysis: LogAnalysis, root: LoggedFailure) -> list[LogFrame]:
     """A line from C++ or a launcher has no frames, but the same process may have printed some."""
     if root.frames:
         return root.frames
-    for failure in case.standing:
+    for failure in analysis.standing:
         is_same_error = failure.kind == "error" and failure.symptom == root.symptom and failure.log is root.log
         if is_same_error and failure.frames and same_process(root.writer, failure.writer) is not False:
             root.writer = failure.writer if root.writer.rank is None else root.writer
@@ -170,13 +170,13 @@ def _frames_of(case: LogAnalysis, root: LoggedFailure) -> list[LogFrame]:
 
 
 def missed_by_horovod(logs: list[LogEvidence]) -> int | None:
-    """Ranks that miss each other's tensors disagree, and none of them is the late one."""
+    """Return the one rank that Horovod's stall warnings name. If they name several, none is simply late."""
     named = {ranks for text in texts_matching(logs, "collective.stalled") for ranks in _MISSING.findall(text)}
     return int(only) if len(named) == 1 and (only := named.pop()).isdecimal() else None
 
 
 def behind_in_ras(logs: list[LogEvidence]) -> int | None:
-    """Each count of the last report is followed by its ranks, if they are few."""
+    """Return the one rank that is behind in NCCL's last RAS report, where each count is followed by its ranks."""
     groups: list[tuple[int, list[int]]] = []
     for text in texts_matching(logs, "collective.counts_differ", "collective.count"):
         if "operation counts" in text:

@@ -5,8 +5,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Literal
 
-from stallwart.assessment import ALL_IN_COLLECTIVE, DECISIVE, FIRST_COLLECTIVE, STRONG, Clue
-from stallwart.diagnose.logs.failures import ClueCounter, cite
+from stallwart.assessment import ALL_IN_COLLECTIVE, DECISIVE, FIRST_COLLECTIVE, STRONG
+from stallwart.diagnose.logs.failures import ClueCounter, cite, events_in
 from stallwart.diagnose.logs.ranks import RankTable, location_in
 from stallwart.diagnosis import Citation, Party
 from stallwart.evidence.log import LogEvidence, LoggedCollective
@@ -27,7 +27,9 @@ _EARLY = 2  # the collectives with which a job sets itself up
 
 
 @dataclass
-class Position:
+class CollectivePosition:
+    """The collective that one rank has reached."""
+
     rank: int
     citation: Citation
     number: int
@@ -46,17 +48,19 @@ class Position:
 
 @dataclass
 class GroupPositions:
+    """The result of comparing the ranks' collectives: who is at fault, and who waits."""
+
     culprits: list[int] = field(default_factory=list)
     parties: list[Party] = field(default_factory=list)
     location: str | None = None
 
 
-def read_standoff(
-    logs: list[LogEvidence], roster: RankTable, tally: ClueCounter, since: dict[str, int]
+def compare_collectives(
+    logs: list[LogEvidence], table: RankTable, tally: ClueCounter, since: dict[str, int]
 ) -> GroupPositions | None:
     """`since` gives the line of each log before which timeouts belong to an earlier attempt."""
     recorded, members = _from_flight_records(logs)
-    positions = recorded or _from_watchdogs(logs, roster, since) or _from_calls(logs, roster, tally)
+    positions = recorded or _from_watchdogs(logs, table, since) or _from_calls(logs, table, tally)
     waiters = [position for position in positions if position.waiting]
     if not waiters:
         return None
@@ -69,69 +73,73 @@ def read_standoff(
         tally.establish("under_way")
     late = [position for position in positions if not position.waiting and position.number < lowest]
     is_whole_job = waiters[0].group in (None, "0")
-    absent = sorted(members - present) if members else roster.absent_from(present) if is_whole_job else []
+    absent = sorted(members - present) if members else table.absent_from(present) if is_whole_job else []
     odd = _out_of_step(waiters, tally)
     if odd is not None:
-        return _standoff(positions, odd, [], roster)
+        return _comparison(positions, odd, [], table)
     # Silent ranks that are scattered among the others have mostly been left out of a paste.
     is_one_block = bool(absent) and absent[-1] - absent[0] < len(absent) and len(absent) <= len(present)
     if late or is_one_block or (absent and (members or len(absent) * _FEW_AMONG <= len(present))):
         _count_late(late, absent, waiters, tally)
-        return _standoff(positions, late, [] if late else absent, roster)
-    if len(waiters) > 1 and len(waiters) >= (len(members) or roster.size(present)):
+        return _comparison(positions, late, [] if late else absent, table)
+    if len(waiters) > 1 and len(waiters) >= (len(members) or table.size(present)):
         tally.establish(ALL_IN_COLLECTIVE, waiters[0].citation)
-    return _standoff(positions, [], [], roster)
+    return _comparison(positions, [], [], table)
 
 
-def _from_watchdogs(logs: list[LogEvidence], roster: RankTable, since: dict[str, int]) -> list[Position]:
-    """Return each rank's first report. Later ones describe the aftermath."""
-    positions: dict[int, Position] = {}
-    idle: dict[tuple[str | None, int], Position] = {}
-    for log in logs:
-        for event in log.events:
-            work, status = _WORK.search(event.text), _STATUS.search(event.text)
-            rank = roster.complete(log, event.writer).rank if work or status else None
-            if rank is None or event.line < since.get(log.source, 0):
-                continue
-            named = _GROUP.search(event.text)
-            group = named and (named[1] or named[2])
-            if work and work[1] and (group or "0", rank) not in idle:
-                position = Position(rank, cite(log, event), int(work[1]), name=work[2].lower(), size=work[3])
-                positions.setdefault(rank, position)
-            elif status and int(status[1]) > int(status[2]) and (group, rank) not in idle:
-                positions.setdefault(rank, Position(rank, cite(log, event), max(int(status[2]), 0) + 1, group=group))
-            elif status:
-                number = max(int(status[1]), 0)
-                idle.setdefault((group, rank), Position(rank, cite(log, event), number, waiting=False, group=group))
-            if rank in positions and positions[rank].group is None:
-                positions[rank].group = group
+def _from_watchdogs(logs: list[LogEvidence], table: RankTable, since: dict[str, int]) -> list[CollectivePosition]:
+    """Return each rank's first report. Later ones describe only its effects."""
+    positions: dict[int, CollectivePosition] = {}
+    idle: dict[tuple[str | None, int], CollectivePosition] = {}
+    for log, event in events_in(logs):
+        work, status = _WORK.search(event.text), _STATUS.search(event.text)
+        rank = table.complete(log, event.writer).rank if work or status else None
+        if rank is None or event.line < since.get(log.source, 0):
+            continue
+        named = _GROUP.search(event.text)
+        group = named and (named[1] or named[2])
+        if work and work[1] and (group or "0", rank) not in idle:
+            position = CollectivePosition(rank, cite(log, event), int(work[1]), name=work[2].lower(), size=work[3])
+            positions.setdefault(rank, position)
+        elif status and int(status[1]) > int(status[2]) and (group, rank) not in idle:
+            positions.setdefault(
+                rank, CollectivePosition(rank, cite(log, event), max(int(status[2]), 0) + 1, group=group)
+            )
+        elif status:
+            number = max(int(status[1]), 0)
+            idle.setdefault(
+                (group, rank), CollectivePosition(rank, cite(log, event), number, waiting=False, group=group)
+            )
+        if rank in positions and positions[rank].group is None:
+            positions[rank].group = group
     return _in_first_group(list(positions.values()), idle)
 
 
-def _from_calls(logs: list[LogEvidence], roster: RankTable, tally: ClueCounter) -> list[Position]:
+def _from_calls(logs: list[LogEvidence], table: RankTable, tally: ClueCounter) -> list[CollectivePosition]:
     """NCCL can log each call. Ranks queue calls ahead, so only different calls with one number tell anything."""
-    calls: dict[tuple[str, int], dict[int, Position]] = {}
-    for log in logs:
-        for event in log.events:
-            if "nccl.call" not in event.rules or not (call := _CALL.search(event.text)):
-                continue
-            number, writer = int(call[2], 16), roster.complete(log, event.writer)
-            if number > _EARLY:
-                tally.establish("under_way")
-            rank = writer.rank
-            if rank is None and writer.gpu and len({host for host, _ in roster.gpus}) == 1:
-                rank = int(writer.gpu.removeprefix("cuda:")) if len(roster.gpus) == int(call[4]) else None
-            # Some releases leave the number at 0, and only the group of all ranks is sure to be the same for all.
-            if rank is not None and number and int(call[4]) >= roster.size({rank}):
-                position = Position(rank, cite(log, event), number, name=call[1].lower(), size=call[3])
-                calls.setdefault((call[4], number), {})[rank] = position
+    calls: dict[tuple[str, int], dict[int, CollectivePosition]] = {}
+    for log, event in events_in(logs):
+        if "nccl.call" not in event.rules or not (call := _CALL.search(event.text)):
+            continue
+        number, writer = int(call[2], 16), table.complete(log, event.writer)
+        if number > _EARLY:
+            tally.establish("under_way")
+        rank = writer.rank
+        if rank is None and writer.gpu and len({host for host, _ in table.gpus}) == 1:
+            rank = int(writer.gpu.removeprefix("cuda:")) if len(table.gpus) == int(call[4]) else None
+        # Some releases leave the number at 0, and only the group of all ranks is sure to be the same for all.
+        if rank is not None and number and int(call[4]) >= table.size({rank}):
+            position = CollectivePosition(rank, cite(log, event), number, name=call[1].lower(), size=call[3])
+            calls.setdefault((call[4], number), {})[rank] = position
     for _, by_rank in sorted(calls.items()):
         if len({(each.name, each.size) for each in by_rank.values()}) > 1:
             return list(by_rank.values())
     return []
 
 
-def _in_first_group(waiters: list[Position], idle: dict[tuple[str | None, int], Position]) -> list[Position]:
+def _in_first_group(
+    waiters: list[CollectivePosition], idle: dict[tuple[str | None, int], CollectivePosition]
+) -> list[CollectivePosition]:
     """Numbers can be compared only within a process group."""
     group = next((waiter.group for waiter in waiters if waiter.group), None)
     waiters = [waiter for waiter in waiters if waiter.group in (None, group)]
@@ -140,7 +148,7 @@ def _in_first_group(waiters: list[Position], idle: dict[tuple[str | None, int], 
     return waiters + others
 
 
-def _from_flight_records(logs: list[LogEvidence]) -> tuple[list[Position], set[int]]:
+def _from_flight_records(logs: list[LogEvidence]) -> tuple[list[CollectivePosition], set[int]]:
     groups: dict[str, dict[int, tuple[LogEvidence, list[LoggedCollective]]]] = {}
     members: dict[str, list[int]] = {}
     for log in logs:
@@ -162,7 +170,9 @@ def _from_flight_records(logs: list[LogEvidence]) -> tuple[list[Position], set[i
     return (stuck[origin], set(members.get(origin, ()))) if origin is not None else ([], set())
 
 
-def _positions_in(group: str, records: dict[int, tuple[LogEvidence, list[LoggedCollective]]]) -> list[Position]:
+def _positions_in(
+    group: str, records: dict[int, tuple[LogEvidence, list[LoggedCollective]]]
+) -> list[CollectivePosition]:
     disputed = _first_disputed([entries for _, entries in records.values()])
     positions = []
     for rank, (log, entries) in records.items():
@@ -172,7 +182,9 @@ def _positions_in(group: str, records: dict[int, tuple[LogEvidence, list[LoggedC
         state = "is in" if entry else "last finished"
         citation = Citation(source=log.source, text=f"rank {rank} {state} {shown.name} #{shown.number} {shown.shapes}")
         location = location_in(entry.frames) if entry else None
-        positions.append(Position(rank, citation, shown.number, bool(entry), group, shown.name, shown.shapes, location))
+        positions.append(
+            CollectivePosition(rank, citation, shown.number, bool(entry), group, shown.name, shown.shapes, location)
+        )
     furthest = max(position.number for position in positions)
     if not any(position.waiting for position in positions):
         # Gloo retires a collective that failed, so only the counts show who was left waiting.
@@ -189,7 +201,7 @@ def _first_disputed(records: list[list[LoggedCollective]]) -> int | None:
     return min((number for number, seen in names.items() if len(seen) > 1), default=None)
 
 
-def _out_of_step(waiters: list[Position], tally: ClueCounter) -> list[Position] | None:
+def _out_of_step(waiters: list[CollectivePosition], tally: ClueCounter) -> list[CollectivePosition] | None:
     """Return the minority that waits in another collective than the rest (empty in a tie), or None if all agree."""
     if any(word in (waiter.name or "") for waiter in waiters for word in _POINT_TO_POINT):
         return None
@@ -207,34 +219,34 @@ def _out_of_step(waiters: list[Position], tally: ClueCounter) -> list[Position] 
         difference = f"waits in {odd[0].describe()}, and rank {usual.rank} in {usual.describe()}"
     # With different numbers and one kind of collective, a fault in mid-transfer may have let some ranks through.
     weight = DECISIVE if same_number else STRONG + 1 if odd[0].name != usual.name else STRONG - 1
-    clue = Clue(cause="code.collective_mismatch", weight=weight, evidence=[odd[0].citation, usual.citation])
-    clue.proof = same_number and usual.group is not None and odd[0].group is not None
-    clue.summary = f"The ranks are out of step: rank {odd[0].rank} {difference}."
-    tally.clues.append(clue)
+    proof = same_number and usual.group is not None and odd[0].group is not None
+    summary = f"The ranks are out of step: rank {odd[0].rank} {difference}."
+    tally.add_clue("code.collective_mismatch", weight, [odd[0].citation, usual.citation], summary, proof=proof)
     return odd if counts[0][1] > counts[1][1] else []
 
 
-def _count_late(late: list[Position], absent: list[int], waiters: list[Position], tally: ClueCounter) -> None:
+def _count_late(
+    late: list[CollectivePosition], absent: list[int], waiters: list[CollectivePosition], tally: ClueCounter
+) -> None:
     ranks = name_ranks([position.rank for position in late] or absent)
     evidence = [*(position.citation for position in late[:2]), waiters[0].citation]
     what = "had not entered" if late else "did not report waiting in"
     summary = f"{ranks.capitalize()} {what} {waiters[0].describe()} when the others gave up: busy or stuck elsewhere."
     tally.establish("late_rank", evidence[0])
-    tally.clues.append(Clue(cause="code.slow_rank", weight=1.5 if late else 0.7, evidence=evidence, summary=summary))
+    tally.add_clue("code.slow_rank", 1.5 if late else 0.7, evidence, summary)
 
 
-def _standoff(
-    positions: list[Position], culprits: list[Position], absent: list[int], roster: RankTable
+def _comparison(
+    positions: list[CollectivePosition], culprits: list[CollectivePosition], absent: list[int], table: RankTable
 ) -> GroupPositions:
     blamed = {position.rank for position in culprits}
     states: dict[tuple[bool, str, str | None], list[int]] = {}
     for position in positions:
-        states.setdefault((position.rank not in blamed, position.describe(), position.location), []).append(
-            position.rank
-        )
+        key = (position.rank not in blamed, position.describe(), position.location)
+        states.setdefault(key, []).append(position.rank)
     parties = [Party(role="culprit", ranks=absent, state="reported nothing")] if absent else []
     for (innocent, state, location), ranks in sorted(states.items(), key=lambda item: item[0][0]):
-        place = roster.of_rank(ranks[0]).host if len(ranks) == 1 else None
+        place = table.of_rank(ranks[0]).host if len(ranks) == 1 else None
         role: Literal["waiting", "culprit"] = "waiting" if innocent else "culprit"
         parties.append(Party(role=role, ranks=sorted(ranks), state=state, location=location, place=place))
     return GroupPositions(sorted(blamed) or absent, parties, culprits[0].location if culprits else None)

@@ -1,10 +1,10 @@
-"""The logs of one incident, sorted into failures, and what their other lines say of the job."""
+"""Holds the state of one analysis of logs, and derives facts about the job from the lines that are no failures."""
 
 import re
 
-from stallwart.assessment import FIRST_COLLECTIVE, HINT, MULTI_GPU, SINGLE_PROCESS, STRONG, USES_GPU, Assessment, Clue
+from stallwart.assessment import FIRST_COLLECTIVE, HINT, MULTI_GPU, SINGLE_PROCESS, STRONG, USES_GPU, Assessment
 from stallwart.diagnose.knowledge import Knowledge
-from stallwart.diagnose.logs.failures import ClueCounter, LoggedFailure, cite, join, judge
+from stallwart.diagnose.logs.failures import ClueCounter, LoggedFailure, cite, classify, events_in, join
 from stallwart.diagnose.logs.kernel import Fault, find_faults
 from stallwart.diagnose.logs.ranks import RankTable
 from stallwart.diagnose.logs.survival import latest_steps, split_survived, steps_after
@@ -12,7 +12,7 @@ from stallwart.diagnosis import Citation, Symptom
 from stallwart.evidence.log import LogEvidence, ProgressLine
 
 _TIMEOUT = re.compile(r"Timeout\(ms\)=(\d{1,12})|(?:waiting|after) (\d{1,12})ms")
-_A_LONG_CHORE = 120  # seconds
+_LONG_WORK = 120  # seconds
 _WINDOWS_HOST = re.compile(r"(?:DESKTOP|LAPTOP)(?:-|$)")
 _SMI_VERSIONS = re.compile(r"NVIDIA-SMI (\d[\d.]{1,12}) {1,40}Driver Version: (\d{3}\.\d\d) ")
 _GPUS_OF_A_NODE = 8
@@ -26,9 +26,11 @@ _ELAPSED = re.compile(r"\[(?:(\d{1,4}):)?(\d\d):(\d\d)<")
 
 
 class LogAnalysis:
+    """The state of one analysis: the logs' failures, the ranks, the clues so far and the result."""
+
     def __init__(self, logs: list[LogEvidence], knowledge: Knowledge, *, hung: bool) -> None:
         self.logs, self.knowledge = logs, knowledge
-        self.roster = RankTable(logs)
+        self.table = RankTable(logs)
         self.tally = ClueCounter(knowledge)
         self.faults = find_faults(logs, knowledge)
         self.result = Assessment(notes=[note for log in logs for note in log.notes])
@@ -36,11 +38,14 @@ class LogAnalysis:
         self.survived: list[LoggedFailure] = []
         latest = latest_steps(logs)
         for log in logs:
-            judged = (judge(log, event, self.roster.complete(log, event.writer), knowledge) for event in log.events)
-            standing, survived = split_survived(join([failure for failure in judged if failure]), latest, hung=hung)
+            classified = (
+                classify(log, event, self.table.complete(log, event.writer), knowledge) for event in log.events
+            )
+            standing, survived = split_survived(join([failure for failure in classified if failure]), latest, hung=hung)
             self.by_log.append(standing)
             self.survived += survived
         self.standing = [failure for failures in self.by_log for failure in failures]
+        """The failures that the job did not get past."""
 
     def reporters(self, symptom: Symptom | None) -> set[int | None]:
         """Return the ranks that report a failure of this kind."""
@@ -48,66 +53,56 @@ class LogAnalysis:
 
 
 def count_context(logs: list[LogEvidence], symptom: Symptom, tally: ClueCounter, knowledge: Knowledge) -> None:
-    for log in logs:
-        for event in log.events:
-            for rule in knowledge.named(event.rules):
-                if rule.role not in ("warning", "context") or rule.kernel:
-                    continue
-                if rule.fleeting and steps_after(log, event.line):
-                    continue
-                fits = bool(rule.when) or rule.role == "context" or rule.symptom == symptom
-                tally.count(rule, cite(log, event), 1 if fits else 0)
+    for log, event in events_in(logs):
+        for rule in knowledge.named(event.rules):
+            if rule.role not in ("warning", "context") or rule.kernel:
+                continue
+            if rule.fleeting and steps_after(log, event.line):
+                continue
+            fits = bool(rule.when) or rule.role == "context" or rule.symptom == symptom
+            tally.count(rule, cite(log, event), 1 if fits else 0)
 
 
-def count_chores(timeout: LoggedFailure, logs: list[LogEvidence], tally: ClueCounter) -> int | None:
+def count_other_work(timeout: LoggedFailure, logs: list[LogEvidence], tally: ClueCounter) -> int | None:
     """A bar that has run about as long as the timeout shows what the others waited for. Return its rank, if known."""
     limit = _TIMEOUT.search(timeout.head.text)
     waited = int(limit[1] or limit[2]) / 1000 if limit else None
     for log in logs:
         evaluations = [mark for mark in log.progress[-1:] if _EVALUATION.match(mark.text) and "100%|" not in mark.text]
-        for chore in reversed([*evaluations, *log.chores]):
-            if log is timeout.log and chore.line < timeout.line - _NEARBY:
+        for bar in reversed([*evaluations, *log.chores]):
+            if log is timeout.log and bar.line < timeout.line - _NEARBY:
                 break
-            elapsed = _ELAPSED.search(chore.text)
-            seconds = (
-                sum(int(part or 0) * unit for part, unit in zip(elapsed.groups(), (3600, 60, 1), strict=True))
-                if elapsed
-                else 0
-            )
+            seconds = _elapsed_seconds(bar.text)
             is_as_long = waited is not None and seconds >= 0.8 * waited
-            if is_as_long or (seconds >= _A_LONG_CHORE and chore not in evaluations):
-                citation = Citation(source=log.source, line=chore.line, text=chore.text)
+            if is_as_long or (seconds >= _LONG_WORK and bar not in evaluations):
+                citation = Citation(source=log.source, line=bar.line, text=bar.text)
                 summary = "One rank was still at work of its own when the others' timeout ran out."
-                tally.clues.append(
-                    Clue(
-                        cause="code.slow_rank",
-                        weight=STRONG if is_as_long else HINT,
-                        evidence=[citation],
-                        summary=summary,
-                    )
-                )
+                tally.add_clue("code.slow_rank", STRONG if is_as_long else HINT, [citation], summary)
                 tally.establish("late_rank", citation)
-                return chore.rank if chore.rank is not None else log.rank
+                return bar.rank if bar.rank is not None else log.rank
     return None
 
 
-def describe_job(logs: list[LogEvidence], roster: RankTable, tally: ClueCounter) -> None:
-    if len(roster.ranks) > 1 or (roster.world_size or 0) > 1 or len(roster.gpus) > 1:
+def _elapsed_seconds(bar: str) -> int:
+    elapsed = _ELAPSED.search(bar)
+    return int(elapsed[1] or 0) * 3600 + int(elapsed[2]) * 60 + int(elapsed[3]) if elapsed else 0
+
+
+def describe_job(logs: list[LogEvidence], table: RankTable, tally: ClueCounter) -> None:
+    if len(table.ranks) > 1 or (table.world_size or 0) > 1 or len(table.gpus) > 1:
         tally.establish(MULTI_GPU)
-    for log in logs:
-        busy = [event for event in log.events if _BUSY_GPU in event.rules]
-        if len(busy) > 1:
-            tally.facts |= {MULTI_GPU, "starting_up"}
-    if len(roster.pids) == 1 and len(roster.gpus) > 1:
+    if any(sum(_BUSY_GPU in event.rules for event in log.events) > 1 for log in logs):
+        tally.facts |= {MULTI_GPU, "starting_up"}
+    if len(table.pids) == 1 and len(table.gpus) > 1:
         tally.establish(SINGLE_PROCESS)
-    if roster.gpus or "cuda_fault" in tally.facts:
+    if table.gpus or "cuda_fault" in tally.facts:
         tally.establish(USES_GPU)
-    hosts = roster.hosts | {host.partition(".")[0] for host, _ in roster.gpus if host}
-    if any(host and _WINDOWS_HOST.match(host) for host, _ in roster.gpus):
+    hosts = table.hosts | {host.partition(".")[0] for host, _ in table.gpus if host}
+    if any(host and _WINDOWS_HOST.match(host) for host, _ in table.gpus):
         tally.establish("wsl")  # NCCL named the host, and it does not run on Windows itself
-    if len(hosts) > 1 or (roster.gpus and (roster.world_size or 0) > max(_GPUS_OF_A_NODE, len(roster.gpus))):
+    if len(hosts) > 1 or (table.gpus and (table.world_size or 0) > max(_GPUS_OF_A_NODE, len(table.gpus))):
         tally.establish("multi_node")
-    elif len(roster.gpus) > 1 and len(roster.gpus) >= (roster.world_size or 0):
+    elif len(table.gpus) > 1 and len(table.gpus) >= (table.world_size or 0):
         tally.establish("single_node")
     if "multi_node" in tally.facts:
         tally.facts.discard("single_node")
@@ -116,25 +111,23 @@ def describe_job(logs: list[LogEvidence], roster: RankTable, tally: ClueCounter)
 
 
 def _recognise_wsl(logs: list[LogEvidence], tally: ClueCounter) -> None:
-    """Only there does nvidia-smi come from another release than the driver, which is the one of Windows."""
-    for log in logs:
-        for event in log.events:
-            versions = _SMI_VERSIONS.search(event.text) if "hint.smi_header" in event.rules else None
-            if versions and versions[1] != versions[2]:
-                tally.establish("wsl", cite(log, event))
+    """Only under WSL does nvidia-smi come from another release than the driver, which is Windows' own."""
+    for log, event in events_in(logs):
+        versions = _SMI_VERSIONS.search(event.text) if "hint.smi_header" in event.rules else None
+        if versions and versions[1] != versions[2]:
+            tally.establish("wsl", cite(log, event))
 
 
 def _compare_releases(logs: list[LogEvidence], tally: ClueCounter) -> None:
     releases: dict[str, Citation] = {}
     built_for: list[int] = []
     drivers: dict[int, Citation] = {}
-    for log in logs:
-        for event in log.events:
-            if "nccl.starting" in event.rules and (banner := _NCCL_RELEASE.search(event.text)):
-                releases[banner[1]] = cite(log, event)
-                built_for.append(int(banner[2]))
-            elif "nccl.driver" in event.rules and (driver := _DRIVER_RELEASE.search(event.text)):
-                drivers[int(driver[1])] = cite(log, event)
+    for log, event in events_in(logs):
+        if "nccl.starting" in event.rules and (banner := _NCCL_RELEASE.search(event.text)):
+            releases[banner[1]] = cite(log, event)
+            built_for.append(int(banner[2]))
+        elif "nccl.driver" in event.rules and (driver := _DRIVER_RELEASE.search(event.text)):
+            drivers[int(driver[1])] = cite(log, event)
     if len(releases) > 1:
         tally.establish("mixed_nccl", next(reversed(releases.values())))
     if built_for and drivers and min(drivers) < min(built_for):
@@ -142,14 +135,11 @@ def _compare_releases(logs: list[LogEvidence], tally: ClueCounter) -> None:
 
 
 def describe_stage(logs: list[LogEvidence], tally: ClueCounter) -> None:
-    """Say whether the job got as far as training. A live job's watcher knows that better."""
+    """Say whether the job got as far as training. For a live job the supervisor knows that better."""
     trained = any(_shows_training(mark) for log in logs for mark in log.progress)
     tally.establish("trained" if trained else "no_steps")
-    if (
-        not trained
-        and {"hang", "starting_up", MULTI_GPU} <= tally.facts
-        and tally.facts.isdisjoint(("late_rank", "under_way"))
-    ):
+    hangs_at_start = not trained and {"hang", "starting_up", MULTI_GPU} <= tally.facts
+    if hangs_at_start and tally.facts.isdisjoint(("late_rank", "under_way")):
         tally.establish(FIRST_COLLECTIVE)
 
 

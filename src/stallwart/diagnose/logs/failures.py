@@ -1,7 +1,8 @@
-"""Gathers a log's events into failures, and turns the rules that they match into clues."""
+"""Groups a log's events into failures, and turns the rules that they match into clues."""
 
 import bisect
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
@@ -25,9 +26,11 @@ _MOST_CITATIONS = 3
 
 @dataclass(eq=False)
 class LoggedFailure:
+    """One failure in a log: an error and the events that continue it."""
+
     log: LogEvidence
     head: LogEvent
-    """The event that says most."""
+    """The most specific event."""
     kind: Kind
     rules: list[Rule]
     """Those that decide what the head is; empty for an unknown error."""
@@ -87,6 +90,10 @@ class LoggedFailure:
         return cite(self.log, self.head)
 
 
+def events_in(logs: list[LogEvidence]) -> Iterator[tuple[LogEvidence, LogEvent]]:
+    return ((log, event) for log in logs for event in log.events)
+
+
 def cite(log: LogEvidence, event: LogEvent) -> Citation:
     repeats = f" (and {event.count - 1:,} more like it)" if event.count > 1 else ""
     return Citation(source=log.source, line=event.line or None, text=event.text + repeats)
@@ -105,7 +112,7 @@ def same_process(one: LineSource, other: LineSource) -> bool | None:
     return None
 
 
-def judge(log: LogEvidence, event: LogEvent, writer: LineSource, knowledge: Knowledge) -> LoggedFailure | None:
+def classify(log: LogEvidence, event: LogEvent, writer: LineSource, knowledge: Knowledge) -> LoggedFailure | None:
     """Say what kind of failure one event is, if any."""
     rules = knowledge.named(event.rules)
     if any(rule.role == "noise" for rule in rules):
@@ -133,11 +140,9 @@ def judge(log: LogEvidence, event: LogEvent, writer: LineSource, knowledge: Know
             symptom = "startup_failure" if is_at_start else next(iter(symptoms), None)
             precise = [rule for rule in deciding if not rule.vague] or deciding
             return LoggedFailure(log, event, kind, precise, symptom, writer, [event], tags)
-    if event.exception:
-        return LoggedFailure(log, event, "error", [], None, writer, [event])
-    return (
-        LoggedFailure(log, event, "remark", [], None, writer, [event]) if event.level == "error" and not rules else None
-    )
+    if event.exception or (event.level == "error" and not rules):
+        return LoggedFailure(log, event, "error" if event.exception else "remark", [], None, writer, [event])
+    return None
 
 
 def _began_in_a_helper(event: LogEvent, knowledge: Knowledge) -> bool:
@@ -155,16 +160,12 @@ def join(failures: list[LoggedFailure]) -> list[LoggedFailure]:
             joined.append(failure)
             continue
         earlier.events.append(failure.head)
-        if _says_more(failure, earlier):
-            symptom = failure.symptom or earlier.symptom
-            if (
-                earlier.kind == "error"
-                and earlier.symptom in ("comm_error", "cuda_fault")
-                and failure.kind == "warning"
-            ):
-                symptom = earlier.symptom
+        if _is_more_specific(failure, earlier):
+            is_detail = earlier.kind == "error" and failure.kind == "warning"
+            if not (is_detail and earlier.symptom in ("comm_error", "cuda_fault")):
+                earlier.symptom = failure.symptom or earlier.symptom
             earlier.kind = "error" if failure.kind == "warning" else failure.kind
-            earlier.head, earlier.rules, earlier.symptom = failure.head, failure.rules, symptom
+            earlier.head, earlier.rules = failure.head, failure.rules
     return joined
 
 
@@ -182,7 +183,7 @@ def _continues(earlier: LoggedFailure, later: LoggedFailure) -> bool:
     return distance <= _REACH and (earlier.vague or is_its_message)
 
 
-def _says_more(later: LoggedFailure, earlier: LoggedFailure) -> bool:
+def _is_more_specific(later: LoggedFailure, earlier: LoggedFailure) -> bool:
     if earlier.kind == "ending":
         return later.kind != "ending"
     if not earlier.rules:
@@ -194,7 +195,7 @@ def _says_more(later: LoggedFailure, earlier: LoggedFailure) -> bool:
 
 
 class ClueCounter:
-    """The rules that count in one diagnosis, and the facts that they establish."""
+    """Collects the rules that count in one diagnosis and the facts that they establish, and makes clues of them."""
 
     def __init__(self, knowledge: Knowledge) -> None:
         self.facts: set[str] = set()
@@ -208,6 +209,11 @@ class ClueCounter:
         self.facts.add(fact)
         if citation:
             self._shown_by.setdefault(fact, citation)
+
+    def add_clue(
+        self, cause: str, weight: float, evidence: list[Citation], summary: str | None = None, *, proof: bool = False
+    ) -> None:
+        self.clues.append(Clue(cause=cause, weight=weight, evidence=evidence, summary=summary, proof=proof))
 
     def count(self, rule: Rule, citation: Citation, share: float = 1) -> None:
         """Count a rule. With a `share` below 1 it weighs less and proves nothing."""
@@ -224,7 +230,7 @@ class ClueCounter:
             self.count(rule, failure.citation(), 0 if position else share)
         if not failure.rules and share == 1:
             weight = STRONG + 1 if failure.head.exception else STRONG - 1
-            self.clues.append(Clue(cause=UNKNOWN_ERROR, weight=weight, evidence=[failure.citation()]))
+            self.add_clue(UNKNOWN_ERROR, weight, [failure.citation()])
             if guess := self.guess(failure):
                 self.count(guess, failure.citation(), weight / (STRONG + 1))
         if share == 1:

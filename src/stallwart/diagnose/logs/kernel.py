@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 
 from stallwart.diagnose.knowledge import Knowledge, Rule
-from stallwart.diagnose.logs.failures import ClueCounter, LoggedFailure, cite
+from stallwart.diagnose.logs.failures import ClueCounter, LoggedFailure, cite, events_in
 from stallwart.diagnosis import Citation, Symptom
 from stallwart.evidence.log import LogEvent, LogEvidence
 
@@ -17,6 +17,8 @@ _REPEATS = 3
 
 @dataclass
 class Fault:
+    """A line of the kernel log, with the strongest rule that it matches."""
+
     log: LogEvidence
     event: LogEvent
     rule: Rule
@@ -45,11 +47,10 @@ class Fault:
 def find_faults(logs: list[LogEvidence], knowledge: Knowledge) -> list[Fault]:
     """Return the kernel's lines, each with its strongest rule."""
     faults = []
-    for log in logs:
-        for event in log.events:
-            rules = [rule for rule in knowledge.named(event.rules) if rule.kernel and rule.role != "noise"]
-            if rules:
-                faults.append(Fault(log, event, rules[0]))
+    for log, event in events_in(logs):
+        rules = [rule for rule in knowledge.named(event.rules) if rule.kernel and rule.role != "noise"]
+        if rules:
+            faults.append(Fault(log, event, rules[0]))
     return faults
 
 

@@ -8,12 +8,12 @@ from stallwart.diagnose.logs.failures import FAR, LoggedFailure, same_process
 _LESS_THAN_A_TIME_ZONE = 1700  # seconds
 
 
-class _Standing(enum.IntEnum):
+class _Priority(enum.IntEnum):
     """From what is most likely a cause to what is most likely an effect."""
 
     ERROR = enum.auto()
     BARE_KILL = enum.auto()
-    ECHO = enum.auto()
+    PEER_ERROR = enum.auto()
     """A communication error that gives no reason, which is what a rank sees when its peer dies."""
     TIMEOUT = enum.auto()
     STOPPED = enum.auto()
@@ -30,14 +30,14 @@ def first_failure(by_log: list[list[LoggedFailure]], *, failed: bool) -> LoggedF
     firsts = [first for failures in by_log if (first := _first_in_log(failures, failed))]
     if not firsts:
         return None
-    best_standing = min(map(_standing, firsts))
-    rivals = [first for first in firsts if _standing(first) == best_standing]
-    if all(rival.time is not None for rival in rivals):
-        best = min(rivals, key=lambda rival: rival.time or 0)
+    best_priority = min(map(_priority, firsts))
+    candidates = [first for first in firsts if _priority(first) == best_priority]
+    if all(candidate.time is not None for candidate in candidates):
+        best = min(candidates, key=lambda candidate: candidate.time or 0)
     else:
         # Victims are many and report on the network. The culprit's error is one of a kind.
         seen = Counter(first.signature for first in firsts)
-        best = min(rivals, key=lambda each: (each.symptom == "comm_error", seen[each.signature], each.vague))
+        best = min(candidates, key=lambda each: (each.symptom == "comm_error", seen[each.signature], each.vague))
     earlier = [first for first in firsts if _came_well_before(first, best) and not best.tagged("told_late")]
     return min(earlier, key=lambda first: first.time or 0, default=best)
 
@@ -49,23 +49,23 @@ def _came_well_before(first: LoggedFailure, error: LoggedFailure) -> bool:
     return 1 < error.time - first.time < _LESS_THAN_A_TIME_ZONE
 
 
-def _standing(failure: LoggedFailure) -> _Standing:
+def _priority(failure: LoggedFailure) -> _Priority:
     is_mild = failure.head.level == "warning"
     if failure.kind == "error" and is_mild and not failure.fatal:
-        return _Standing.MILD_ERROR
+        return _Priority.MILD_ERROR
     if failure.kind == "error":
-        vague = {"comm_error": _Standing.ECHO, "killed": _Standing.BARE_KILL} if failure.vague else {}
-        return vague.get(failure.symptom or "", _Standing.ERROR)
+        vague = {"comm_error": _Priority.PEER_ERROR, "killed": _Priority.BARE_KILL} if failure.vague else {}
+        return vague.get(failure.symptom or "", _Priority.ERROR)
     if failure.kind == "consequence" and is_mild and failure.symptom == "comm_error":
-        return _Standing.REMARK
+        return _Priority.REMARK
     if failure.kind == "consequence":
-        waits = {"comm_timeout": _Standing.TIMEOUT, "killed": _Standing.STOPPED}
-        return waits.get(failure.symptom or "", _Standing.CONNECTION_LOST)
-    return _Standing[failure.kind.upper()]
+        waits = {"comm_timeout": _Priority.TIMEOUT, "killed": _Priority.STOPPED}
+        return waits.get(failure.symptom or "", _Priority.CONNECTION_LOST)
+    return _Priority[failure.kind.upper()]
 
 
 def _first_in_log(failures: list[LoggedFailure], failed: bool) -> LoggedFailure | None:
-    hard = [failure for failure in failures if _standing(failure) < _Standing.MILD_ERROR]
+    hard = [failure for failure in failures if _priority(failure) < _Priority.MILD_ERROR]
     if not hard:
         return _best_of_the_rest(failures, failed)
     if all(failure.time is not None for failure in hard):
@@ -82,24 +82,21 @@ def _first_in_log(failures: list[LoggedFailure], failed: bool) -> LoggedFailure 
 def _best_of_the_rest(failures: list[LoggedFailure], failed: bool) -> LoggedFailure | None:
     endings = [failure for failure in failures if failure.kind == "ending"]
     crash = next((ending for ending in endings if ending.symptom), None)
-    soft = [each for each in failures if each.kind in ("error", "warning") and (failed or not _is_an_aside(each))]
+    soft = [each for each in failures if each.kind in ("error", "warning") and (failed or not _is_informational(each))]
     if crash and not any(failure.symptom == crash.symptom for failure in soft):
         return crash
     if soft:
         return min(soft, key=lambda failure: (failure.vague, not failure.rules))
     # torchrun logs its own reports as errors, so only those before the first ending can be the job's.
-    remarks = [
-        each
-        for each in failures
-        if _standing(each) == _Standing.REMARK and not (endings and each.line > endings[0].line)
-    ]
+    before_ending = [each for each in failures if not endings or each.line <= endings[0].line]
+    remarks = [each for each in before_ending if _priority(each) == _Priority.REMARK]
     if failed and remarks and (not endings or endings[0].line - remarks[-1].line < FAR):
         return next(remark for remark in remarks if remarks[-1].line - remark.line < FAR)
     named = [ending for ending in endings if ending.writer.rank is not None]
     return next(iter(named or endings), None)
 
 
-def _is_an_aside(failure: LoggedFailure) -> bool:
+def _is_informational(failure: LoggedFailure) -> bool:
     """Libraries log what they have tried and given up, with its traceback, below the level of errors."""
     is_ordinary = not failure.rules or failure.tagged("ordinary")
     return failure.head.level == "warning" and (is_ordinary or failure.head.text.startswith("NCCL INFO"))
@@ -113,17 +110,15 @@ def _displaces(later: LoggedFailure, first: LoggedFailure) -> bool:
         return is_kill or (first.symptom == "comm_timeout" and later.symptom == "out_of_memory")
     if later.symptom == "killed" and later.fatal and first.tagged("often_optional") and not first.head.exception:
         return True  # a library that fails to load ends a process by itself, or not at all
-    if first.kind == "consequence" or _standing(first) == _Standing.ECHO:
+    if first.kind == "consequence" or _priority(first) == _Priority.PEER_ERROR:
         if first.symptom in ("comm_error", "exception", None):
-            return not (same and first.symptom == "comm_error") and _standing(later) < min(
-                _standing(first), _Standing.STOPPED
-            )
+            is_more_serious = _priority(later) < min(_priority(first), _Priority.STOPPED)
+            return is_more_serious and not (same and first.symptom == "comm_error")
         is_known_later = later.time is not None and first.time is not None and later.time >= first.time
-        is_own_error = _standing(later) == _Standing.ERROR and bool(later.head.exception) and not later.vague
+        is_own_error = _priority(later) == _Priority.ERROR and bool(later.head.exception) and not later.vague
         return is_own_error and same is False and not is_known_later
-    if _standing(later) != _Standing.ERROR or (
-        same is False and first.head.fate != "thread" and not _is_far(later, first)
-    ):
+    is_of_a_peer = same is False and first.head.fate != "thread" and not _is_far(later, first)
+    if _priority(later) != _Priority.ERROR or is_of_a_peer:
         return False
     if first.tagged("worker_lost") and not later.vague and not _is_far(later, first):
         return bool(later.rules)
@@ -152,14 +147,14 @@ def _was_handled(first: LoggedFailure, later: LoggedFailure) -> bool:
 
 
 def _silent_death(failures: list[LoggedFailure]) -> LoggedFailure | None:
-    """Return a launcher's report on a rank that ended without a word while its peers lost their connections."""
+    """Return a launcher's report on a rank that ended silently while its peers lost their connections."""
     reports = [each for each in failures if each.tagged("exit") and each.writer.rank is not None]
-    speakers = {
+    reporters = {
         each.writer.rank for each in failures if each.kind in ("error", "consequence") and not each.tagged("exit")
     }
-    silent = [each for each in reports if each.kind != "error" and each.writer.rank not in speakers]
+    silent = [each for each in reports if each.kind != "error" and each.writer.rank not in reporters]
     victims = [each for each in failures if each.symptom == "comm_error" and each.head.exception]
     if not any(victim.writer.rank is not None for victim in victims):
-        # Without labels, the manner tells: a victim with a Python traceback exits with status 1, not by a signal.
+        # Without labels, the exit tells: a victim with a Python traceback exits with status 1, not by a signal.
         silent = [each for each in silent[:1] if each.symptom and victims and all(each.frames for each in victims)]
     return next(iter(silent), None)

@@ -23,18 +23,19 @@ def location_in(frames: list[LogFrame]) -> str | None:
 
 
 def brief(frames: list[LogFrame]) -> list[str]:
-    """Return frames as text, without the way to the directory of installed packages."""
+    """Return frames as text, without the path of the directory of installed packages."""
     return [str(frame).rpartition("-packages/")[2] for frame in frames]
 
 
 class RankTable:
+    """Maps between ranks, local ranks, pids, hosts and GPUs."""
+
     def __init__(self, logs: list[LogEvidence]) -> None:
         processes = [process for log in logs for process in log.processes]
         writers = [event.writer for log in logs for event in log.events]
         self.ranks = {each.rank for each in (*processes, *writers) if each.rank is not None}
         self.ranks.update(log.rank for log in logs if log.rank is not None)
-        self.ranks.update(mark.rank for log in logs for mark in log.progress if mark.rank is not None)
-        self.ranks.update(mark.rank for log in logs for mark in log.chores if mark.rank is not None)
+        self.ranks.update(mark.rank for log in logs for mark in (*log.progress, *log.chores) if mark.rank is not None)
         self.hosts = {
             each.host.partition(".")[0] if each.host[0].isalpha() else each.host for each in processes if each.host
         }
@@ -47,7 +48,7 @@ class RankTable:
         self._by_local_rank: dict[tuple[str, int], set[int]] = {}
         for log in logs:
             for process in (*log.processes, *(event.writer for event in log.events)):
-                self._enrol(log.source, process)
+                self._register(log.source, process)
         # Launchers count local ranks. On the only node, or the first, those are the global ranks too.
         self._is_one_node = len(self.hosts) <= 1 and all(
             each.rank == each.local_rank for each in (*processes, *writers) if None not in (each.rank, each.local_rank)
@@ -57,7 +58,7 @@ class RankTable:
             for log in logs
         }
 
-    def _enrol(self, source: str, process: LineSource) -> None:
+    def _register(self, source: str, process: LineSource) -> None:
         if process.rank is None:
             return
         known = self._by_rank.get(process.rank)
@@ -88,12 +89,12 @@ class RankTable:
         return max(self.world_size or 0, max(self.ranks | present, default=-1) + 1)
 
     def absent_from(self, present: set[int]) -> list[int]:
-        """Return the ranks that are missing among `present`, if they are few enough for their silence to be telling."""
+        """Return the ranks that are missing among `present`, if they are few enough for that to mean something."""
         size = self.size(present)
         missing = size - len(present)
         is_sure_of_size = self.world_size is not None or not self.ranks <= present
-        is_telling = missing < len(present) or (missing == 1 and is_sure_of_size)
-        return [rank for rank in range(size) if rank not in present] if is_telling else []
+        is_significant = missing < len(present) or (missing == 1 and is_sure_of_size)
+        return [rank for rank in range(size) if rank not in present] if is_significant else []
 
 
 def _merge(first: LineSource, second: LineSource) -> LineSource:

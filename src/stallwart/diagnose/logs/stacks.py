@@ -1,10 +1,10 @@
-"""Reads where each process of a hung job stands, and picks the one that is not merely waiting for the others."""
+"""Reads where each process of a hung job is, and picks the one that is not just waiting for the others."""
 
 from dataclasses import dataclass
 
 from msgspec import structs
 
-from stallwart.assessment import ALL_IN_COLLECTIVE, STRONG, Clue
+from stallwart.assessment import ALL_IN_COLLECTIVE, STRONG
 from stallwart.diagnose.knowledge import Knowledge, Rule
 from stallwart.diagnose.logs.failures import ClueCounter
 from stallwart.diagnose.logs.ranks import RankTable, brief, is_users, location_in
@@ -14,7 +14,7 @@ from stallwart.evidence.log import LineSource, LogEvidence, LogFrame, Stack
 
 @dataclass
 class StackPosition:
-    """The thread of one process that does the job's work."""
+    """Where one process is, by the stack of the thread that does the job's work."""
 
     log: LogEvidence
     stack: Stack
@@ -36,8 +36,8 @@ class StackPosition:
         return Citation(source=self.log.source, line=self.stack.line, text=f"{self.frame}{caller}")
 
 
-def find_stands(logs: list[LogEvidence], roster: RankTable, knowledge: Knowledge) -> list[StackPosition]:
-    stands = []
+def find_positions(logs: list[LogEvidence], table: RankTable, knowledge: Knowledge) -> list[StackPosition]:
+    positions = []
     for log in logs:
         processes: dict[object, list[Stack]] = {}
         for stack in log.stacks:
@@ -47,82 +47,89 @@ def find_stands(logs: list[LogEvidence], roster: RankTable, knowledge: Knowledge
             if event.exception in ("KeyboardInterrupt", None) and event.frames:
                 processes[event.line] = [Stack(line=event.line, writer=event.writer, frames=event.frames)]
         for stacks in processes.values():
-            threads = [_read(log, stack, roster, knowledge) for stack in stacks]
-            stands.append(max(threads, key=_importance))
-    latest = {stand.writer.pid or id(stand): stand for stand in stands}
-    return [stand for stand in latest.values() if not stand.is_idle]
+            threads = [_read(log, stack, table, knowledge) for stack in stacks]
+            positions.append(max(threads, key=_importance))
+    latest = {position.writer.pid or id(position): position for position in positions}
+    return [position for position in latest.values() if not position.is_idle]
 
 
-def _read(log: LogEvidence, stack: Stack, roster: RankTable, knowledge: Knowledge) -> StackPosition:
+def _read(log: LogEvidence, stack: Stack, table: RankTable, knowledge: Knowledge) -> StackPosition:
     """The innermost frame with a specific rule decides. A bare wait counts only if no caller says what it is for."""
     matches = [(rule, frame) for frame in stack.frames for rule in knowledge.match_frame(str(frame)) if not rule.when]
     specific = [(rule, frame) for rule, frame in matches if not rule.vague and rule.role != "noise"]
     rule, frame = next(iter(specific or matches), (None, stack.frames[0]))
-    stand = StackPosition(log, stack, roster.complete(log, stack.writer), rule, frame)
-    if stand.tagged("loader_worker"):
+    position = StackPosition(log, stack, table.complete(log, stack.writer), rule, frame)
+    if position.tagged("loader_worker"):
         # Further out, a forked worker still has its parent's frames.
         own = stack.frames[: stack.frames.index(frame)]
-        stand.stack = structs.replace(stack, frames=[*own, frame])
-        stand.is_idle = not any("fetch" in each.file or is_users(each) for each in own)
-    stand.is_idle |= stand.tagged("bystander")
-    return stand
+        position.stack = structs.replace(stack, frames=[*own, frame])
+        position.is_idle = not any("fetch" in each.file or is_users(each) for each in own)
+    position.is_idle |= position.tagged("bystander")
+    return position
 
 
-def _importance(stand: StackPosition) -> tuple[bool, bool, bool, int]:
-    is_specific = stand.rule is not None and not stand.rule.vague
-    is_main = "MainThread" in stand.stack.thread or stand.stack.thread.startswith("Current")
-    return stand.location is not None or (is_main and stand.is_idle), is_main, is_specific, len(stand.stack.frames)
+def _importance(position: StackPosition) -> tuple[bool, bool, bool, int]:
+    is_specific = position.rule is not None and not position.rule.vague
+    is_main = "MainThread" in position.stack.thread or position.stack.thread.startswith("Current")
+    return (
+        position.location is not None or (is_main and position.is_idle),
+        is_main,
+        is_specific,
+        len(position.stack.frames),
+    )
 
 
-def weigh_stands(stands: list[StackPosition], tally: ClueCounter) -> tuple[StackPosition | None, list[Party]]:
+def weigh_positions(positions: list[StackPosition], tally: ClueCounter) -> tuple[StackPosition | None, list[Party]]:
     """Count what the stacks show, and return the process to blame, if one stands out."""
-    waiting = [stand for stand in stands if stand.tagged("waits_for_peers")]
-    others = [stand for stand in stands if not stand.tagged("waits_for_peers")]
+    waiting = [position for position in positions if position.tagged("waits_for_peers")]
+    others = [position for position in positions if not position.tagged("waits_for_peers")]
     suspects = others or _odd_ones(waiting, tally)
-    for stand in others or waiting:
-        if stand.rule:
-            tally.count(stand.rule, stand.citation())
-            if stand.rule.strength >= STRONG:
+    for position in others or waiting:
+        if position.rule:
+            tally.count(position.rule, position.citation())
+            if position.rule.strength >= STRONG:
                 tally.establish("explained")
         else:
-            tally.establish("stack_in_own_code", stand.citation())
+            tally.establish("stack_in_own_code", position.citation())
     if waiting and others:
         tally.establish("late_rank", others[0].citation())
-    workers = [stand for stand in suspects if stand.tagged("loader_worker")]
-    is_clear = len(workers or suspects) == 1 or (bool(waiting) and 0 < len(suspects) < len(stands))
+    workers = [position for position in suspects if position.tagged("loader_worker")]
+    is_clear = len(workers or suspects) == 1 or (bool(waiting) and 0 < len(suspects) < len(positions))
     culprit = (workers or suspects)[0] if is_clear else None
-    return culprit, _parties(stands, culprit)
+    return culprit, _parties(positions, culprit)
 
 
 def _odd_ones(waiting: list[StackPosition], tally: ClueCounter) -> list[StackPosition]:
     places: dict[str | None, list[StackPosition]] = {}
-    for stand in waiting:
-        places.setdefault(stand.location, []).append(stand)
+    for position in waiting:
+        places.setdefault(position.location, []).append(position)
     groups = sorted(places.values(), key=len)
     if len(groups) > 1:
         evidence = [groups[0][0].citation(), groups[-1][0].citation()]
         summary = "The ranks wait for each other at different places in the code."
-        tally.clues.append(
-            Clue(cause="code.collective_mismatch", weight=STRONG + 1, evidence=evidence, summary=summary)
-        )
+        tally.add_clue("code.collective_mismatch", STRONG + 1, evidence, summary)
         return groups[0] if len(groups[0]) < len(groups[-1]) else []
     if len(waiting) > 1:
         tally.establish(ALL_IN_COLLECTIVE, waiting[0].citation())
     return waiting if len(waiting) == 1 else []
 
 
-def _parties(stands: list[StackPosition], culprit: StackPosition | None) -> list[Party]:
+def _parties(positions: list[StackPosition], culprit: StackPosition | None) -> list[Party]:
     parties: dict[object, Party] = {}
-    for stand in sorted(stands, key=lambda stand: stand is not culprit):
-        doing = "fetching a sample" if stand.tagged("loader_worker") else f"in {stand.frame.function or stand.frame}"
-        party = Party(role="other", state=doing, location=stand.location)
-        if stand is culprit:
-            party.role, party.stack = "culprit", brief(stand.stack.frames)
-        elif stand.tagged("waits_for_peers"):
+    for position in sorted(positions, key=lambda position: position is not culprit):
+        doing = (
+            "fetching a sample"
+            if position.tagged("loader_worker")
+            else f"in {position.frame.function or position.frame}"
+        )
+        party = Party(role="other", state=doing, location=position.location)
+        if position is culprit:
+            party.role, party.stack = "culprit", brief(position.stack.frames)
+        elif position.tagged("waits_for_peers"):
             party.role = "waiting"
         party = parties.setdefault((party.role, party.state, party.location), party)
-        party.ranks += [] if stand.writer.rank is None else [stand.writer.rank]
-        party.pids += [] if stand.writer.pid is None else [stand.writer.pid]
+        party.ranks += [] if position.writer.rank is None else [position.writer.rank]
+        party.pids += [] if position.writer.pid is None else [position.writer.pid]
     for party in parties.values():
         if len(party.pids) > 1 and not party.ranks:
             party.name = f"{len(party.pids)} processes"

@@ -31,7 +31,7 @@ def split_survived(
 ) -> tuple[list[LoggedFailure], list[LoggedFailure]]:
     """Split one log's failures into those that stand and those that the job got past."""
     last_failure = max((each.line for each in failures if each.kind in ("error", "consequence")), default=0)
-    last_fallout = max((each.line for each in failures if each.kind in ("consequence", "ending")), default=0)
+    last_effect = max((each.line for each in failures if each.kind in ("consequence", "ending")), default=0)
     left_behind = _left_behind(failures)
     standing: list[LoggedFailure] = []
     survived: list[LoggedFailure] = []
@@ -42,19 +42,17 @@ def split_survived(
             later.kind == "ending" and later.fatal and later.line - last.line <= _A_FEW
             for later in failures[position + 1 : position + 3]
         )
-        reached_the_top = bool(last.frames) and last.fate is None and last_fallout > last.line
+        reached_the_top = bool(last.frames) and last.fate is None and last_effect > last.line
         was_handled = last.fate == "ignored" or (last.fate == "logged" and failure.signature in left_behind)
-        came_to_nothing = not hung and _may_go_on(failure) and _had_no_sequel(failure, failures, position)
+        came_to_nothing = not hung and _may_go_on(failure) and _had_no_effect(failure, failures, position)
         if (was_handled and not failure.sticky) or came_to_nothing:
             went_on = True
         elif failure.fatal or ends_at_once:
             went_on = _was_restarted(failure, last_failure, hung) and not _steps_came_late(failure, failures, position)
+        elif reached_the_top:
+            went_on = _runs_long_after(failure)
         else:
-            went_on = (
-                _runs_long_after(failure)
-                if reached_the_top
-                else _went_on(failure) or _went_on_elsewhere(failure, latest)
-            )
+            went_on = _went_on(failure) or _went_on_elsewhere(failure, latest)
         (survived if went_on else standing).append(failure)
     return standing, survived
 
@@ -76,7 +74,7 @@ def _may_go_on(failure: LoggedFailure) -> bool:
     return is_mild or is_optional or failure.tagged("may_go_on")
 
 
-def _had_no_sequel(failure: LoggedFailure, failures: list[LoggedFailure], position: int) -> bool:
+def _had_no_effect(failure: LoggedFailure, failures: list[LoggedFailure], position: int) -> bool:
     following = failures[position + 1 : position + FAR]
     last = max([failure.line, *(each.line for each in following if each.signature == failure.signature)])
     others = (each for each in following if each.signature != failure.signature and each.kind != "remark")
@@ -112,7 +110,7 @@ def _went_on(failure: LoggedFailure) -> bool:
 
 
 def _was_overcome(failure: LoggedFailure) -> bool:
-    """The ranks have met after all, a smaller batch was chosen, or the next lines name another way."""
+    """The ranks connected after all, a smaller batch was chosen, or the next lines name another way."""
     events, line = failure.log.events, failure.events[-1].line
     start = bisect.bisect(events, line, key=lambda event: event.line)
     signs = set()
@@ -120,7 +118,7 @@ def _was_overcome(failure: LoggedFailure) -> bool:
         signs.add("nccl.connected")
     if failure.symptom == "out_of_memory":
         signs.add("launcher.recovering")
-    # What a job falls back to when CUDA does not start is the CPU, and that is no cure.
+    # What a job falls back to when CUDA does not start is the CPU, and that is no recovery.
     may_fall_back = failure.head.level is not None and (
         failure.symptom != "startup_failure" or failure.tagged("often_optional")
     )

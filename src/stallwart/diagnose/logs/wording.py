@@ -1,9 +1,9 @@
-"""Words for a diagnosis from logs: the headline, who was involved, and what else the reader should know."""
+"""Writes the text of a diagnosis from logs: the headline, the ranks involved, and the notes."""
 
 import re
 
 from stallwart.diagnose.knowledge import Knowledge
-from stallwart.diagnose.logs.failures import Kind, LoggedFailure
+from stallwart.diagnose.logs.failures import Kind, LoggedFailure, events_in
 from stallwart.diagnose.logs.ranks import brief, location_in
 from stallwart.diagnosis import Citation, Party, Symptom
 from stallwart.evidence.log import LogEvidence, LogFrame
@@ -11,7 +11,7 @@ from stallwart.util.text import shorten
 
 TITLES: dict[Symptom, str] = {
     "hang": "Hang",
-    "comm_timeout": "Time-out",
+    "comm_timeout": "Timeout",
     "comm_error": "Communication error",
     "cuda_fault": "GPU fault",
     "out_of_memory": "Out of memory",
@@ -111,10 +111,9 @@ def notes_on(failures: list[LoggedFailure], opening: str, kind: Kind = "error") 
 def _notes_on_noise(logs: list[LogEvidence], knowledge: Knowledge) -> list[str]:
     """Say of the lines that look alarming why they are not."""
     notes: dict[str, str] = {}
-    for log in logs:
-        for event in log.events:
-            for rule in knowledge.named(event.rules):
-                if rule.says and (rule.role in ("noise", "warning") or rule.kernel):
-                    opening = "Harmless" if rule.role == "noise" else "Worth knowing"
-                    notes.setdefault(rule.id, f"{opening}, at {log.source}:{event.line}: {rule.says}")
+    for log, event in events_in(logs):
+        for rule in knowledge.named(event.rules):
+            if rule.says and (rule.role in ("noise", "warning") or rule.kernel):
+                opening = "Harmless" if rule.role == "noise" else "Worth knowing"
+                notes.setdefault(rule.id, f"{opening}, at {log.source}:{event.line}: {rule.says}")
     return list(notes.values())[: 2 * _MOST_NOTES]
