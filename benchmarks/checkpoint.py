@@ -1,6 +1,6 @@
 """How long saving stalls training on a GPU, beside PyTorch's own ways and the bare copy.
 
-python -m benchmarks.checkpoint [--gigabytes 2.1 21] [--folder DIR] [--seconds 24] [stall] [overhead] [rescue]
+python -m benchmarks.checkpoint [--gigabytes 2.1 21] [--directory DIR] [--seconds 24] [stall] [overhead] [rescue]
 """
 
 import argparse
@@ -74,34 +74,34 @@ def bare_copy(training):
     return statistics.median(timed(lambda: [to.copy_(t, non_blocking=True) for to, t in pairs]) for _ in range(7))
 
 
-def snapshots(training, folder):
+def snapshots(training, directory):
     """Return the median stall. The writer process writes the first snapshot during the others."""
     memory = psutil.Process().memory_info().rss
-    with Checkpointer(folder, training.objects, every=1, keep=2, write_every=3600) as checkpoints:
+    with Checkpointer(directory, training.objects, every=1, keep=2, write_every=3600) as checkpoints:
         first, stalls, ordered_at = timed(checkpoints.step), [], time.time()
         for _ in range(9):
             training.step()
             stalls.append(timed(checkpoints.step))
         memory = (psutil.Process().memory_info().rss - memory) / 1e9
-    write = (folder / "step-00000001" / "stallwart.json").stat().st_mtime - ordered_at
-    with Checkpointer(folder, training.objects) as checkpoints:
+    write = (directory / "step-00000001" / "stallwart.json").stat().st_mtime - ordered_at
+    with Checkpointer(directory, training.objects) as checkpoints:
         restore = timed(checkpoints.restore)
     print(f"  Checkpointer: {statistics.median(stalls):.4f} s, at most {max(stalls):.4f} s; the first {first:.2f} s")
     print(f"    {memory:.2f} GB of host memory; on disk after {write:.2f} s; verified and restored in {restore:.2f} s")
     return statistics.median(stalls)
 
 
-def torch_save(training, folder, rounds):
-    folder.mkdir()
-    return min(timed(lambda: torch.save(training.state(), folder / "state.pt")) for _ in range(rounds))
+def torch_save(training, directory, rounds):
+    directory.mkdir()
+    return min(timed(lambda: torch.save(training.state(), directory / "state.pt")) for _ in range(rounds))
 
 
-def async_save(training, folder, rounds, **settings):
+def async_save(training, directory, rounds, **settings):
     """Return the shortest stall, each with the write before it over."""
     stalls, answers = [], []
 
     def stage():
-        answers.append(dcp.async_save(training.state(), checkpoint_id=folder, **settings))
+        answers.append(dcp.async_save(training.state(), checkpoint_id=directory, **settings))
         if staging := getattr(answers[-1], "staging_completion", None):
             staging.result()
 
@@ -111,7 +111,7 @@ def async_save(training, folder, rounds, **settings):
     return min(stalls)
 
 
-def async_save_at_its_best(training, folder, rounds):
+def async_save_at_its_best(training, directory, rounds):
     """With pinned shared buffers that it uses again, and the writing in another process."""
     on_gpu = DEVICE == "cuda"
     options = StagingOptions(use_pinned_memory=on_gpu, use_async_staging=False, use_non_blocking_copy=on_gpu)
@@ -119,14 +119,14 @@ def async_save_at_its_best(training, folder, rounds):
     # PyTorch 2.11 throws the buffers away after each use, and fails at the second.
     with contextlib.closing(stager), mock.patch.object(stager._state_dict_stager, "close"):
         return async_save(
-            training, folder, rounds + 1, async_stager=stager, async_checkpointer_type=AsyncCheckpointerType.PROCESS
+            training, directory, rounds + 1, async_stager=stager, async_checkpointer_type=AsyncCheckpointerType.PROCESS
         )
 
 
-def stall(options, folder):
+def stall(options, directory):
     os.environ.update(MASTER_ADDR="127.0.0.1", GLOO_SOCKET_IFNAME="lo")
-    dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=0, world_size=1)
-    met, target = True, folder / "stall"
+    dist.init_process_group("gloo", init_method=f"file://{directory}/store", rank=0, world_size=1)
+    met, target = True, directory / "stall"
     for gigabytes in options.gigabytes:
         training = Training(gigabytes)
         print(f"stall for {training.gigabytes:.2f} GB in {len(training.tensors)} tensors on {DEVICE}")
@@ -144,7 +144,7 @@ def stall(options, folder):
     return met
 
 
-def overhead(options, folder):
+def overhead(options, directory):
     """The default interval. Blocks with and without the Checkpointer alternate, so that drift cancels out."""
     training = Training(options.gigabytes[0])
 
@@ -160,7 +160,7 @@ def overhead(options, folder):
     block(lambda: None)
     steps = max(1, int(options.seconds / 2 / (block(lambda: None) / steps)))
     inside = []
-    with Checkpointer(folder / "overhead", training.objects, keep=1) as checkpoints:
+    with Checkpointer(directory / "overhead", training.objects, keep=1) as checkpoints:
 
         def counted():
             began = time.perf_counter()
@@ -180,12 +180,12 @@ def overhead(options, folder):
     return share < 0.01
 
 
-def dying_job(folder, gigabytes):
+def dying_job(directory, gigabytes):
     """Its first snapshot is on disk, and its second only in memory."""
     if os.environ["STALLWART_ATTEMPT"] != "1":
         return
     training = Training(gigabytes)
-    with Checkpointer(folder, training.objects, every=1, keep=1, write_every=3600) as checkpoints:
+    with Checkpointer(directory, training.objects, every=1, keep=1, write_every=3600) as checkpoints:
         checkpoints.step()
         checkpoints.save()
         checkpoints.step()
@@ -193,10 +193,10 @@ def dying_job(folder, gigabytes):
         os.kill(os.getpid(), signal.SIGKILL)
 
 
-def rescue(options, folder):
+def rescue(options, directory):
     """The time from a kill to the next attempt, with the newest snapshot written in between."""
     for gigabytes in (0.001, options.gigabytes[0]):
-        target = folder / f"rescue-{gigabytes}"
+        target = directory / f"rescue-{gigabytes}"
         job = f"from benchmarks.checkpoint import dying_job; dying_job({str(target)!r}, {gigabytes})"
         script = 'if [ "$STALLWART_ATTEMPT" = 1 ]; then exec "$0" -c "$1"; else date +%s.%N; fi'
         command = [sys.executable, "-m", "stallwart", "run", "--max-restarts", "1", "--", "sh", "-c", script]
@@ -216,13 +216,13 @@ def main():
     parser.add_argument("parts", nargs="*", default=list(parts))
     parser.add_argument("--gigabytes", type=float, nargs="+", default=[2.1, 21] if DEVICE == "cuda" else [0.2])
     parser.add_argument("--peers-up-to", type=float, default=5, help="gigabytes")
-    parser.add_argument("--folder", help="on the disk to write to")
+    parser.add_argument("--directory", "--folder", help="on the disk to write to")
     parser.add_argument("--seconds", type=float, default=24)
     parser.add_argument("--batch", type=int, default=64 if DEVICE == "cuda" else 1)
     options = parser.parse_args()
     warnings.filterwarnings("ignore", "Detected an existing checkpoint")
-    with tempfile.TemporaryDirectory(dir=options.folder) as folder:
-        results = [parts[name](options, Path(folder)) for name in options.parts]
+    with tempfile.TemporaryDirectory(dir=options.directory) as directory:
+        results = [parts[name](options, Path(directory)) for name in options.parts]
     sys.exit(not all(results))
 
 

@@ -94,8 +94,8 @@ def report(name, figures, met):
     return met
 
 
-def large(folder):
-    log, block = folder / "large.log", training_lines(200_000)
+def large(directory):
+    log, block = directory / "large.log", training_lines(200_000)
     with log.open("wb") as file:
         file.writelines([*[block] * (10**9 // len(block) + 1), FAILURE.encode()])
         os.fsync(file.fileno())
@@ -106,14 +106,14 @@ def large(folder):
     return report("1 GB log", figures, ours <= 1.5 * theirs and mib < MOST_MIB)
 
 
-def huge(_folder):
+def huge(_directory):
     block = training_lines(200_000)
     seconds, mib = explain("-", feed=[*[block] * (10**10 // len(block) + 1), FAILURE.encode()])
     return report("10 GB through a pipe", f"{seconds:.1f} s; {mib:.0f} MiB ({MOST_MIB})", mib < MOST_MIB)
 
 
-def flood(folder):
-    log = folder / "flood.log"
+def flood(directory):
+    log = directory / "flood.log"
     with log.open("w") as file:
         file.write(FAILURE)
         for number in range(1_000_000):
@@ -124,18 +124,18 @@ def flood(folder):
     return report("a million matching lines", f"{seconds:.1f} s; {mib:.0f} MiB ({MOST_MIB})", mib < MOST_MIB)
 
 
-def files(folder):
+def files(directory):
     steps = training_lines(1000).decode()
     victim = FAILURE.replace("CUDA error: uncorrectable ECC error encountered", "Connection closed by peer [10.0.0.5]")
     for rank in range(1000):
         text = steps + (FAILURE if rank == 5 else victim.replace("rank5", f"rank{rank}"))
-        (folder / f"rank{rank}.log").write_text(text)
-    seconds, mib = min(explain(folder) for _ in range(3))
+        (directory / f"rank{rank}.log").write_text(text)
+    seconds, mib = min(explain(directory) for _ in range(3))
     return report(f"1,000 files of {len(steps) // 1000} kB", f"{seconds:.1f} s (5); {mib:.0f} MiB", seconds <= 5)
 
 
-def small(folder):
-    log = folder / "small.log"
+def small(directory):
+    log = directory / "small.log"
     log.write_bytes(training_lines(200) + FAILURE.encode())
     seconds = min(measure([*EXPLAIN, str(log)])[0] for _ in range(10))
     bare = min(measure([sys.executable, "-c", "import rich.table, typer"])[0] for _ in range(10))
@@ -152,8 +152,8 @@ def main():
         sys.exit("ripgrep (rg) is not installed")
     results = []
     for name in names:
-        with tempfile.TemporaryDirectory() as folder:
-            results.append(known[name](Path(folder)))
+        with tempfile.TemporaryDirectory() as directory:
+            results.append(known[name](Path(directory)))
     return not all(results)
 
 

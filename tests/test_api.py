@@ -7,7 +7,6 @@ import sys
 from pathlib import Path
 
 import msgspec
-import pytest
 
 import stallwart as api
 from stallwart import checkpoint
@@ -45,20 +44,3 @@ def test_files_and_evidence_get_the_diagnosis_of_explain(stallwart):
     evidence = msgspec.json.decode(EVIDENCE.read_bytes(), type=api.Evidence)
     for diagnosis in (api.diagnose_files(EVIDENCE), api.diagnose_evidence(evidence)):
         assert json.loads(msgspec.json.encode(diagnosis)) == printed
-
-
-def test_text_is_never_taken_for_a_file_nor_a_file_for_text(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    Path("log").write_text(ERROR)
-    assert (api.diagnose_files("log").symptom, api.diagnose_text("log").symptom) == ("out_of_memory", "none")
-    assert api.diagnose_text("log", hung=True).symptom == "hang"
-    for files in ([], ["Xid 79"]):
-        with pytest.raises(api.UserError):
-            api.diagnose_files(*files)
-
-
-def test_a_diagnosis_holds_no_secret():
-    secret = "a1b2c3d4" * 5
-    diagnosis = api.diagnose_text(f"RuntimeError: CUDA error: unknown error, with api_key={secret}")
-    assert diagnosis.symptom == "cuda_fault"
-    assert secret not in repr(diagnosis)

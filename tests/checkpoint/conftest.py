@@ -2,7 +2,7 @@ import pytest
 
 
 @pytest.fixture
-def folder(tmp_path):
+def directory(tmp_path):
     return tmp_path / "ckpt"
 
 

@@ -102,5 +102,5 @@ def kill(processes):
             process.kill()
 
 
-def steps_on_disk(folder):
-    return sorted(int(path.name[5:]) for path in folder.glob("step-" + "[0-9]" * 8))
+def steps_on_disk(directory):
+    return sorted(int(path.name[5:]) for path in directory.glob("step-" + "[0-9]" * 8))

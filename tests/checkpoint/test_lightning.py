@@ -15,7 +15,7 @@ from tests.checkpoint.training import At, Net, digest
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("lightning"), reason="needs Lightning")
 
 
-def fit(folder, fault=None, accelerator="cpu", epochs=3):
+def fit(directory, fault=None, accelerator="cpu", epochs=3):
     import lightning
     from torchdata.stateful_dataloader import StatefulDataLoader
 
@@ -46,7 +46,7 @@ def fit(folder, fault=None, accelerator="cpu", epochs=3):
     module, loader = Module(), StatefulDataLoader(torch.arange(48) % 17, batch_size=4, shuffle=True)
     held_out = torch.utils.data.DataLoader(torch.arange(4), batch_size=4)
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-    callback, ranks = CheckpointerCallback(folder, every=2), {"devices": 1}
+    callback, ranks = CheckpointerCallback(directory, every=2), {"devices": 1}
     if dist.is_initialized():
         os.environ["LOCAL_RANK"] = str(dist.get_rank())  # as a launcher would
         ranks = {"devices": 2, "strategy": "ddp", "use_distributed_sampler": False}
@@ -55,24 +55,24 @@ def fit(folder, fault=None, accelerator="cpu", epochs=3):
     return steps[:1], digest(module)
 
 
-def fit_after_each(folder, faults, accelerator="cpu"):
-    outcomes = [fit(folder / "undisturbed", accelerator=accelerator)]
+def fit_after_each(directory, faults, accelerator="cpu"):
+    outcomes = [fit(directory / "undisturbed", accelerator=accelerator)]
     for number, fault in enumerate(faults):
         with pytest.raises((ValueError, SystemExit)):
-            fit(folder / str(number), fault, accelerator)
-        outcomes.append(fit(folder / str(number), accelerator=accelerator))
-    fit(folder / "extended", accelerator=accelerator, epochs=2)
-    return [*outcomes, *(fit(folder / name, accelerator=accelerator) for name in ("extended", "undisturbed"))]
+            fit(directory / str(number), fault, accelerator)
+        outcomes.append(fit(directory / str(number), accelerator=accelerator))
+    fit(directory / "extended", accelerator=accelerator, epochs=2)
+    return [*outcomes, *(fit(directory / name, accelerator=accelerator) for name in ("extended", "undisturbed"))]
 
 
 @pytest.mark.parametrize("accelerator", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_fit_resumes_in_mid_epoch_at_its_end_after_sigterm_and_when_finished(jobs, folder, accelerator):
+def test_fit_resumes_in_mid_epoch_at_its_end_after_sigterm_and_when_finished(jobs, directory, accelerator):
     faults = [At(9, training.fail), At(7, training.fail), At(8, SecondTime(training.terminate))]
-    (outcomes,) = jobs.run(fit_after_each, folder, faults, accelerator)
+    (outcomes,) = jobs.run(fit_after_each, directory, faults, accelerator)
     assert [first for first, _ in outcomes] == [[0], [8], [6], [9], [12], []]
     del outcomes[4]  # Lightning does not restore a loader's state from the end of a fit
     assert [weights == outcomes[0][1] for _, weights in outcomes] == [True] * 5
-    assert steps_on_disk(folder / "undisturbed")[-1] == 18
+    assert steps_on_disk(directory / "undisturbed")[-1] == 18
 
 
 class SecondTime:
@@ -87,7 +87,7 @@ class SecondTime:
             self.action()
 
 
-def test_two_ranks_resume_after_a_kill(jobs, folder):
-    undisturbed = jobs.run(fit, folder / "undisturbed", ranks=2)
-    assert jobs.start(fit, folder, At(9, training.die, 1), ranks=2).statuses()[1] == -9
-    assert jobs.run(fit, folder, ranks=2) == [([8], weights) for _, weights in undisturbed]
+def test_two_ranks_resume_after_a_kill(jobs, directory):
+    undisturbed = jobs.run(fit, directory / "undisturbed", ranks=2)
+    assert jobs.start(fit, directory, At(9, training.die, 1), ranks=2).statuses()[1] == -9
+    assert jobs.run(fit, directory, ranks=2) == [([8], weights) for _, weights in undisturbed]

@@ -20,28 +20,28 @@ def parameters(result):
     return {name: value for name, value in result.weights.items() if not name.startswith(("norm.", "frozen"))}
 
 
-def test_replicas_are_stored_once_and_resume_on_another_number_of_ranks(jobs, folder):
-    first, second = jobs.run(train, folder, 6, width=512, ranks=2)
+def test_replicas_are_stored_once_and_resume_on_another_number_of_ranks(jobs, directory):
+    first, second = jobs.run(train, directory, 6, width=512, ranks=2)
     assert first.weights["norm.running_mean"] != second.weights["norm.running_mean"]
-    assert data_bytes(folder / "step-00000006") < 1.2 * 3 * 4 * 512 * 512
+    assert data_bytes(directory / "step-00000006") < 1.2 * 3 * 4 * 512 * 512
     model = Net(512)
-    dcp.load({"model": model.state_dict()}, checkpoint_id=folder / "step-00000006")
+    dcp.load({"model": model.state_dict()}, checkpoint_id=directory / "step-00000006")
     assert digest(model) == first.weights
-    resumed = jobs.run(train, folder, 6, width=512, ranks=3)
+    resumed = jobs.run(train, directory, 6, width=512, ranks=3)
     assert resumed == [(6, result.weights) for result in (first, second, first)]
 
 
-def test_shards_resume_on_another_number_of_ranks_and_on_one_process(jobs, folder):
-    saved = jobs.run(train, folder, 6, sharded=True, ranks=2)[0]
-    alone = jobs.run(train, folder, 6, scaled=False)[0]
+def test_shards_resume_on_another_number_of_ranks_and_on_one_process(jobs, directory):
+    saved = jobs.run(train, directory, 6, sharded=True, ranks=2)[0]
+    alone = jobs.run(train, directory, 6, scaled=False)[0]
     assert (alone.resumed_at, parameters(alone)) == (6, parameters(saved))
-    further = jobs.run(train, folder, 8, sharded=True, ranks=3)[0]
+    further = jobs.run(train, directory, 8, sharded=True, ranks=3)[0]
     assert "is of 2 rank(s), and this job has 3" in jobs.stderr
-    alone = jobs.run(train, folder, 8, scaled=False)[0]
+    alone = jobs.run(train, directory, 8, scaled=False)[0]
     assert (further.resumed_at, alone.resumed_at, parameters(alone)) == (6, 8, parameters(further))
 
 
-def unlike_ranks(folder):
+def unlike_ranks(directory):
     """Returns what went wrong at each stage."""
     problems = []
 
@@ -52,23 +52,26 @@ def unlike_ranks(folder):
         return model
 
     model = build()
-    with Checkpointer(folder, {"model": model, "own": {f"only{rank()}": rank()}}, every=1) as checkpoints:
+    with Checkpointer(directory, {"model": model, "own": {f"only{rank()}": rank()}}, every=1) as checkpoints:
         checkpoints.step()
         good = digest(model)
         model.weight.data[0, 0] = torch.nan if rank() else 1
         checkpoints.step()
     model, own = build(), {}
     model.expert.zero_()
-    with Checkpointer(folder, {"model": model, "own": own}) as checkpoints:
+    with Checkpointer(directory, {"model": model, "own": own}) as checkpoints:
         assert (checkpoints.restore(), digest(model), own) == (1, good, {f"only{rank()}": rank()})
-    for path, subject in ((folder, torch.nn.Linear(8, 9) if rank() else model), (folder / f"rank{rank()}", model)):
+    for path, subject in (
+        (directory, torch.nn.Linear(8, 9) if rank() else model),
+        (directory / f"rank{rank()}", model),
+    ):
         with pytest.raises(CheckpointError) as caught, Checkpointer(path, {"model": subject}) as checkpoints:
             checkpoints.restore()
         problems.append(str(caught.value))
-    with Checkpointer(folder / f"own{rank()}", {"model": model}, distributed=False) as checkpoints:
+    with Checkpointer(directory / f"own{rank()}", {"model": model}, distributed=False) as checkpoints:
         for _ in range(1 + rank()):
             checkpoints.step()
-    with Checkpointer(folder, {"model": model, "own": own}) as checkpoints:
+    with Checkpointer(directory, {"model": model, "own": own}) as checkpoints:
         checkpoints.restore()
         checkpoints.step()
         dist.barrier()
@@ -76,9 +79,9 @@ def unlike_ranks(folder):
     return problems
 
 
-def test_ranks_keep_what_is_their_own_and_fail_together(jobs, folder):
-    for misfit, not_shared in jobs.run(unlike_ranks, folder, ranks=2):
+def test_ranks_keep_what_is_their_own_and_fail_together(jobs, directory):
+    for misfit, not_shared in jobs.run(unlike_ranks, directory, ranks=2):
         assert "weight has the shape (9, 8), and (8, 8) in the checkpoint" in misfit
         assert "rank1 is not the directory that rank 0 sees" in not_shared
     assert "model.weight holds NaN at step 2" in jobs.stderr
-    assert [steps_on_disk(path) for path in (folder, folder / "own0", folder / "own1")] == [[1, 2], [1], [2]]
+    assert [steps_on_disk(path) for path in (directory, directory / "own0", directory / "own1")] == [[1, 2], [1], [2]]

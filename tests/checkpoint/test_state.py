@@ -14,15 +14,15 @@ from tests.checkpoint.forked_jobs import steps_on_disk
 from tests.checkpoint.training import Net, digest
 
 
-def save(folder, state, steps=1, **options):
-    with Checkpointer(folder, state, **options) as checkpoints:
+def save(directory, state, steps=1, **options):
+    with Checkpointer(directory, state, **options) as checkpoints:
         checkpoints.restore()
         for _ in range(steps):
             checkpoints.step()
 
 
-def restore(folder, state):
-    with Checkpointer(folder, state) as checkpoints:
+def restore(directory, state):
+    with Checkpointer(directory, state) as checkpoints:
         return checkpoints.restore()
 
 
@@ -71,13 +71,13 @@ states = st.recursive(
 @settings(max_examples=12)
 @given(st.lists(states, min_size=8, max_size=8))
 def test_any_nesting_of_tensors_and_values_comes_back_exactly(tmp_path_factory, state):
-    folder, box = tmp_path_factory.mktemp("any"), Box()
-    save(folder, {"box": Box(state)})
-    assert restore(folder, {"box": box}) == 1
+    directory, box = tmp_path_factory.mktemp("any"), Box()
+    save(directory, {"box": Box(state)})
+    assert restore(directory, {"box": box}) == 1
     assert exactly(box.content) == exactly(state)
 
 
-def test_other_objects_and_generators(folder):
+def test_other_objects_and_generators(directory):
     def build():
         return {
             "scale": torch.nn.Parameter(torch.rand(2)),
@@ -104,9 +104,9 @@ def test_other_objects_and_generators(folder):
         torch.ones(1).expand(3),
     ]
     draw(saved)
-    save(folder, saved)
+    save(directory, saved)
     total = fresh["counters"]["sum"]
-    restore(folder, fresh)
+    restore(directory, fresh)
     for name in ("scale", "counters", "losses"):
         assert exactly(fresh[name]) == exactly(saved[name])
     assert exactly(fresh["odd"].content) == exactly(saved["odd"].content)
@@ -114,37 +114,37 @@ def test_other_objects_and_generators(folder):
     assert draw(fresh) == draw(saved)
 
 
-def test_a_state_that_grows_and_changes_its_shape(folder):
+def test_a_state_that_grows_and_changes_its_shape(directory):
     box, model = Box({}), torch.nn.Module()
     model.register_buffer("queue", torch.zeros(0))
-    with Checkpointer(folder, {"box": box, "model": model}, every=1) as checkpoints:
+    with Checkpointer(directory, {"box": box, "model": model}, every=1) as checkpoints:
         for step in range(6):
             box.content = {f"key{step}": torch.rand(8**step)}
             model.queue = torch.rand(step)
             checkpoints.step()
     expected, box.content, model.queue = (box.content, model.queue), None, torch.zeros(0)
-    assert restore(folder, {"box": box, "model": model}) == 6
+    assert restore(directory, {"box": box, "model": model}) == 6
     assert exactly((box.content, model.queue)) == exactly(expected)
 
 
-def test_wrappers_and_lazy_modules_share_one_checkpoint(folder):
+def test_wrappers_and_lazy_modules_share_one_checkpoint(directory):
     inner = torch.nn.Sequential(torch.compile(torch.nn.Linear(3, 2), backend="eager"))
-    save(folder, {"model": torch.compile(torch.nn.DataParallel(inner), backend="eager")})
+    save(directory, {"model": torch.compile(torch.nn.DataParallel(inner), backend="eager")})
     lazy = torch.nn.Sequential(torch.nn.LazyLinear(2))
-    restore(folder, {"model": lazy})
+    restore(directory, {"model": lazy})
     assert list(digest(lazy).values()) == list(digest(inner).values())
 
 
-def test_an_optimizer_keeps_wider_moments_and_needs_no_state(folder):
+def test_an_optimizer_keeps_wider_moments_and_needs_no_state(directory):
     def build():
         parameters = [torch.nn.Parameter(torch.ones(2, dtype=torch.bfloat16)) for _ in range(2)]
         return parameters, torch.optim.SGD(parameters, lr=0.1, momentum=0.9)
 
     (used, _), optimizer = build()
     moment = optimizer.state[used]["momentum_buffer"] = torch.rand(2)
-    save(folder, {"optimizer": optimizer, "fresh": build()[1]})
+    save(directory, {"optimizer": optimizer, "fresh": build()[1]})
     (used, unused), optimizer = build()
-    restore(folder, {"optimizer": optimizer, "fresh": (fresh := build()[1])})
+    restore(directory, {"optimizer": optimizer, "fresh": (fresh := build()[1])})
     assert exactly(optimizer.state[used]["momentum_buffer"]) == exactly(moment)
     assert unused not in optimizer.state
     assert not fresh.state
@@ -152,13 +152,13 @@ def test_an_optimizer_keeps_wider_moments_and_needs_no_state(folder):
 
 @pytest.mark.filterwarnings("ignore:.*set_vital")
 @pytest.mark.parametrize("stop", [3, 5])
-def test_a_stateful_loader_goes_on_with_the_same_batches_and_random_numbers(folder, stop):
+def test_a_stateful_loader_goes_on_with_the_same_batches_and_random_numbers(directory, stop):
     loaders = pytest.importorskip("torchdata.stateful_dataloader")
 
-    def run(folder, steps):
+    def run(directory, steps):
         torch.manual_seed(0)
         loader, seen = loaders.StatefulDataLoader(range(10), batch_size=2, shuffle=True), []
-        with Checkpointer(folder, {"loader": loader, "seen": seen}) as checkpoints:
+        with Checkpointer(directory, {"loader": loader, "seen": seen}) as checkpoints:
             checkpoints.restore()
             while True:
                 for batch in loader:
@@ -167,13 +167,13 @@ def test_a_stateful_loader_goes_on_with_the_same_batches_and_random_numbers(fold
                     if len(seen) == steps:
                         return seen
 
-    run(folder, stop)
-    assert run(folder, 12) == run(folder.with_name("undisturbed"), 12)
+    run(directory, stop)
+    assert run(directory, 12) == run(directory.with_name("undisturbed"), 12)
 
 
-def test_a_changed_job_is_told_what_differs_and_nothing_is_touched(folder):
+def test_a_changed_job_is_told_what_differs_and_nothing_is_touched(directory):
     model = Net()
-    save(folder, {"model": model, "optimizer": torch.optim.Adam(model.parameters())})
+    save(directory, {"model": model, "optimizer": torch.optim.Adam(model.parameters())})
     other, wider, longer = Net(), Net(48), Net()
     longer.extra = torch.nn.Linear(1, 1)
     before = digest(other)
@@ -185,18 +185,18 @@ def test_a_changed_job_is_told_what_differs_and_nothing_is_touched(folder):
         ({"model": other, "ema": Box()}, "ema: the checkpoint has only model, optimizer"),
     ]:
         with pytest.raises(CheckpointError, match=message):
-            restore(folder, state)
+            restore(directory, state)
     assert digest(other) == before
-    assert restore(folder, {"model": other}) == 1
+    assert restore(directory, {"model": other}) == 1
     assert digest(other) == digest(model)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("value", [torch.nan, -torch.inf])
-def test_a_diverged_state_displaces_nothing_and_can_be_rolled_back(folder, capsys, value, device):
+def test_a_diverged_state_displaces_nothing_and_can_be_rolled_back(directory, capsys, value, device):
     model = Net().half().to(device)
     model.hidden.weight.data.fill_(60000)  # finite, though its sum is not
-    with Checkpointer(folder, {"model": model}, every=1, keep=1) as checkpoints:
+    with Checkpointer(directory, {"model": model}, every=1, keep=1) as checkpoints:
         checkpoints.step()
         good = digest(model)
         model.hidden.weight.data[3, 4] = value
@@ -206,31 +206,31 @@ def test_a_diverged_state_displaces_nothing_and_can_be_rolled_back(folder, capsy
         assert (checkpoints.restore(), digest(model)) == (1, good)
     assert capsys.readouterr().err.count("model.hidden.weight holds") == 1
     model.hidden.weight.data[3, 4] = value
-    save(folder.with_name("intended"), {"box": Box(torch.tensor(value))}, check_finite=False)
-    assert steps_on_disk(folder) == steps_on_disk(folder.with_name("intended")) == [1]
+    save(directory.with_name("intended"), {"box": Box(torch.tensor(value))}, check_finite=False)
+    assert steps_on_disk(directory) == steps_on_disk(directory.with_name("intended")) == [1]
 
 
-def test_outside_the_model_only_a_new_infinity_in_many_numbers_is_refused(folder):
+def test_outside_the_model_only_a_new_infinity_in_many_numbers_is_refused(directory):
     box = Box({"best": torch.tensor(1.0), "mask": torch.full((2,), -torch.inf), "average": torch.ones(2)})
-    with Checkpointer(folder, {"box": box}, every=1) as checkpoints:
+    with Checkpointer(directory, {"box": box}, every=1) as checkpoints:
         for name in ("mask", "best", "average"):
             box.content[name].fill_(torch.inf)
             checkpoints.step()
-    assert steps_on_disk(folder) == [1, 2]
+    assert steps_on_disk(directory) == [1, 2]
 
 
 @pytest.mark.parametrize("update", ["fused", "by hand"])
-def test_a_break_in_mid_step_saves_no_half_of_it(folder, capsys, update):
+def test_a_break_in_mid_step_saves_no_half_of_it(directory, capsys, update):
     model = torch.nn.Linear(2, 2)
     optimizer = torch.optim.Adam(model.parameters(), fused=True)
-    with Checkpointer(folder, {"model": model, "optimizer": optimizer}, every=2) as checkpoints:
+    with Checkpointer(directory, {"model": model, "optimizer": optimizer}, every=2) as checkpoints:
         for step in range(9):
             model(torch.ones(2)).sum().backward()
             optimizer.step() if update == "fused" else model.weight.detach().add_(1)
             if step == 3:
                 break
             checkpoints.step()
-    assert steps_on_disk(folder) == [2]
+    assert steps_on_disk(directory) == [2]
     assert "step 3 is not saved, as the weights have changed since" in capsys.readouterr().err
     assert not optimizer._optimizer_step_pre_hooks
 
@@ -247,10 +247,10 @@ def test_a_break_in_mid_step_saves_no_half_of_it(folder, capsys, update):
         ({"every": 0}, "every must be a whole number"),
         ({"keep": 1.5}, "keep must be a whole number"),
         ({"write_every": "1m"}, "write_every must be a number"),
-        ({"folder": "s3://bucket/run"}, "must be a path"),
-        ({"folder": __file__}, "checkpoints cannot be kept in"),
+        ({"directory": "s3://bucket/run"}, "must be a path"),
+        ({"directory": __file__}, "checkpoints cannot be kept in"),
     ],
 )
-def test_bad_arguments(folder, arguments, message):
+def test_bad_arguments(directory, arguments, message):
     with pytest.raises((TypeError, ValueError, CheckpointError), match=message):
-        save(**{"folder": folder, "state": {"box": Box()}, **arguments})
+        save(**{"directory": directory, "state": {"box": Box()}, **arguments})

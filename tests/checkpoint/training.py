@@ -44,7 +44,9 @@ def rank():
     return dist.get_rank() if dist.is_initialized() else 0
 
 
-def train(folder, steps=24, *, width=32, sharded=False, scaled=True, bare=False, device="cpu", on_step=None, **options):
+def train(
+    directory, steps=24, *, width=32, sharded=False, scaled=True, bare=False, device="cpu", on_step=None, **options
+):
     """`on_step(step)` is called in mid-step: after the optimizer, before the scheduler."""
     torch.manual_seed(0)
     model = net = Net(width).to(device)
@@ -61,7 +63,7 @@ def train(folder, steps=24, *, width=32, sharded=False, scaled=True, bare=False,
     for seed in (torch.manual_seed, random.seed, numpy.random.seed):
         seed(1 + rank())
     state = {"model": net if bare else model, "optimizer": optimizer, "scheduler": scheduler, "scaler": scaler}
-    with Checkpointer(folder, state, **{"every": 5, **options}) as checkpoints:
+    with Checkpointer(directory, state, **{"every": 5, **options}) as checkpoints:
         for step in range(first := checkpoints.restore(), steps):
             tokens = torch.randint(17, (2, 8), device=device)
             loss = torch.nn.functional.cross_entropy(model(tokens[0]), tokens[1])

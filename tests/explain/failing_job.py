@@ -39,7 +39,7 @@ def broadcasts():
 
 def train(rank, store):
     dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=3)
-    patience = datetime.timedelta(seconds=2 if sys.argv[1] == "broadcasts" else 200)
+    timeout = datetime.timedelta(seconds=2 if sys.argv[1] == "broadcasts" else 200)
     try:
         for step in range(10):
             if step == 5:
@@ -47,14 +47,14 @@ def train(rank, store):
             if (rank, step) == (1, 5):
                 globals()[sys.argv[1]]()
             work = dist.all_reduce(torch.ones(1), async_op=True)
-            work.wait(patience) if step == 5 else work.wait()
+            work.wait(timeout) if step == 5 else work.wait()
             print(f"step {step} loss 0.5", flush=True)
     finally:
         if sys.argv[1] == "broadcasts":
-            Path(f"trace_{rank}").write_bytes(torch._C._distributed_c10d._dump_fr_trace())
+            (draft := Path(f"draft_{rank}")).write_bytes(torch._C._distributed_c10d._dump_fr_trace())
+            draft.rename(f"trace_{rank}")
             while len(list(Path().glob("trace_*"))) < 3:
                 time.sleep(0.1)
-            time.sleep(0.5)
             os._exit(0)
 
 

@@ -15,10 +15,10 @@ JOB = str(Path(__file__).with_name("failing_job.py"))
 ENVIRONMENT = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "TORCH_FR_BUFFER_SIZE": "100"}
 
 
-def output_of(folder, *arguments):
+def output_of(directory, *arguments):
     command = [sys.executable, *arguments]
     return subprocess.run(
-        command, cwd=folder, env=ENVIRONMENT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, check=False
+        command, cwd=directory, env=ENVIRONMENT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, check=False
     ).stdout
 
 

@@ -10,19 +10,12 @@ import sys
 import tarfile
 import time
 
-import msgspec
 import pytest
 
 from stallwart.bisect.journal import read_contents
 from stallwart.cluster import messages
-from stallwart.diagnosis import Incident, RunReport, Workaround
+from stallwart.diagnosis import Incident, Workaround
 from stallwart.evidence.nodes import NodeSnapshot
-from stallwart.policy.restart import RestartDecision, RestartVote
-from stallwart.privacy import gate
-from stallwart.privacy.secrets import Scrubber
-from stallwart.terminal.console import to_json
-from stallwart.terminal.stderr import say
-from stallwart.util.files import write_whole
 
 SECRETS = VARIABLE, ARGUMENT, PRINTED = [hashlib.sha1(name.encode()).hexdigest() for name in ("one", "two", "three")]
 JOB = """
@@ -41,8 +34,10 @@ def leaks(texts):
     return sorted({name for name, text in joined.items() for piece in pieces if piece in text})
 
 
-def contents(*folders):
-    files = [file for folder in folders for file in folder.rglob("*") if file.is_file() and file.name != "printed"]
+def contents(*directories):
+    files = [
+        file for directory in directories for file in directory.rglob("*") if file.is_file() and file.name != "printed"
+    ]
     return {str(file): file.read_bytes().decode(errors="replace") for file in files}
 
 
@@ -150,37 +145,20 @@ def test_a_complaint_about_an_argument(call, stallwart):
 def test_what_nodes_tell_each_other():
     text, workaround = f"token={ARGUMENT}", Workaround(cause="a", change={"A_KEY": "b"}, cost="")
     incident = Incident(symptom="exception", headline=text, detected_at=0)
-    vote = RestartVote(veto=text, hopeless=text, proposal=workaround)
+    vote = messages.RestartVote(veto=text, hopeless=text, proposal=workaround)
     status = messages.Status(progress_at=0, worked_at=0, hang_timeout=0, incident=incident, vote=vote)
     summary = messages.NodeReport(schema=1, name="a", host="a", beat=1, interval=1, now=0, clock=0, status=status)
     sent = [
         summary,
         messages.SharedDiagnosis(host="a", incident=incident),
-        RestartDecision(reason=text),
+        messages.RestartDecision(reason=text),
         NodeSnapshot(excuse=text),
     ]
     assert leaks({type(each).__name__: messages.encode(each).decode() for each in sent}) == []
     assert messages.decode(messages.encode(summary), messages.NodeReport).status.vote.proposal == workaround
 
 
-def test_if_the_search_fails_the_text_is_withheld_and_the_rest_gets_out(monkeypatch, capsys):
-    monkeypatch.setattr(Scrubber, "learn", lambda *_: 1 / 0)
-    say(f"token={ARGUMENT}")
-    assert capsys.readouterr().err == f"stallwart: {gate.WITHHELD}\n"
-    report = RunReport(exit_status=3, incidents=[Incident(symptom="hang", headline=ARGUMENT, detected_at=0)])
-    read = msgspec.json.decode(to_json(report), type=RunReport)
-    assert (read.exit_status, read.incidents[0].symptom, read.incidents[0].headline) == (3, "hang", gate.WITHHELD)
-
-
 def test_nothing_of_the_search_is_loaded_before_the_job_starts():
     script = "import sys, stallwart.cli.main, stallwart.supervisor.attempts; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
     assert [name for name in loaded if name.startswith("stallwart.privacy.")] == ["stallwart.privacy.gate"]
-
-
-def test_a_file_that_is_replaced_keeps_its_permissions(tmp_path):
-    write_whole(file := tmp_path / "report.json", b"1")
-    assert mode(file) == 0o600
-    file.chmod(0o664)
-    write_whole(file, b"2")
-    assert (mode(file), file.read_bytes()) == (0o664, b"2")

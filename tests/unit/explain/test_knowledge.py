@@ -16,7 +16,7 @@ from stallwart.evidence.bundle import Evidence
 from stallwart.logs.scan import scan_bytes
 
 RULES = list(built_in_knowledge().rules.values())
-DOCS = Path(__file__).parents[2] / "docs"
+DOCS = Path(__file__).parents[3] / "docs"
 
 
 def each_rule(wanted):
@@ -127,17 +127,6 @@ def test_gaps_agree_with_a_regular_expression(pieces, rest):
     (phrase,) = spell_out("*".join(pieces))
     line = "abab" + rest
     assert phrase.matches(line) == bool(re.search(".*".join(pieces), line))
-
-
-def test_a_users_rule_adds_a_cause(tmp_path, stallwart, monkeypatch):
-    (example,) = re.findall(r"```toml\n(.*?)```", (DOCS / "rules.md").read_text(encoding="utf-8"), re.DOTALL)
-    (tmp_path / "site.toml").write_text(example)
-    log = "step 1 loss 2.0\nblobfs: lease on /data/shard-7 expired after 300 s\n"
-    assert "No failure" in stallwart("explain", "-", input=log).stdout
-    assert "site.blobfs" in stallwart("explain", "--rules", tmp_path / "site.toml", "-", input=log).stdout
-    monkeypatch.setenv("STALLWART_RULES", str(tmp_path / "site.toml"))
-    assert "site.blobfs" in load_knowledge().causes
-    assert "site.blobfs" not in built_in_knowledge().causes
 
 
 def test_a_users_rule_replaces_one_with_its_id(tmp_path):

@@ -21,10 +21,10 @@ from tests.support.supervised import wait_until
 STORED = Path(__file__).parents[1] / "stored" / "checkpoint-1.zip"
 
 
-def count_to(folder, last, size=100, **options):
+def count_to(directory, last, size=100, **options):
     """Each step is written, and its number fills the weights. Returns the step that it resumed from."""
     weights = torch.zeros(size)
-    with Checkpointer(folder, {"weights": weights}, every=1, **options) as checkpoints:
+    with Checkpointer(directory, {"weights": weights}, every=1, **options) as checkpoints:
         first = checkpoints.restore()
         assert weights.eq(first).all()
         for _ in range(first, last):
@@ -34,41 +34,41 @@ def count_to(folder, last, size=100, **options):
     return first
 
 
-def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+def contents(directory):
+    return {path: path.read_bytes() for path in directory.rglob("*") if path.is_file()}
 
 
-def test_the_last_few_are_kept_and_foreign_files_are_left_alone(folder):
+def test_the_last_few_are_kept_and_foreign_files_are_left_alone(directory):
     for name in ("notes.txt", "step-00000001/model.pt", "step-00000099/model.pt", "step-5/a", ".hidden/a"):
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_text(name)
-    count_to(folder, 5)
-    assert steps_on_disk(folder) == [3, 4, 5, 99]
-    assert (folder / "step-00000001.replaced/model.pt").exists()
-    assert all((folder / name).exists() for name in ("notes.txt", "step-5/a", ".hidden/a"))
-    before = contents(folder)
-    assert count_to(folder, 5) == 5
-    assert contents(folder) == before
+        (directory / name).parent.mkdir(parents=True, exist_ok=True)
+        (directory / name).write_text(name)
+    count_to(directory, 5)
+    assert steps_on_disk(directory) == [3, 4, 5, 99]
+    assert (directory / "step-00000001.replaced/model.pt").exists()
+    assert all((directory / name).exists() for name in ("notes.txt", "step-5/a", ".hidden/a"))
+    before = contents(directory)
+    assert count_to(directory, 5) == 5
+    assert contents(directory) == before
 
 
 @pytest.mark.parametrize(
     ("name", "harm"), [("__0_0.distcp", "flip"), (".metadata", "cut"), (MANIFEST, "flip"), (MANIFEST, "remove")]
 )
-def test_a_damaged_checkpoint_is_set_aside_for_the_one_before(folder, capsys, name, harm):
-    count_to(folder, 2)
-    file = folder / "step-00000002" / name
+def test_a_damaged_checkpoint_is_set_aside_for_the_one_before(directory, capsys, name, harm):
+    count_to(directory, 2)
+    file = directory / "step-00000002" / name
     data = bytearray(file.read_bytes())
     data[len(data) // 2] ^= 1
     file.unlink() if harm == "remove" else file.write_bytes(data if harm == "flip" else data[:20])
-    assert count_to(folder, 3) == 1
+    assert count_to(directory, 3) == 1
     assert f"step-00000002 is damaged ({name}" in capsys.readouterr().err
-    assert steps_on_disk(folder) == [1, 2, 3]
-    assert (folder / "step-00000002.damaged").is_dir()
+    assert steps_on_disk(directory) == [1, 2, 3]
+    assert (directory / "step-00000002.damaged").is_dir()
 
 
-def test_no_flipped_bit_of_a_manifest_passes(folder):
-    count_to(folder, 1)
-    file, chance = folder / "step-00000001" / MANIFEST, random.Random(0)
+def test_no_flipped_bit_of_a_manifest_passes(directory):
+    count_to(directory, 1)
+    file, chance = directory / "step-00000001" / MANIFEST, random.Random(0)
     sound = file.read_bytes()
     for position in range(len(sound) - 1):
         data = bytearray(sound)
@@ -78,52 +78,52 @@ def test_no_flipped_bit_of_a_manifest_passes(folder):
             files.read_record(file)
 
 
-def test_it_refuses_rather_than_start_over_or_misread(folder):
-    count_to(folder, 1)
+def test_it_refuses_rather_than_start_over_or_misread(directory):
+    count_to(directory, 1)
     with pytest.raises(CheckpointError, match=r"holds step 1. Call restore\(\) first"):
-        Checkpointer(folder, {"weights": torch.zeros(100)}).__enter__().step()
-    manifest = folder / "step-00000001" / MANIFEST
+        Checkpointer(directory, {"weights": torch.zeros(100)}).__enter__().step()
+    manifest = directory / "step-00000001" / MANIFEST
     for text, message in [
         (json.dumps({"schema": 2}), "has format 2.*Upgrade Stallwart"),
         ("", "every checkpoint in .* is damaged"),
     ]:
         manifest.write_text(text)
-        before = contents(folder)
+        before = contents(directory)
         with pytest.raises(CheckpointError, match=message):
-            count_to(folder, 2)
-        assert contents(folder) == before
+            count_to(directory, 2)
+        assert contents(directory) == before
 
 
-def test_a_second_job_on_the_folder_is_refused(folder, monkeypatch):
+def test_a_second_job_on_the_directory_is_refused(directory, monkeypatch):
     monkeypatch.setattr(claim, "_DYING_SECONDS", 0.1)
-    with Checkpointer(folder, {"counts": {}}), pytest.raises(CheckpointError, match="in use by another job"):
-        count_to(folder, 1)
-    assert count_to(folder, 1) == 0
+    with Checkpointer(directory, {"counts": {}}), pytest.raises(CheckpointError, match="in use by another job"):
+        count_to(directory, 1)
+    assert count_to(directory, 1) == 0
 
 
-def test_a_writer_that_is_killed_is_replaced(folder, capsys):
-    with Checkpointer(folder, {"counts": {}}, every=1) as checkpoints:
+def test_a_writer_that_is_killed_is_replaced(directory, capsys):
+    with Checkpointer(directory, {"counts": {}}, every=1) as checkpoints:
         checkpoints.step()
-        kill(wait_until(lambda: writers(folder)))
-        wait_until(lambda: not writers(folder))
+        kill(wait_until(lambda: writers(directory)))
+        wait_until(lambda: not writers(directory))
         checkpoints.step()
         assert checkpoints.save()
-    assert steps_on_disk(folder)[-1] == 2
+    assert steps_on_disk(directory)[-1] == 2
     assert "starting another" in capsys.readouterr().err
 
 
-def test_snapshots_go_on_while_the_disk_stands_still(folder):
+def test_snapshots_go_on_while_the_disk_stands_still(directory):
     weights = torch.zeros(10)
-    with Checkpointer(folder, {"weights": weights}, every=1) as checkpoints:
-        (writer,) = wait_until(lambda: writers(folder))
+    with Checkpointer(directory, {"weights": weights}, every=1) as checkpoints:
+        (writer,) = wait_until(lambda: writers(directory))
         writer.suspend()
         for _ in range(9):
             weights += 1
             checkpoints.step()
         writer.resume()
-    assert steps_on_disk(folder) == [1, 9]
-    shutil.rmtree(folder / "step-00000009")
-    with Checkpointer(folder, {"weights": weights}) as checkpoints:
+    assert steps_on_disk(directory) == [1, 9]
+    shutil.rmtree(directory / "step-00000009")
+    with Checkpointer(directory, {"weights": weights}) as checkpoints:
         assert (checkpoints.restore(), weights.tolist()) == (1, [1] * 10)
 
 
@@ -141,10 +141,10 @@ def test_the_default_interval_costs_under_one_percent(monkeypatch, cost):
     assert 0.0005 < sum(spent) / now < 0.01
 
 
-def test_by_default_a_snapshot_comes_by_itself(folder):
-    with Checkpointer(folder, {"counts": {}}) as checkpoints:
-        wait_until(lambda: checkpoints.step() or steps_on_disk(folder))
-    assert len(steps_on_disk(folder)) == 2
+def test_by_default_a_snapshot_comes_by_itself(directory):
+    with Checkpointer(directory, {"counts": {}}) as checkpoints:
+        wait_until(lambda: checkpoints.step() or steps_on_disk(directory))
+    assert len(steps_on_disk(directory)) == 2
 
 
 @pytest.fixture
@@ -158,42 +158,42 @@ def small_disk(tmp_path):
 
 
 def test_a_full_disk_costs_older_checkpoints_but_never_the_last(small_disk, capfd):
-    folder = small_disk / "ckpt"
-    count_to(folder, 4, size=100_000)
-    assert steps_on_disk(folder) == [3, 4]
+    directory = small_disk / "ckpt"
+    count_to(directory, 4, size=100_000)
+    assert steps_on_disk(directory) == [3, 4]
     assert "is full, so fewer checkpoints are kept" in capfd.readouterr().err
-    shutil.rmtree(folder / "step-00000003")
+    shutil.rmtree(directory / "step-00000003")
     (small_disk / "other").write_bytes(bytes(400_000))
     weights = torch.zeros(100_000)
-    with Checkpointer(folder, {"weights": weights}, every=1) as checkpoints:
+    with Checkpointer(directory, {"weights": weights}, every=1) as checkpoints:
         assert checkpoints.restore() == 4
         checkpoints.step()
         assert not checkpoints.save()
         assert "No space left on device. The checkpoint of step 4 is intact" in capfd.readouterr().err
-        assert steps_on_disk(folder) == [4]
+        assert steps_on_disk(directory) == [4]
         (small_disk / "other").unlink()
-    assert steps_on_disk(folder) == [4, 5]
+    assert steps_on_disk(directory) == [4, 5]
 
 
-def test_a_small_dev_shm_gets_one_warning_and_other_memory(small_disk, folder, monkeypatch, capsys):
+def test_a_small_dev_shm_gets_one_warning_and_other_memory(small_disk, directory, monkeypatch, capsys):
     monkeypatch.setattr(memory, "SHARED_MEMORY", str(small_disk))
-    count_to(folder, 2, size=300_000)
+    count_to(directory, 2, size=300_000)
     assert capsys.readouterr().err.count("too little for snapshots of 1.3 MB; using anonymous shared memory") == 1
-    assert count_to(folder, 2, size=300_000) == 2
+    assert count_to(directory, 2, size=300_000) == 2
 
 
-def test_with_little_memory_snapshots_go_to_a_file(folder, monkeypatch, capsys):
+def test_with_little_memory_snapshots_go_to_a_file(directory, monkeypatch, capsys):
     monkeypatch.setattr(memory.cgroup, "memory_headroom", lambda: 1000)
-    count_to(folder, 2)
-    assert f"it is kept in a file in {folder}" in capsys.readouterr().err
-    assert count_to(folder, 2) == 2
+    count_to(directory, 2)
+    assert f"it is kept in a file in {directory}" in capsys.readouterr().err
+    assert count_to(directory, 2) == 2
 
 
 @pytest.mark.gpu
-def test_memory_that_cannot_be_pinned_is_used_as_it_is(folder, monkeypatch, capsys):
+def test_memory_that_cannot_be_pinned_is_used_as_it_is(directory, monkeypatch, capsys):
     monkeypatch.setattr(memory, "_PORTABLE", 1 << 20)  # no such flag
     weights = torch.ones(10, device="cuda")
-    with Checkpointer(folder, {"weights": weights}, every=1) as checkpoints:
+    with Checkpointer(directory, {"weights": weights}, every=1) as checkpoints:
         checkpoints.step()
         weights += 1
         assert (checkpoints.restore(), weights.sum().item()) == (1, 10)
@@ -201,11 +201,11 @@ def test_memory_that_cannot_be_pinned_is_used_as_it_is(folder, monkeypatch, caps
 
 
 @pytest.fixture
-def stored(folder):
+def stored(directory):
     """Two ranks made two steps of SGD from weights of 0, with gradients of 1 and `random.seed(rank)`."""
     with zipfile.ZipFile(STORED) as archive:
-        archive.extractall(folder)
-    return folder
+        archive.extractall(directory)
+    return directory
 
 
 def test_the_stored_format_opens_whole(stored):

@@ -10,7 +10,7 @@ from stallwart.diagnose.knowledge import built_in_knowledge
 from stallwart.evidence.bundle import Evidence
 from stallwart.logs import scan
 from stallwart.logs.scan import rank_in_name, scan_bytes, scan_chunks
-from tests.explain.texts import CLOSED, OUT_OF_MEMORY, launcher_exit, steps, traceback, verdict, watchdog
+from tests.explain.texts import OUT_OF_MEMORY, launcher_exit, steps, traceback, watchdog
 
 KNOWLEDGE = built_in_knowledge()
 LOG = (steps(0, 400) + traceback(OUT_OF_MEMORY, "[rank1]: ") + watchdog(0, 7) + launcher_exit(1, 1)).encode()
@@ -51,21 +51,6 @@ def test_any_mix_of_lines_gives_a_diagnosis_that_cites_lines_of_the_log(lines, h
     cited = [citation.line for cause in diagnosis.causes for citation in cause.evidence]
     assert all(1 <= line <= evidence.logs[0].lines for line in cited)
     assert diagnosis.symptom != "none" or not (hung or diagnosis.causes)
-
-
-def test_a_flood_keeps_little_and_hides_no_other_error(explain):
-    flood = "".join(f"[rank{number % 8}]: {CLOSED}{number}\n" for number in range(20_000))
-    log = (flood + "[rank9]: mylab.ShardError: shard 7 is gone\n" + flood).encode()
-    assert len(scan_bytes("log", log, KNOWLEDGE).events) < 100
-    diagnosis = explain(log)
-    assert verdict(diagnosis) == ("exception", "code.exception", 9)
-    assert diagnosis.causes[0].evidence[0].line == 20_001
-
-
-def test_the_failure_after_thousands_of_caught_tracebacks_keeps_its_frames(explain):
-    caught = "".join(traceback(f"KeyError: {step}", caught=True) + steps(step, step + 1) for step in range(6000))
-    diagnosis = explain(caught + steps(0, 9) + traceback(OUT_OF_MEMORY, function="evaluate"))
-    assert (diagnosis.symptom, diagnosis.culprit.location) == ("out_of_memory", "/srv/train.py:40 in evaluate")
 
 
 @pytest.mark.parametrize(

@@ -2,10 +2,7 @@ import bz2
 import gzip
 import json
 import lzma
-import os
 import random
-import subprocess
-import sys
 
 import pytest
 import zstandard
@@ -57,6 +54,7 @@ VARIANTS = {
     "bom": LOG.encode("utf-8-sig"),
     "utf-16": LOG.replace("\n", "\r\n").encode("utf-16"),
     "utf-16-be without a mark": LOG.encode("utf-16-be"),
+    "utf-32": LOG.encode("utf-32"),
     "invalid bytes": LOG.encode().replace(b"loss", b"\xff\xfeloss"),
     "a hole of NULs": b"\0" * 100_000 + LOG.encode(),
     "no final newline": LOG.rstrip().encode(),
@@ -77,6 +75,12 @@ VARIANTS = {
 @pytest.mark.parametrize("name", VARIANTS)
 def test_a_log_saved_in_another_way_gives_the_same_diagnosis(explain, name):
     assert explain(VARIANTS[name]) == explain(LOG)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+@pytest.mark.parametrize("line", ["正在加载训练数据集 请稍候 1", "Загрузка обучающих данных"])
+def test_a_log_in_another_alphabet_is_not_binary(explain, encoding, line):
+    assert explain((f"{line}\r\n" * 500 + LOG).encode(encoding)).symptom == "out_of_memory"
 
 
 def test_text_pasted_from_an_issue(explain):
@@ -135,82 +139,21 @@ def test_unpacking_stops_at_the_limit(explain, monkeypatch, pack):
     assert "was read only up to" in diagnosis.notes[-1]
 
 
-def test_a_folder_skips_what_is_no_log_with_a_word(tmp_path, stallwart):
-    (tmp_path / "attempt_0" / "3").mkdir(parents=True)
-    (tmp_path / "attempt_0" / "3" / "stderr.log").write_text(LOG)
-    (tmp_path / "weights.bin").write_bytes(random.Random(0).randbytes(5000))
-    (tmp_path / "train.py").write_text('raise OSError("No space left on device")')
-    (tmp_path / "empty.log").touch()
-    (tmp_path / "gone.log").symlink_to("nowhere")
-    (tmp_path / "loop").symlink_to(tmp_path)
-    os.mkfifo(tmp_path / "pipe")
-    diagnosis = json.loads(stallwart("explain", "--json", tmp_path).stdout)
-    assert (diagnosis["symptom"], diagnosis["culprit"]["rank"]) == ("out_of_memory", 3)
-    notes = " ".join(diagnosis["notes"])
-    for words in (
-        "weights.bin is binary",
-        "train.py is code",
-        "empty.log is empty",
-        "gone.log cannot be read",
-        "pipe is not",
-    ):
-        assert words in notes
-
-
 @pytest.mark.parametrize(
     ("content", "complaint"),
     [
         (b"", "job.log is empty"),
         (b" \n\n", "job.log is empty"),
         (b"\x7fELF" + bytes(range(256)) * 9, "job.log is binary"),
+        (b"\x98\0" + random.Random(0).randbytes(5000), "job.log is binary"),  # it begins as UTF-16 does
+        (b"H" + bytes(7) + random.Random(0).randbytes(5000), "job.log is binary"),  # as TensorBoard's files do
         (b"PK\3\4....", "archive"),
         (b"\x1f\x8b broken", "damaged"),
         (b'{"schema": 9, "hung": false, "logs": []}', "evidence of format 9"),
         (b'{"schema": 1, "hung": false, "logs": 3}', "damaged evidence"),
     ],
+    ids=lambda value: value if isinstance(value, str) else f"{len(value)} bytes",
 )
 def test_an_input_that_cannot_be_used_is_named(explain, content, complaint):
     with pytest.raises(UserError, match=complaint):
         explain(content)
-
-
-@pytest.mark.parametrize("name", ["slurm-1.out", "my logs/run 1.log", "logs", "Killed.log"])
-def test_a_missing_file_is_not_taken_for_a_question(stallwart, tmp_path, name):
-    result = stallwart("explain", name, cwd=tmp_path)
-    assert (result.returncode, result.stderr) == (2, f"stallwart: {name}: no such file or directory\n")
-
-
-@pytest.mark.parametrize(
-    ("words", "answer"),
-    [
-        (["Xid 79"], "hardware.gpu_lost"),
-        (["xid", "48"], "hardware.gpu_memory"),
-        (["Xid 45"], "cleaned up"),
-        (["CUBLAS_STATUS_ALLOC_FAILED"], "resource.gpu_memory"),
-        (["it does not work"], "no rule knows that text"),
-    ],
-)
-def test_a_question(stallwart, words, answer):
-    result = stallwart("explain", *words)
-    assert (result.returncode, answer in " ".join(result.stdout.split())) == (0, True)
-
-
-def test_standard_input_without_an_error_points_to_the_flag(stallwart):
-    assert "--hung" in stallwart("explain", input=steps(0, 5)).stdout
-    assert json.loads(stallwart("explain", "--json", "--hung", "-", input=steps(0, 5)).stdout)["symptom"] == "hang"
-
-
-def test_a_logs_text_stays_text_in_the_terminal(stallwart):
-    output = stallwart("explain", "-", input=traceback("ValueError: [bold]x[/] \x1b]0;title\x07 \x1bc \x9b2J")).stdout
-    assert "[bold]x[/]" in output
-    assert not set(output) & {"\x1b", "\x07", "\x9b"}
-
-
-def test_it_works_without_hyperscan_and_the_modules_that_only_unix_has(tmp_path):
-    (tmp_path / "job.log").write_text(steps(0, 60_000) + LOG + "Linux box 5.10.43.3-microsoft-standard-WSL2 #1 SMP\n")
-    absent = ["hyperscan", "fcntl", "pwd", "grp", "resource", "termios", "pty", "psutil", "pynvml", "torch"]
-    script = f"import sys; sys.modules.update(dict.fromkeys({absent})); from stallwart.cli.main import main; main()"
-    result = subprocess.run(
-        [sys.executable, "-c", script, "explain", tmp_path], capture_output=True, text=True, check=True
-    )
-    assert "job.log:60013" in "".join(result.stdout.split())

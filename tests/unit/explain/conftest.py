@@ -1,0 +1,3 @@
+from tests.explain.fixtures import explain, knowledge
+
+__all__ = ["explain", "knowledge"]
