@@ -64,7 +64,19 @@ class Crew:
 
         wait_until(check)
 
-    def leader(self):
+    def wait_to_train(self):
+        """A node that falls silent while its last heartbeat shows its start-up counts as at work, and is waited for."""
+        self.wait_for(*(f"training{index}" for index in self.supervisors))
+        self.wait_to_meet()
+        files = list(self.folder.glob(".board/nodes/[!.]*"))
+
+        def trains(file):
+            status = json.loads(file.read_bytes())["status"]
+            return status.get("ranks") and status["worked_at"] <= status["progress_at"]
+
+        wait_until(lambda: all(map(trains, files)))
+
+    def coordinator(self):
         name = json.loads(max(self.folder.glob(".board/lead-*")).read_bytes())["leader"]
         return next(index for index, process in self.supervisors.items() if f"-{process.pid}-" in name)
 

@@ -25,9 +25,8 @@ def test_a_slow_rank_is_left_alone_and_a_hung_one_is_named_by_every_node(crew_on
 def test_a_killed_leader_is_named_and_listed_for_exclusion(crew_on):
     crew = crew_on(2)
     crew.torchrun("until_told", options="--max-restarts 2")
-    crew.wait_for("training0", "training1")
-    crew.wait_to_meet()
-    crew.signal_node(dead := crew.leader())
+    crew.wait_to_train()
+    crew.signal_node(dead := crew.coordinator())
     outcomes = crew.finish(1 - dead)
     assert crew.agreed(outcomes) == ("comm_error", "platform.node_lost", dead, "", f"node{dead}")
     assert (crew.folder / "exclude").read_text() == f"node{dead}\n"
@@ -49,9 +48,8 @@ def test_a_node_that_the_network_has_cut_off_is_named(crew_on):
 def test_a_frozen_node_is_named_and_learns_of_it_when_it_thaws(crew_on):
     crew = crew_on(2)
     crew.tasks(2, [sys.executable, JOB, "until_told"], "--hang-timeout 6")
-    crew.wait_for("training0", "training1")
-    crew.wait_to_meet()
-    crew.signal_node(frozen := 1 - crew.leader(), signal.SIGSTOP)
+    crew.wait_to_train()
+    crew.signal_node(frozen := 1 - crew.coordinator(), signal.SIGSTOP)
     outcomes = crew.finish(1 - frozen)
     crew.signal_node(frozen, signal.SIGCONT)
     outcomes += crew.finish(frozen)

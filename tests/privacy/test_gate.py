@@ -16,6 +16,7 @@ from stallwart.bisect.journal import read_contents
 from stallwart.cluster import messages
 from stallwart.diagnosis import Incident, Workaround
 from stallwart.evidence.nodes import NodeSnapshot
+from stallwart.policy.restart import RestartDecision, RestartVote
 
 SECRETS = VARIABLE, ARGUMENT, PRINTED = [hashlib.sha1(name.encode()).hexdigest() for name in ("one", "two", "three")]
 JOB = """
@@ -145,13 +146,13 @@ def test_a_complaint_about_an_argument(call, stallwart):
 def test_what_nodes_tell_each_other():
     text, workaround = f"token={ARGUMENT}", Workaround(cause="a", change={"A_KEY": "b"}, cost="")
     incident = Incident(symptom="exception", headline=text, detected_at=0)
-    vote = messages.RestartVote(veto=text, hopeless=text, proposal=workaround)
+    vote = RestartVote(veto=text, hopeless=text, proposal=workaround)
     status = messages.Status(progress_at=0, worked_at=0, hang_timeout=0, incident=incident, vote=vote)
     summary = messages.NodeReport(schema=1, name="a", host="a", beat=1, interval=1, now=0, clock=0, status=status)
     sent = [
         summary,
         messages.SharedDiagnosis(host="a", incident=incident),
-        messages.RestartDecision(reason=text),
+        RestartDecision(reason=text),
         NodeSnapshot(excuse=text),
     ]
     assert leaks({type(each).__name__: messages.encode(each).decode() for each in sent}) == []
