@@ -18,7 +18,7 @@ _SAME_SIZE_EVERYWHERE = ("all_reduce", "broadcast", "all_gather")  # NCCL record
 _ELEMENT_BYTES = {
     "Bool": 1, "Byte": 1, "Char": 1, "Short": 2, "Half": 2, "BFloat16": 2, "Int": 4, "Float": 4, "Long": 8, "Double": 8,
 }  # fmt: skip
-_MOST_CALLS_SINCE_SLIP = 8
+_MOST_CALLS_SINCE_EXTRA = 8
 
 
 @dataclass(eq=False)
@@ -84,17 +84,17 @@ def difference_in_group(members: list[Process], like: Collective, group: Group |
 
     for sequence in sorted(sequence for sequence, count in variety.items() if count > 1):
         if found := _compare(calls_at(sequence)):
-            earlier = (calls_at(sequence - back) for back in range(1, _MOST_CALLS_SINCE_SLIP + 1))
-            is_routine = all(map(_habit, found.odd or found.calls))
-            return next(filter(None, map(_slip, earlier if is_routine else ())), found)
+            earlier = (calls_at(sequence - back) for back in range(1, _MOST_CALLS_SINCE_EXTRA + 1))
+            is_routine = all(map(_times_made_before, found.odd or found.calls))
+            return next(filter(None, map(_extra_call, earlier if is_routine else ())), found)
     return None
 
 
-def _slip(calls: list[Call]) -> Mismatch | None:
+def _extra_call(calls: list[Call]) -> Mismatch | None:
     """An extra call can pair up with a routine one of its kind. Only the next ones clash, and both are routine."""
     places = [location(call.entry.stack) or "" for call in calls if call.entry]
     odd = odd_ones(calls, places) if all(places) else []
-    is_new = odd and not any(map(_habit, odd)) and any(map(_habit, calls))
+    is_new = odd and not any(map(_times_made_before, odd)) and any(map(_times_made_before, calls))
     return Mismatch(calls, odd, proven=True) if is_new else None
 
 
@@ -157,13 +157,16 @@ def odd_ones(calls: list[Call], kinds: list[str]) -> list[Call]:
     sides: dict[str, list[Call]] = {}
     for call, kind in zip(calls, kinds, strict=True):
         sides.setdefault(kind, []).append(call)
-    ranked = sorted(sides.values(), key=lambda side: (len(side), _habit(side[0])))
-    if len(ranked) < 2 or (len(ranked[0]), _habit(ranked[0][0])) == (len(ranked[1]), _habit(ranked[1][0])):
+    ranked = sorted(sides.values(), key=lambda side: (len(side), _times_made_before(side[0])))
+    if len(ranked) < 2 or (len(ranked[0]), _times_made_before(ranked[0][0])) == (
+        len(ranked[1]),
+        _times_made_before(ranked[1][0]),
+    ):
         return []
     return ranked[0]
 
 
-def _habit(call: Call) -> int:
+def _times_made_before(call: Call) -> int:
     if call.entry is None:
         return int(call.operation is None)  # DDP's own calls are the usual ones
     alike = [

@@ -56,6 +56,12 @@ class WaitGraph:
         return bool(self.workers) or self.snapshot.unattributed_output
 
     @property
+    def at_fault(self) -> list[Process]:
+        """The most suspect first."""
+        odd = [call.process for call in self.mismatch.odd] if self.mismatch else []
+        return odd or self.departed or [activity.process for activity in self.awaited]
+
+    @property
     def proven_dead(self) -> bool:
         return self.has_deadlock and bool(self.departed or self.mismatch) and not self.excuse
 

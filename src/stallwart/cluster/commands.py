@@ -139,8 +139,7 @@ class EarlierState:
 
 def node_at_fault(graph: WaitGraph, members: list[Member]) -> Member | None:
     """Return the member with the process at fault. It has that process's output, kernel log and GPU."""
-    odd = [call.process for call in graph.mismatch.odd] if graph.mismatch else []
-    suspect = next(iter(odd or graph.departed or [activity.process for activity in graph.awaited]), None)
+    suspect = next(iter(graph.at_fault), None)
     if not (isinstance(suspect, RemoteProcess) and graph.nodes):
         return None
     return next(each for each, node in zip(members, graph.nodes.members, strict=True) if node is suspect.node)

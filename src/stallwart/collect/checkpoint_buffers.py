@@ -16,7 +16,7 @@ _MOST_REMEMBERED = 4096
 class RankCheckpoint:
     """One rank's Checkpointer: its progress, and the descriptors of its snapshots."""
 
-    seat: "RankIdentity"
+    identity: "RankIdentity"
     pid: int
     memory: dict[int, int] = field(default_factory=dict)
     restored: int | None = None
@@ -72,7 +72,7 @@ class CheckpointBuffers:
     def _open(self, connection: object, checkpoint: RankCheckpoint) -> None:
         """A launcher may restart its workers itself. Once a new run has the directory, an old snapshot is of no use."""
         for old in self.all:
-            if old.seat.folder == checkpoint.seat.folder and old.seat.run != checkpoint.seat.run:
+            if old.identity.folder == checkpoint.identity.folder and old.identity.run != checkpoint.identity.run:
                 old.release()
         self.all = [*self.all[-_MOST_REMEMBERED:], checkpoint]
         self._by_connection[connection] = checkpoint
@@ -83,8 +83,8 @@ class CheckpointBuffers:
 
     def latest_runs(self) -> list[list[RankCheckpoint]]:
         """Return this node's ranks of the last run on each directory."""
-        runs = {checkpoint.seat.folder: checkpoint.seat.run for checkpoint in self.all}
-        return [[checkpoint for checkpoint in self.all if checkpoint.seat.run == run] for run in runs.values()]
+        runs = {checkpoint.identity.folder: checkpoint.identity.run for checkpoint in self.all}
+        return [[checkpoint for checkpoint in self.all if checkpoint.identity.run == run] for run in runs.values()]
 
     def release(self) -> None:
         self._by_connection.clear()

@@ -53,11 +53,11 @@ def _write(checkpoint: RankCheckpoint, job: Job) -> None:
     from stallwart.checkpoint.store import locks
     from stallwart.checkpoint.store.writer import SnapshotWriter, WriteResult
 
-    lock, say = Path(checkpoint.seat.folder, locks.WRITERS), job.console.say
+    lock, say = Path(checkpoint.identity.folder, locks.WRITERS), job.console.say
     try:
         lock.stat()  # a job in a container may mean another directory by that path
         with locks.holding(lock, shared=True):
-            checkpoint.outcome = SnapshotWriter(checkpoint.seat, say).write_last(checkpoint.memory.values())
+            checkpoint.outcome = SnapshotWriter(checkpoint.identity, say).write_last(checkpoint.memory.values())
     except (OSError, CheckpointError) as error:
         checkpoint.outcome = WriteResult(error=f"the newest snapshot could not be written: {error}")
     if checkpoint.outcome.error:
@@ -71,11 +71,11 @@ def _describe(ranks: list[RankCheckpoint]) -> str | None:
     steps = [checkpoint.outcome.step if checkpoint.outcome else None for checkpoint in ranks]
     if all(checkpoint.orderly for checkpoint in ranks) or not any(steps):
         return None
-    seat, step = ranks[0].seat, min(step or 0 for step in steps)
+    identity, step = ranks[0].identity, min(step or 0 for step in steps)
     try:
-        whole = max(directory.steps_in(Path(seat.folder)), default=0)
+        whole = max(directory.steps_in(Path(identity.folder)), default=0)
     except OSError:
         return None
-    if step > whole and len(ranks) < seat.ranks:
-        return f"saved this node's part of step {step} in {seat.folder}; it counts once every rank's part is there"
-    return f"saved step {whole} in {seat.folder}" if whole > (ranks[0].restored or 0) else None
+    if step > whole and len(ranks) < identity.ranks:
+        return f"saved this node's part of step {step} in {identity.folder}; it counts once every rank's part is there"
+    return f"saved step {whole} in {identity.folder}" if whole > (ranks[0].restored or 0) else None

@@ -64,13 +64,13 @@ def _assess_healthy(graph: WaitGraph, job: JobEvidence) -> Assessment:
 
 def _assess_hang(graph: WaitGraph, job: JobEvidence, knowledge: Knowledge) -> Assessment:
     result = assess_stall(graph, job)
-    progress = f" (a step usually takes {duration(job.step_seconds)})" if job.step_seconds else ""
+    usual = f" (a step usually takes {duration(job.step_seconds)})" if job.step_seconds else ""
     span = (
         f"in the {duration(job.stalled_for)} watched"
         if job.occasion == "attach"
         else f"for {duration(job.stalled_for)}"
     )
-    result.symptom, result.headline = "hang", f"Hang: no progress {span}{progress}"
+    result.symptom, result.headline = "hang", f"Hang: no progress {span}{usual}"
     unheard = [each.process for each in graph.subjects if not each.process.probed]
     # Without a probe, only the output tells whether a rank that is gone or on its way out has failed.
     result.tentative = bool(unheard) and (any(each.finished for each in unheard) or bool(graph.unseen_ranks))
@@ -85,8 +85,7 @@ def _assess_hang(graph: WaitGraph, job: JobEvidence, knowledge: Knowledge) -> As
 
 def _add_unnoticed_failure(graph: WaitGraph, job: JobEvidence, knowledge: Knowledge, result: Assessment) -> None:
     """A thread or a worker that died as the job stalled is the likely reason that it waits in vain."""
-    odd = [call.process for call in graph.mismatch.odd] if graph.mismatch else []
-    suspects = odd or graph.departed or [activity.process for activity in graph.awaited]
+    suspects = graph.at_fault
     pids = {each.pid for each in suspects}
     found = [each for process in suspects for each in unfinished_errors(process, "handling", knowledge)]
     if not graph.workers:

@@ -29,7 +29,7 @@ def assess_stall(graph: WaitGraph, job: JobEvidence) -> Assessment:
         if not graph.has_deadlock:
             result.clues[-1].weight, result.clues[-1].proof = STRONG + HINT, False
     elif graph.awaited:
-        _holdup(graph, job, result, parties)
+        _blame_blocker(graph, job, result, parties)
     elif graph.calls:
         _nobody_late(graph, result)
     list_subjects(graph, parties)
@@ -126,7 +126,7 @@ def blame_departure(
     )
 
 
-def _holdup(graph: WaitGraph, job: JobEvidence, result: Assessment, parties: Parties) -> None:
+def _blame_blocker(graph: WaitGraph, job: JobEvidence, result: Assessment, parties: Parties) -> None:
     first = graph.awaited[0]
     focus = graph.focus(first)
     # Ranks that are all stuck alike, with none waiting for another, share the blame; the first stands for them.
@@ -139,7 +139,7 @@ def _holdup(graph: WaitGraph, job: JobEvidence, result: Assessment, parties: Par
         if inner is not subject and subject is first:
             parties.add("culprit", inner.process, describe(inner), inner.stack, _name_below(inner, subject))
         parties.add("culprit" if inner is subject else "waiting", subject.process, describe(subject), subject.stack)
-    result.clues += clues_for_holdup(first, focus, graph)
+    result.clues += clues_for_blocker(first, focus, graph)
 
 
 def _name_below(inner: Activity, subject: Activity) -> str | None:
@@ -207,7 +207,7 @@ def describe(activity: Activity) -> str:
     return ("at exit, " if activity.process.finished else "") + activity.wait.text
 
 
-def clues_for_holdup(subject: Activity, focus: Activity, graph: WaitGraph) -> list[Clue]:
+def clues_for_blocker(subject: Activity, focus: Activity, graph: WaitGraph) -> list[Clue]:
     place = location(focus.stack)
     code = next((frame.code for frame in python_frames(focus.stack)[:1] if frame.code), None)
     state = describe(focus) + (f" at {place}" if place else "")
