@@ -19,7 +19,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from run_cost import ENVIRONMENT, free_port
+from benchmarks.run_cost import ENVIRONMENT, free_port
 
 JOBS = Path(__file__).resolve().parent / "jobs"
 FRAMEWORKS = ("trainer", "lightning", "accelerate", "compile", "fsdp2")

@@ -17,7 +17,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
-from run_cost import ENVIRONMENT, free_port
+
+from benchmarks.run_cost import ENVIRONMENT, free_port
 
 FAULTY = str(Path(__file__).parent / "jobs" / "faulty.py")
 FAULTS = ("mismatch", "deadlock", "exception-then-hang")
