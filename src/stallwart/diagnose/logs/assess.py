@@ -5,9 +5,9 @@ from msgspec.structs import replace
 from stallwart.assessment import STRONG, Assessment
 from stallwart.diagnose.knowledge import Knowledge
 from stallwart.diagnose.logs import blame, context, kernel, wording
-from stallwart.diagnose.logs.collectives import compare_collectives
+from stallwart.diagnose.logs.collectives import has_pending_collective
 from stallwart.diagnose.logs.context import LogAnalysis
-from stallwart.diagnose.logs.failures import FAR, ClueCounter, LoggedFailure, same_process
+from stallwart.diagnose.logs.failures import FAR, LoggedFailure, same_process
 from stallwart.diagnose.logs.order import first_failure
 from stallwart.diagnose.logs.survival import STEPS_THAT_SHOW_A_RESTART, steps_after
 from stallwart.diagnosis import Culprit, Symptom
@@ -56,22 +56,20 @@ def _support(analysis: LogAnalysis, symptom: Symptom) -> None:
 def _explain(analysis: LogAnalysis, *, hung: bool, failed: bool) -> None:
     root = first_failure(analysis.by_log, failed=failed)
     fault = kernel.leading_fault(analysis.faults)
-    if root and fault and not hung and fault.rule.role == "error" and _gives_no_reason(root) and fault.is_near(root):
+    # A launcher's report or a failed wait gives no reason, so a fault in the kernel log takes precedence.
+    gives_no_reason = root and root.symptom in (None, "exception") and root.kind in ("ending", "remark", "consequence")
+    if gives_no_reason and fault and not hung and fault.rule.role == "error" and fault.is_near(root):
         root = None
     if root and not (hung and _leaves_the_job_running(analysis, root)):
         _explain_failure(analysis, root)
-    elif hung or _has_pending_collective(analysis):
+    elif hung or has_pending_collective(analysis.logs):
         _explain_hang(analysis, root)
     elif fault and (failed or not _ran_despite(analysis, fault)):
-        analysis.result.symptom, analysis.result.headline = (
-            fault.symptom,
-            wording.headline(fault.symptom, fault.event.text),
-        )
+        analysis.result.symptom = fault.symptom
+        analysis.result.headline = wording.headline(fault.symptom, fault.event.text)
         analysis.result.tentative = fault.rule.vague
     else:
-        analysis.result.notes += wording.notes_without_failure(
-            analysis.survived, analysis.standing, analysis.logs, analysis.knowledge
-        )
+        analysis.result.notes += wording.notes_without_failure(analysis)
         return
     assert analysis.result.symptom
     _count_circumstances(analysis, analysis.result.symptom, root)
@@ -86,11 +84,6 @@ def _ran_despite(analysis: LogAnalysis, fault: kernel.Fault) -> bool:
     return any(mark.finished for mark in marks) or (bool(marks) and is_mild)
 
 
-def _gives_no_reason(failure: LoggedFailure) -> bool:
-    """A launcher's report or a failed wait gives no reason, so a fault in the kernel log takes precedence."""
-    return failure.symptom in (None, "exception") and failure.kind in ("ending", "remark", "consequence")
-
-
 def _leaves_the_job_running(analysis: LogAnalysis, root: LoggedFailure) -> bool:
     if root.symptom == "killed" and not root.tagged("worker_lost"):
         return not analysis.reporters("comm_timeout")  # whoever has a hung job stops it in the end
@@ -100,22 +93,16 @@ def _leaves_the_job_running(analysis: LogAnalysis, root: LoggedFailure) -> bool:
     return was_handled and not root.fatal and root.symptom != "comm_timeout"
 
 
-def _has_pending_collective(analysis: LogAnalysis) -> bool:
-    """Flight records in which a collective is pending exist because the job hung."""
-    recorded = [log for log in analysis.logs if log.flight_record]
-    return (
-        bool(recorded)
-        and compare_collectives(recorded, analysis.table, ClueCounter(analysis.knowledge), {}) is not None
-    )
-
-
 def _explain_failure(analysis: LogAnalysis, root: LoggedFailure) -> None:
     result = analysis.result
     result.symptom = _symptom_of(analysis, root)
     is_own_error = root.kind == "error" and not root.tagged("exit") and not root.tagged("how_it_ended")
     result.tentative = not is_own_error and result.symptom != "comm_timeout"
     _count_failures(analysis, root)
-    result.symptom = _refine_symptom(result.symptom, analysis.tally.facts)
+    if result.symptom == "cuda_fault" and "stack.starting_cuda" in analysis.tally.facts:
+        result.symptom = "startup_failure"
+    elif result.symptom == "exception" and {"storage.full", "in_shared_memory"} <= analysis.tally.facts:
+        result.symptom = "out_of_memory"
     blame.blame_failure(analysis, root)
     rank = result.culprit.rank if result.culprit and (root.kind != "consequence" or root.tagged("exit")) else None
     result.headline = wording.headline(result.symptom, root.head.text, rank)
@@ -160,12 +147,6 @@ def _symptom_of(analysis: LogAnalysis, root: LoggedFailure) -> Symptom:
     return "exception"
 
 
-def _refine_symptom(symptom: Symptom, facts: set[str]) -> Symptom:
-    if symptom == "cuda_fault" and "stack.starting_cuda" in facts:
-        return "startup_failure"
-    return "out_of_memory" if symptom == "exception" and {"storage.full", "in_shared_memory"} <= facts else symptom
-
-
 def _count_failures(analysis: LogAnalysis, root: LoggedFailure) -> None:
     tally = analysis.tally
     tally.count_failure(root)
@@ -184,18 +165,15 @@ def _count_failures(analysis: LogAnalysis, root: LoggedFailure) -> None:
         is_unrelated |= failure.symptom == "startup_failure" and failure.head.level == "warning" and root.fatal
         if failure.vague or failure.signature == root.signature or is_unrelated:
             continue
-        if failure.tagged("cause_of_sticky") or _is_detail_of(root, failure):
+        # An unknown exception may give its reason many lines into its message.
+        is_near = failure.log is root.log and 0 < failure.line - root.line < FAR and not failure.head.exception
+        is_detail = not root.rules and is_near and failure.symptom in (None, "exception", "startup_failure")
+        if failure.tagged("cause_of_sticky") or is_detail:
             tally.count_failure(failure, _AFTER_VAGUE)
         elif first_sticky is None or failure is first_sticky or failure.symptom not in ("cuda_fault", "comm_error"):
             tally.count_failure(failure, _AFTER_CLEAR if is_clear else _AFTER_VAGUE)
         elif failure.rules[0].proves and same_process(first_sticky.writer, failure.writer) is False:
             tally.count_failure(failure, _AFTER_VAGUE)  # another process has a context of its own
-
-
-def _is_detail_of(root: LoggedFailure, later: LoggedFailure) -> bool:
-    """An unknown exception may give its reason many lines into its message."""
-    is_near = later.log is root.log and 0 < later.line - root.line < FAR and not later.head.exception
-    return not root.rules and is_near and later.symptom in (None, "exception", "startup_failure")
 
 
 def _count_circumstances(analysis: LogAnalysis, symptom: Symptom, root: LoggedFailure | None) -> None:
@@ -210,7 +188,7 @@ def _count_circumstances(analysis: LogAnalysis, symptom: Symptom, root: LoggedFa
     # A fault of the machine proves itself, but not that it is why this job hung or lost a connection.
     is_direct = any(fault.symptom == symptom for fault in related)
     kernel.count_faults(analysis.tally, related, 0.5 if has_proof else 1 if is_direct else _AFTER_VAGUE)
-    context.note_stray_crashes(root, analysis.standing, related, analysis.tally)
+    context.note_stray_crashes(analysis, root, related)
     if gpu := kernel.faulty_gpu(related):
         culprit = analysis.result.culprit or Culprit()
         host = next((fault.event.writer.host for fault in related if fault.event.writer.host), None)

@@ -6,15 +6,14 @@ from collections.abc import Iterator
 from stallwart.assessment import STRONG
 from stallwart.diagnose.logs.collectives import compare_collectives
 from stallwart.diagnose.logs.context import LogAnalysis, count_other_work
-from stallwart.diagnose.logs.failures import LoggedFailure, same_process
+from stallwart.diagnose.logs.failures import LoggedFailure, group_by, same_process
 from stallwart.diagnose.logs.ranks import location_in
-from stallwart.diagnose.logs.stacks import find_positions, weigh_positions
+from stallwart.diagnose.logs.stacks import compare_stacks
 from stallwart.diagnose.logs.wording import parties_of
-from stallwart.diagnosis import Culprit, Party
-from stallwart.evidence.log import LineSource, LogEvidence, LogFrame
+from stallwart.diagnosis import Party
+from stallwart.evidence.log import LogEvidence, LogFrame
 
 MISMATCH = "collective.mismatch"
-_LINES_OF_ONE_REPORT = 50
 _LINES_OF_ONE_MESSAGE = 8
 
 _NAMES_A_PEER = re.compile(
@@ -47,29 +46,22 @@ def blame_failure(analysis: LogAnalysis, root: LoggedFailure) -> None:
         _blame_for_timeout(analysis, root)
     elif root.signature == MISMATCH and (odd := odd_in_fingerprints(analysis.standing)) is not None:
         own = (each.frames for each in analysis.standing if each.writer.rank == odd and each.frames)
-        _blame(analysis, analysis.table.of_rank(odd), location_in(next(own, [])))
+        analysis.blame(analysis.table.of_rank(odd), location_in(next(own, [])))
     elif is_victim:
         _blame_a_peer(analysis, root)
     elif not has_no_culprit:
-        _blame(analysis, root.writer, location_in(frames))
+        analysis.blame(root.writer, location_in(frames))
 
 
 def blame_hang(analysis: LogAnalysis) -> bool:
     """Compare the ranks' collectives, then their stacks. Say whether the collectives showed anything."""
-    since = {
-        failures[0].log.source: failures[0].line - _LINES_OF_ONE_REPORT for failures in analysis.by_log if failures
-    }
-    comparison = compare_collectives(analysis.logs, analysis.table, analysis.tally, since)
-    if comparison:
-        analysis.result.parties = comparison.parties
-    if comparison and comparison.culprits:
-        _blame(analysis, analysis.table.of_rank(comparison.culprits[0]), comparison.location)
-    else:
-        _read_stacks(analysis)
+    has_numbers = compare_collectives(analysis)
+    if analysis.result.culprit is None:
+        compare_stacks(analysis)
         for late in (missed_by_horovod(analysis.logs), behind_in_ras(analysis.logs)):
             if late is not None and analysis.result.culprit is None:
                 _blame_silent_rank(analysis, late, "has not entered the collective that the others wait in")
-    return comparison is not None
+    return has_numbers
 
 
 def _blame_for_timeout(analysis: LogAnalysis, root: LoggedFailure) -> None:
@@ -88,29 +80,20 @@ def _blame_for_timeout(analysis: LogAnalysis, root: LoggedFailure) -> None:
 
 
 def _compare_places(analysis: LogAnalysis) -> bool:
-    """Say whether the ranks timed out at different places."""
-    groups = places_of_timeouts(analysis.standing)
+    """Say whether the ranks first timed out at different places."""
+    timeouts = (each for each in analysis.standing if each.symptom == "comm_timeout" and location_in(each.frames))
+    firsts = (first for first, *_ in group_by(timeouts, lambda each: each.writer.rank) if first.writer.rank is not None)
+    # A rank that waits for the store has not reached a collective, so its place shows no disagreement.
+    in_collectives = (first for first in firsts if first.signature in ("gloo.timeout", "nccl.timeout"))
+    groups = sorted(group_by(in_collectives, lambda each: location_in(each.frames)), key=len)
     if len(groups) < 2:
         return False
     odd, usual = groups[0][0], groups[-1][0]
     summary = f"The ranks timed out at different places: {location_in(odd.frames)} and {location_in(usual.frames)}."
     analysis.tally.add_clue("code.collective_mismatch", STRONG, [odd.citation(), usual.citation()], summary)
     if len(groups[0]) < len(groups[-1]):
-        _blame(analysis, odd.writer, location_in(odd.frames))
+        analysis.blame(odd.writer, location_in(odd.frames))
     return True
-
-
-def _read_stacks(analysis: LogAnalysis) -> None:
-    positions = find_positions(analysis.logs, analysis.table, analysis.knowledge)
-    if analysis.result.symptom != "hang" and len(positions) < 2:
-        return  # the stack of the rank that reports a timeout says nothing of the one that caused it
-    culprit, parties = weigh_positions(positions, analysis.tally)
-    if culprit or not analysis.result.parties:
-        analysis.result.parties = parties
-    if culprit:
-        _blame(analysis, culprit.writer, culprit.location)
-    elif len(parties) == 1:
-        _blame(analysis, LineSource(), parties[0].location)
 
 
 def _blame_a_peer(analysis: LogAnalysis, root: LoggedFailure) -> None:
@@ -121,37 +104,24 @@ def _blame_a_peer(analysis: LogAnalysis, root: LoggedFailure) -> None:
     if len(absent) == 1:
         _blame_silent_rank(analysis, absent[0], "did not answer, and reported nothing")
         analysis.tally.establish("late_rank", root.citation())
-        if root.symptom == "comm_error" and _ended_well(analysis, absent[0], root):
+        # torchrun's summary lists each of its ranks that failed. One that ran beside them and is missing did not.
+        listed = {process.rank for process in root.log.processes if process.local_rank is not None}
+        ended_well = listed and absent[0] not in listed and any(mark.rank == absent[0] for mark in root.log.progress)
+        if root.symptom == "comm_error" and ended_well:
             analysis.tally.establish("rank_left", root.citation())
-
-
-def _ended_well(analysis: LogAnalysis, rank: int, root: LoggedFailure) -> bool:
-    """torchrun's summary lists each of its ranks that failed. One that ran beside them and is missing did not."""
-    listed = {process.rank for process in root.log.processes if process.local_rank is not None}
-    return bool(listed) and rank not in listed and any(mark.rank == rank for mark in root.log.progress)
 
 
 def _blame_silent_rank(analysis: LogAnalysis, rank: int, state: str) -> None:
     writer = analysis.table.of_rank(rank)
-    _blame(analysis, writer, None)
+    analysis.blame(writer)
     others = [party for party in analysis.result.parties if party.ranks != [rank]]
     analysis.result.parties = [Party(role="culprit", ranks=[rank], place=writer.host, state=state), *others]
 
 
-def _blame(analysis: LogAnalysis, writer: LineSource, location: str | None) -> None:
-    culprit = Culprit(rank=writer.rank, host=writer.host, pid=writer.pid, gpu=writer.gpu, location=location)
-    analysis.result.culprit = culprit if culprit != Culprit() else None
-
-
 def _first_to_exit(analysis: LogAnalysis) -> int | None:
     """An unlabelled error belongs to the rank that exited first, unless that may have been a victim."""
-    victims = {
-        failure.writer.rank
-        for failure in analysis.standing
-        if failure.kind == "consequence"
-        and failure.symptom in ("comm_error", "comm_timeout")
-        and failure.head.exception
-    }
+    raised = (failure for failure in analysis.standing if failure.kind == "consequence" and failure.head.exception)
+    victims = {failure.writer.rank for failure in raised if failure.symptom in ("comm_error", "comm_timeout")}
     exits = [failure.writer.rank for failure in analysis.standing if failure.tagged("exit")]
     return None if None in victims else next((rank for rank in exits if rank not in {None, *victims}), None)
 
@@ -201,17 +171,3 @@ def odd_in_fingerprints(failures: list[LoggedFailure]) -> int | None:
             calls.setdefault(call, set()).add(int(rank))
     groups = sorted(calls.values(), key=len)
     return min(groups[0]) if groups and len(groups[0]) < len(groups[-1]) else None
-
-
-def places_of_timeouts(failures: list[LoggedFailure]) -> list[list[LoggedFailure]]:
-    """Group the ranks' first timeouts by their place in the job's code, the smallest group first."""
-    firsts: dict[int, LoggedFailure] = {}
-    for failure in failures:
-        if failure.symptom == "comm_timeout" and failure.writer.rank is not None and location_in(failure.frames):
-            firsts.setdefault(failure.writer.rank, failure)
-    places: dict[str | None, list[LoggedFailure]] = {}
-    # A rank that waits for the store has not reached a collective, so its place shows no disagreement.
-    for failure in firsts.values():
-        if failure.signature in ("gloo.timeout", "nccl.timeout"):
-            places.setdefault(location_in(failure.frames), []).append(failure)
-    return sorted(places.values(), key=len)

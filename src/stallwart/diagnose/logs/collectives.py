@@ -1,12 +1,13 @@
 """Finds the late rank, or the one out of step, from the numbers of the collectives that each rank has reached."""
 
+import functools
 import re
 from collections import Counter
-from dataclasses import dataclass, field
-from typing import Literal
+from dataclasses import dataclass
 
 from stallwart.assessment import ALL_IN_COLLECTIVE, DECISIVE, FIRST_COLLECTIVE, STRONG
-from stallwart.diagnose.logs.failures import ClueCounter, cite, events_in
+from stallwart.diagnose.logs.context import LogAnalysis
+from stallwart.diagnose.logs.failures import ClueCounter, cite, events_in, group_by
 from stallwart.diagnose.logs.ranks import RankTable, location_in
 from stallwart.diagnosis import Citation, Party
 from stallwart.evidence.log import LogEvidence, LoggedCollective
@@ -19,11 +20,14 @@ _STATUS = re.compile(
 )
 _CALL = re.compile(r"(\w{1,20}): opCount ([\da-f]{1,16}) .{1,100}? count (\d{1,20}) .{1,100}?\[nranks=(\d{1,7})\]")
 _GROUP = re.compile(r"PG GUID (\w{1,64})|\[PG (\d{1,6}) ")
-_POINT_TO_POINT = ("send", "recv", "coalesced")
+_POINT_TO_POINT = re.compile("send|recv|coalesced")
 _SAME_SIZE_EVERYWHERE = ("allreduce", "all_reduce", "broadcast", "_allgather_base", "_reduce_scatter_base")
 _FEW_AMONG = 3
+_LINES_OF_ONE_REPORT = 50
 _BEFORE_A_STEP = 5  # DDP checks and broadcasts its model first
 _EARLY = 2  # the collectives with which a job sets itself up
+_Records = dict[int, tuple[LogEvidence, list[LoggedCollective]]]
+"""Each rank's dump, with its entries for one process group."""
 
 
 @dataclass
@@ -46,24 +50,14 @@ class CollectivePosition:
         return f"{self.name or 'collective'} #{self.number}"
 
 
-@dataclass
-class GroupPositions:
-    """The result of comparing the ranks' collectives: who is at fault, and who waits."""
-
-    culprits: list[int] = field(default_factory=list)
-    parties: list[Party] = field(default_factory=list)
-    location: str | None = None
-
-
-def compare_collectives(
-    logs: list[LogEvidence], table: RankTable, tally: ClueCounter, since: dict[str, int]
-) -> GroupPositions | None:
-    """`since` gives the line of each log before which timeouts belong to an earlier attempt."""
+def compare_collectives(analysis: LogAnalysis) -> bool:
+    """Blame the rank that is late or out of step, if one is. Say whether any rank is known to wait in a collective."""
+    logs, table, tally = analysis.logs, analysis.table, analysis.tally
     recorded, members = _from_flight_records(logs)
-    positions = recorded or _from_watchdogs(logs, table, since) or _from_calls(logs, table, tally)
+    positions = recorded or _from_watchdogs(analysis) or _from_calls(logs, table, tally)
     waiters = [position for position in positions if position.waiting]
     if not waiters:
-        return None
+        return False
     present = {position.rank for position in positions}
     lowest = min(waiter.number for waiter in waiters)
     set_up = _EARLY if any(log.progress for log in logs) or recorded else _BEFORE_A_STEP
@@ -74,45 +68,52 @@ def compare_collectives(
     late = [position for position in positions if not position.waiting and position.number < lowest]
     is_whole_job = waiters[0].group in (None, "0")
     absent = sorted(members - present) if members else table.absent_from(present) if is_whole_job else []
-    odd = _out_of_step(waiters, tally)
-    if odd is not None:
-        return _comparison(positions, odd, [], table)
     # Silent ranks that are scattered among the others have mostly been left out of a paste.
     is_one_block = bool(absent) and absent[-1] - absent[0] < len(absent) and len(absent) <= len(present)
-    if late or is_one_block or (absent and (members or len(absent) * _FEW_AMONG <= len(present))):
+    if (odd := _out_of_step(waiters, tally)) is not None:
+        _conclude(analysis, positions, odd, [])
+    elif late or is_one_block or (absent and (members or len(absent) * _FEW_AMONG <= len(present))):
         _count_late(late, absent, waiters, tally)
-        return _comparison(positions, late, [] if late else absent, table)
-    if len(waiters) > 1 and len(waiters) >= (len(members) or table.size(present)):
-        tally.establish(ALL_IN_COLLECTIVE, waiters[0].citation)
-    return _comparison(positions, [], [], table)
+        _conclude(analysis, positions, late, [] if late else absent)
+    else:
+        if len(waiters) > 1 and len(waiters) >= (len(members) or table.size(present)):
+            tally.establish(ALL_IN_COLLECTIVE, waiters[0].citation)
+        _conclude(analysis, positions, [], [])
+    return True
 
 
-def _from_watchdogs(logs: list[LogEvidence], table: RankTable, since: dict[str, int]) -> list[CollectivePosition]:
+def has_pending_collective(logs: list[LogEvidence]) -> bool:
+    """Flight records in which a collective is pending exist because the job hung."""
+    return any(position.waiting for position in _from_flight_records(logs)[0])
+
+
+def _from_watchdogs(analysis: LogAnalysis) -> list[CollectivePosition]:
     """Return each rank's first report. Later ones describe only its effects."""
     positions: dict[int, CollectivePosition] = {}
     idle: dict[tuple[str | None, int], CollectivePosition] = {}
-    for log, event in events_in(logs):
+    # Timeouts well before a log's first standing failure belong to an earlier attempt.
+    since = {first.log.source: first.line - _LINES_OF_ONE_REPORT for first, *_ in filter(None, analysis.by_log)}
+    for log, event in events_in(analysis.logs):
         work, status = _WORK.search(event.text), _STATUS.search(event.text)
-        rank = table.complete(log, event.writer).rank if work or status else None
+        rank = analysis.table.complete(log, event.writer).rank if work or status else None
         if rank is None or event.line < since.get(log.source, 0):
             continue
         named = _GROUP.search(event.text)
         group = named and (named[1] or named[2])
+        position_at = functools.partial(CollectivePosition, rank, cite(log, event))
         if work and work[1] and (group or "0", rank) not in idle:
-            position = CollectivePosition(rank, cite(log, event), int(work[1]), name=work[2].lower(), size=work[3])
-            positions.setdefault(rank, position)
+            positions.setdefault(rank, position_at(int(work[1]), name=work[2].lower(), size=work[3]))
         elif status and int(status[1]) > int(status[2]) and (group, rank) not in idle:
-            positions.setdefault(
-                rank, CollectivePosition(rank, cite(log, event), max(int(status[2]), 0) + 1, group=group)
-            )
+            positions.setdefault(rank, position_at(max(int(status[2]), 0) + 1, group=group))
         elif status:
-            number = max(int(status[1]), 0)
-            idle.setdefault(
-                (group, rank), CollectivePosition(rank, cite(log, event), number, waiting=False, group=group)
-            )
+            idle.setdefault((group, rank), position_at(max(int(status[1]), 0), waiting=False, group=group))
         if rank in positions and positions[rank].group is None:
             positions[rank].group = group
-    return _in_first_group(list(positions.values()), idle)
+    # Numbers can be compared only within a process group.
+    group = next((waiter.group for waiter in positions.values() if waiter.group), None)
+    waiters = {rank: waiter for rank, waiter in positions.items() if waiter.group in (None, group)}
+    others = [each for each in idle.values() if each.rank not in waiters and each.group in (None, group or "0")]
+    return [*waiters.values(), *others]
 
 
 def _from_calls(logs: list[LogEvidence], table: RankTable, tally: ClueCounter) -> list[CollectivePosition]:
@@ -137,19 +138,8 @@ def _from_calls(logs: list[LogEvidence], table: RankTable, tally: ClueCounter) -
     return []
 
 
-def _in_first_group(
-    waiters: list[CollectivePosition], idle: dict[tuple[str | None, int], CollectivePosition]
-) -> list[CollectivePosition]:
-    """Numbers can be compared only within a process group."""
-    group = next((waiter.group for waiter in waiters if waiter.group), None)
-    waiters = [waiter for waiter in waiters if waiter.group in (None, group)]
-    waiting = {waiter.rank for waiter in waiters}
-    others = [each for each in idle.values() if each.rank not in waiting and each.group in (None, group or "0")]
-    return waiters + others
-
-
 def _from_flight_records(logs: list[LogEvidence]) -> tuple[list[CollectivePosition], set[int]]:
-    groups: dict[str, dict[int, tuple[LogEvidence, list[LoggedCollective]]]] = {}
+    groups: dict[str, _Records] = {}
     members: dict[str, list[int]] = {}
     for log in logs:
         if log.flight_record and log.rank is not None:
@@ -170,10 +160,10 @@ def _from_flight_records(logs: list[LogEvidence]) -> tuple[list[CollectivePositi
     return (stuck[origin], set(members.get(origin, ()))) if origin is not None else ([], set())
 
 
-def _positions_in(
-    group: str, records: dict[int, tuple[LogEvidence, list[LoggedCollective]]]
-) -> list[CollectivePosition]:
-    disputed = _first_disputed([entries for _, entries in records.values()])
+def _positions_in(group: str, records: _Records) -> list[CollectivePosition]:
+    calls = (entry for _, entries in records.values() for entry in entries if not _POINT_TO_POINT.search(entry.name))
+    by_number = group_by(calls, lambda entry: entry.number)
+    disputed = min((same[0].number for same in by_number if len({entry.name for entry in same}) > 1), default=None)
     positions = []
     for rank, (log, entries) in records.items():
         pending = (each for each in entries if (each.number == disputed if disputed else not each.done))
@@ -193,17 +183,9 @@ def _positions_in(
     return positions
 
 
-def _first_disputed(records: list[list[LoggedCollective]]) -> int | None:
-    names: dict[int, set[str]] = {}
-    for entry in (entry for entries in records for entry in entries):
-        if not any(word in entry.name for word in _POINT_TO_POINT):
-            names.setdefault(entry.number, set()).add(entry.name)
-    return min((number for number, seen in names.items() if len(seen) > 1), default=None)
-
-
 def _out_of_step(waiters: list[CollectivePosition], tally: ClueCounter) -> list[CollectivePosition] | None:
     """Return the minority that waits in another collective than the rest (empty in a tie), or None if all agree."""
-    if any(word in (waiter.name or "") for waiter in waiters for word in _POINT_TO_POINT):
+    if any(_POINT_TO_POINT.search(waiter.name or "") for waiter in waiters):
         return None
     named = [waiter for waiter in waiters if waiter.name] or waiters
     keys = [(each.number, each.name, each.size if each.name in _SAME_SIZE_EVERYWHERE else None) for each in named]
@@ -236,17 +218,18 @@ def _count_late(
     tally.add_clue("code.slow_rank", 1.5 if late else 0.7, evidence, summary)
 
 
-def _comparison(
-    positions: list[CollectivePosition], culprits: list[CollectivePosition], absent: list[int], table: RankTable
-) -> GroupPositions:
+def _conclude(
+    analysis: LogAnalysis, positions: list[CollectivePosition], culprits: list[CollectivePosition], absent: list[int]
+) -> None:
     blamed = {position.rank for position in culprits}
-    states: dict[tuple[bool, str, str | None], list[int]] = {}
-    for position in positions:
-        key = (position.rank not in blamed, position.describe(), position.location)
-        states.setdefault(key, []).append(position.rank)
     parties = [Party(role="culprit", ranks=absent, state="reported nothing")] if absent else []
-    for (innocent, state, location), ranks in sorted(states.items(), key=lambda item: item[0][0]):
-        place = table.of_rank(ranks[0]).host if len(ranks) == 1 else None
-        role: Literal["waiting", "culprit"] = "waiting" if innocent else "culprit"
-        parties.append(Party(role=role, ranks=sorted(ranks), state=state, location=location, place=place))
-    return GroupPositions(sorted(blamed) or absent, parties, culprits[0].location if culprits else None)
+    culprits_first = sorted(positions, key=lambda each: each.rank not in blamed)
+    for alike in group_by(culprits_first, lambda each: (each.rank in blamed, each.describe(), each.location)):
+        first, ranks = alike[0], sorted(each.rank for each in alike)
+        party = Party(role="culprit" if first.rank in blamed else "waiting", ranks=ranks, state=first.describe())
+        party.location = first.location
+        party.place = analysis.table.of_rank(first.rank).host if len(ranks) == 1 else None
+        parties.append(party)
+    analysis.result.parties = parties
+    if blamed or absent:
+        analysis.blame(analysis.table.of_rank(min(blamed or absent)), culprits[0].location if culprits else None)

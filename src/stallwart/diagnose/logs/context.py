@@ -8,8 +8,8 @@ from stallwart.diagnose.logs.failures import ClueCounter, LoggedFailure, cite, c
 from stallwart.diagnose.logs.kernel import Fault, find_faults
 from stallwart.diagnose.logs.ranks import RankTable
 from stallwart.diagnose.logs.survival import latest_steps, split_survived, steps_after
-from stallwart.diagnosis import Citation, Symptom
-from stallwart.evidence.log import LogEvidence, ProgressLine
+from stallwart.diagnosis import Citation, Culprit, Symptom
+from stallwart.evidence.log import LineSource, LogEvidence
 
 _TIMEOUT = re.compile(r"Timeout\(ms\)=(\d{1,12})|(?:waiting|after) (\d{1,12})ms")
 _LONG_WORK = 120  # seconds
@@ -38,10 +38,8 @@ class LogAnalysis:
         self.survived: list[LoggedFailure] = []
         latest = latest_steps(logs)
         for log in logs:
-            classified = (
-                classify(log, event, self.table.complete(log, event.writer), knowledge) for event in log.events
-            )
-            standing, survived = split_survived(join([failure for failure in classified if failure]), latest, hung=hung)
+            failures = (classify(log, each, self.table.complete(log, each.writer), knowledge) for each in log.events)
+            standing, survived = split_survived(join(filter(None, failures)), latest, hung=hung)
             self.by_log.append(standing)
             self.survived += survived
         self.standing = [failure for failures in self.by_log for failure in failures]
@@ -50,6 +48,10 @@ class LogAnalysis:
     def reporters(self, symptom: Symptom | None) -> set[int | None]:
         """Return the ranks that report a failure of this kind."""
         return {failure.writer.rank for failure in self.standing if failure.symptom == symptom}
+
+    def blame(self, writer: LineSource, location: str | None = None) -> None:
+        culprit = Culprit(rank=writer.rank, host=writer.host, pid=writer.pid, gpu=writer.gpu, location=location)
+        self.result.culprit = culprit if culprit != Culprit() else None
 
 
 def count_context(logs: list[LogEvidence], symptom: Symptom, tally: ClueCounter, knowledge: Knowledge) -> None:
@@ -72,7 +74,8 @@ def count_other_work(timeout: LoggedFailure, logs: list[LogEvidence], tally: Clu
         for bar in reversed([*evaluations, *log.chores]):
             if log is timeout.log and bar.line < timeout.line - _NEARBY:
                 break
-            seconds = _elapsed_seconds(bar.text)
+            elapsed = _ELAPSED.search(bar.text)
+            seconds = int(elapsed[1] or 0) * 3600 + int(elapsed[2]) * 60 + int(elapsed[3]) if elapsed else 0
             is_as_long = waited is not None and seconds >= 0.8 * waited
             if is_as_long or (seconds >= _LONG_WORK and bar not in evaluations):
                 citation = Citation(source=log.source, line=bar.line, text=bar.text)
@@ -81,11 +84,6 @@ def count_other_work(timeout: LoggedFailure, logs: list[LogEvidence], tally: Clu
                 tally.establish("late_rank", citation)
                 return bar.rank if bar.rank is not None else log.rank
     return None
-
-
-def _elapsed_seconds(bar: str) -> int:
-    elapsed = _ELAPSED.search(bar)
-    return int(elapsed[1] or 0) * 3600 + int(elapsed[2]) * 60 + int(elapsed[3]) if elapsed else 0
 
 
 def describe_job(logs: list[LogEvidence], table: RankTable, tally: ClueCounter) -> None:
@@ -107,15 +105,6 @@ def describe_job(logs: list[LogEvidence], table: RankTable, tally: ClueCounter) 
     if "multi_node" in tally.facts:
         tally.facts.discard("single_node")
     _compare_releases(logs, tally)
-    _recognise_wsl(logs, tally)
-
-
-def _recognise_wsl(logs: list[LogEvidence], tally: ClueCounter) -> None:
-    """Only under WSL does nvidia-smi come from another release than the driver, which is Windows' own."""
-    for log, event in events_in(logs):
-        versions = _SMI_VERSIONS.search(event.text) if "hint.smi_header" in event.rules else None
-        if versions and versions[1] != versions[2]:
-            tally.establish("wsl", cite(log, event))
 
 
 def _compare_releases(logs: list[LogEvidence], tally: ClueCounter) -> None:
@@ -128,6 +117,10 @@ def _compare_releases(logs: list[LogEvidence], tally: ClueCounter) -> None:
             built_for.append(int(banner[2]))
         elif "nccl.driver" in event.rules and (driver := _DRIVER_RELEASE.search(event.text)):
             drivers[int(driver[1])] = cite(log, event)
+        # Only under WSL does nvidia-smi come from another release than the driver, which is Windows' own.
+        versions = _SMI_VERSIONS.search(event.text) if "hint.smi_header" in event.rules else None
+        if versions and versions[1] != versions[2]:
+            tally.establish("wsl", cite(log, event))
     if len(releases) > 1:
         tally.establish("mixed_nccl", next(reversed(releases.values())))
     if built_for and drivers and min(drivers) < min(built_for):
@@ -136,26 +129,20 @@ def _compare_releases(logs: list[LogEvidence], tally: ClueCounter) -> None:
 
 def describe_stage(logs: list[LogEvidence], tally: ClueCounter) -> None:
     """Say whether the job got as far as training. For a live job the supervisor knows that better."""
-    trained = any(_shows_training(mark) for log in logs for mark in log.progress)
+    # A full bar that does not say what it counts is mostly one of a job's preparations.
+    trained = any("100%|" not in bar.text or _NAMES_TRAINING.search(bar.text) for log in logs for bar in log.progress)
     tally.establish("trained" if trained else "no_steps")
     hangs_at_start = not trained and {"hang", "starting_up", MULTI_GPU} <= tally.facts
     if hangs_at_start and tally.facts.isdisjoint(("late_rank", "under_way")):
         tally.establish(FIRST_COLLECTIVE)
 
 
-def _shows_training(mark: ProgressLine) -> bool:
-    """A full bar that does not say what it counts is mostly one of a job's preparations."""
-    return "100%|" not in mark.text or bool(_NAMES_TRAINING.search(mark.text))
-
-
-def note_stray_crashes(
-    root: LoggedFailure | None, failures: list[LoggedFailure], faults: list[Fault], tally: ClueCounter
-) -> None:
+def note_stray_crashes(analysis: LogAnalysis, root: LoggedFailure | None, faults: list[Fault]) -> None:
     """A bug fails in one way. Segfaults beside a GPU fault, or in several programs, point to the machine."""
-    crashes = [failure.citation() for failure in failures if failure.tagged("cpu_crash") and failure is not root]
+    crashes = [failure for failure in analysis.standing if failure.tagged("cpu_crash") and failure is not root]
     in_kernel = [fault for fault in faults if "cpu_crash" in fault.rule.tags]
     programs = {fault.event.text.partition("[")[0].rstrip("0123456789.") for fault in in_kernel}
     # A process often segfaults while it dies of a CUDA error, so one report of one crash says nothing.
     is_stray = root and root.tagged("may_be_hardware") and in_kernel and (crashes or len(in_kernel) > 1)
     if is_stray or len(programs) > 1:
-        tally.establish("stray_crashes", in_kernel[0].citation())
+        analysis.tally.establish("stray_crashes", in_kernel[0].citation())

@@ -2,18 +2,19 @@
 
 import bisect
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Literal
+from typing import Literal, TypeVar
 
 from stallwart.assessment import STRONG, Clue
 from stallwart.diagnose.knowledge import Knowledge, Rule
 from stallwart.diagnosis import Citation, Symptom
-from stallwart.evidence.log import LineSource, LogEvent, LogEvidence, LogFrame, Stack
+from stallwart.evidence.log import LineSource, LogEvent, LogEvidence, LogFrame, ProgressLine, Stack
 
 Kind = Literal["error", "consequence", "ending", "warning", "remark"]
 """The rules' roles, and `remark` for an unknown line that a logger marked as an error."""
+Item = TypeVar("Item")
 
 FAR = 60  # lines
 _NUMBERS = re.compile(r"0x[\da-f]+|\d+")
@@ -78,6 +79,10 @@ class LoggedFailure:
             return []  # they would be the launcher's
         return next((event.frames for event in (self.head, *self.events) if event.frames), [])
 
+    @property
+    def later_marks(self) -> list[ProgressLine]:
+        return [mark for mark in self.log.progress if mark.line > self.events[-1].line]
+
     def crash_dump(self) -> Stack | None:
         """Return the stack of the thread that crashed."""
         dumps = [stack for stack in self.log.stacks if stack.line > self.line and self.symptom == "native_crash"]
@@ -92,6 +97,14 @@ class LoggedFailure:
 
 def events_in(logs: list[LogEvidence]) -> Iterator[tuple[LogEvidence, LogEvent]]:
     return ((log, event) for log in logs for event in log.events)
+
+
+def group_by(items: Iterable[Item], key: Callable[[Item], object]) -> list[list[Item]]:
+    """Return the groups in the order of their first items."""
+    groups: dict[object, list[Item]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return list(groups.values())
 
 
 def cite(log: LogEvidence, event: LogEvent) -> Citation:
@@ -151,7 +164,7 @@ def _began_in_a_helper(event: LogEvent, knowledge: Knowledge) -> bool:
     return start is not None and any(rule.role == "noise" for rule in knowledge.match_frame(str(start)))
 
 
-def join(failures: list[LoggedFailure]) -> list[LoggedFailure]:
+def join(failures: Iterable[LoggedFailure]) -> list[LoggedFailure]:
     """Merge each failure into an earlier one of the same log that it merely continues."""
     joined: list[LoggedFailure] = []
     for failure in failures:
@@ -257,19 +270,16 @@ class ClueCounter:
                 citations = list(dict.fromkeys(self._shown_by[fact] for fact in facts if fact in self._shown_by))
                 if citations or with_priors:
                     counted.append((rule, 1, citations))
-        clues = [clue for entry in counted for clue in _clues_of(*entry)]
+        clues = []
+        for rule, share, citations in counted:
+            for cause, weight in rule.weights.items():
+                is_proof = cause == rule.proves and share == 1
+                clue = Clue(cause=cause, weight=weight * share, evidence=citations, proof=is_proof)
+                if cause == rule.favourite and weight > 0:
+                    clue.summary, clue.remedy, clue.next_test = rule.says, rule.remedy, rule.next_test
+                clues.append(clue)
         # A line that leaves another reading is no proof.
         doubted = {clue.cause for clue in clues if clue.weight < 0}
         for clue in clues:
             clue.proof &= clue.cause not in doubted
         return self.clues + clues
-
-
-def _clues_of(rule: Rule, share: float, citations: list[Citation]) -> list[Clue]:
-    clues = []
-    for cause, weight in rule.weights.items():
-        clue = Clue(cause=cause, weight=weight * share, evidence=citations, proof=cause == rule.proves and share == 1)
-        if cause == rule.favourite and weight > 0:
-            clue.summary, clue.remedy, clue.next_test = rule.says, rule.remedy, rule.next_test
-        clues.append(clue)
-    return clues

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from msgspec import structs
 
 from stallwart.assessment import ALL_IN_COLLECTIVE, STRONG
-from stallwart.diagnose.knowledge import Knowledge, Rule
-from stallwart.diagnose.logs.failures import ClueCounter
-from stallwart.diagnose.logs.ranks import RankTable, brief, is_users, location_in
+from stallwart.diagnose.knowledge import Rule
+from stallwart.diagnose.logs.context import LogAnalysis
+from stallwart.diagnose.logs.failures import ClueCounter, group_by
+from stallwart.diagnose.logs.ranks import brief, is_users, location_in
 from stallwart.diagnosis import Citation, Party
 from stallwart.evidence.log import LineSource, LogEvidence, LogFrame, Stack
 
@@ -36,29 +37,26 @@ class StackPosition:
         return Citation(source=self.log.source, line=self.stack.line, text=f"{self.frame}{caller}")
 
 
-def find_positions(logs: list[LogEvidence], table: RankTable, knowledge: Knowledge) -> list[StackPosition]:
+def _find_positions(analysis: LogAnalysis) -> list[StackPosition]:
     positions = []
-    for log in logs:
-        processes: dict[object, list[Stack]] = {}
-        for stack in log.stacks:
-            processes.setdefault((stack.process, stack.writer), []).append(stack)
+    for log in analysis.logs:
+        processes = group_by(log.stacks, lambda stack: (stack.process, stack.writer))
         # Ctrl-C makes each process print where it was, and people paste such frames without the last line.
-        for event in log.events:
-            if event.exception in ("KeyboardInterrupt", None) and event.frames:
-                processes[event.line] = [Stack(line=event.line, writer=event.writer, frames=event.frames)]
-        for stacks in processes.values():
-            threads = [_read(log, stack, table, knowledge) for stack in stacks]
-            positions.append(max(threads, key=_importance))
+        interrupted = (event for event in log.events if event.exception in ("KeyboardInterrupt", None) and event.frames)
+        for event in {event.line: event for event in interrupted}.values():
+            processes.append([Stack(line=event.line, writer=event.writer, frames=event.frames)])
+        positions += [max((_read(analysis, log, stack) for stack in threads), key=_importance) for threads in processes]
     latest = {position.writer.pid or id(position): position for position in positions}
     return [position for position in latest.values() if not position.is_idle]
 
 
-def _read(log: LogEvidence, stack: Stack, table: RankTable, knowledge: Knowledge) -> StackPosition:
+def _read(analysis: LogAnalysis, log: LogEvidence, stack: Stack) -> StackPosition:
     """The innermost frame with a specific rule decides. A bare wait counts only if no caller says what it is for."""
-    matches = [(rule, frame) for frame in stack.frames for rule in knowledge.match_frame(str(frame)) if not rule.when]
+    rules_for = analysis.knowledge.match_frame
+    matches = [(rule, frame) for frame in stack.frames for rule in rules_for(str(frame)) if not rule.when]
     specific = [(rule, frame) for rule, frame in matches if not rule.vague and rule.role != "noise"]
     rule, frame = next(iter(specific or matches), (None, stack.frames[0]))
-    position = StackPosition(log, stack, table.complete(log, stack.writer), rule, frame)
+    position = StackPosition(log, stack, analysis.table.complete(log, stack.writer), rule, frame)
     if position.tagged("loader_worker"):
         # Further out, a forked worker still has its parent's frames.
         own = stack.frames[: stack.frames.index(frame)]
@@ -71,16 +69,15 @@ def _read(log: LogEvidence, stack: Stack, table: RankTable, knowledge: Knowledge
 def _importance(position: StackPosition) -> tuple[bool, bool, bool, int]:
     is_specific = position.rule is not None and not position.rule.vague
     is_main = "MainThread" in position.stack.thread or position.stack.thread.startswith("Current")
-    return (
-        position.location is not None or (is_main and position.is_idle),
-        is_main,
-        is_specific,
-        len(position.stack.frames),
-    )
+    is_telling = position.location is not None or (is_main and position.is_idle)
+    return is_telling, is_main, is_specific, len(position.stack.frames)
 
 
-def weigh_positions(positions: list[StackPosition], tally: ClueCounter) -> tuple[StackPosition | None, list[Party]]:
-    """Count what the stacks show, and return the process to blame, if one stands out."""
+def compare_stacks(analysis: LogAnalysis) -> None:
+    """Count what the stacks show, and blame the process that stands out, if one does."""
+    positions, tally = _find_positions(analysis), analysis.tally
+    if analysis.result.symptom != "hang" and len(positions) < 2:
+        return  # the stack of the rank that reports a timeout says nothing of the one that caused it
     waiting = [position for position in positions if position.tagged("waits_for_peers")]
     others = [position for position in positions if not position.tagged("waits_for_peers")]
     suspects = others or _odd_ones(waiting, tally)
@@ -96,14 +93,17 @@ def weigh_positions(positions: list[StackPosition], tally: ClueCounter) -> tuple
     workers = [position for position in suspects if position.tagged("loader_worker")]
     is_clear = len(workers or suspects) == 1 or (bool(waiting) and 0 < len(suspects) < len(positions))
     culprit = (workers or suspects)[0] if is_clear else None
-    return culprit, _parties(positions, culprit)
+    parties = _parties(positions, culprit)
+    if culprit or not analysis.result.parties:
+        analysis.result.parties = parties
+    if culprit:
+        analysis.blame(culprit.writer, culprit.location)
+    elif len(parties) == 1:
+        analysis.blame(LineSource(), parties[0].location)
 
 
 def _odd_ones(waiting: list[StackPosition], tally: ClueCounter) -> list[StackPosition]:
-    places: dict[str | None, list[StackPosition]] = {}
-    for position in waiting:
-        places.setdefault(position.location, []).append(position)
-    groups = sorted(places.values(), key=len)
+    groups = sorted(group_by(waiting, lambda position: position.location), key=len)
     if len(groups) > 1:
         evidence = [groups[0][0].citation(), groups[-1][0].citation()]
         summary = "The ranks wait for each other at different places in the code."
@@ -117,11 +117,8 @@ def _odd_ones(waiting: list[StackPosition], tally: ClueCounter) -> list[StackPos
 def _parties(positions: list[StackPosition], culprit: StackPosition | None) -> list[Party]:
     parties: dict[object, Party] = {}
     for position in sorted(positions, key=lambda position: position is not culprit):
-        doing = (
-            "fetching a sample"
-            if position.tagged("loader_worker")
-            else f"in {position.frame.function or position.frame}"
-        )
+        function = position.frame.function or position.frame
+        doing = "fetching a sample" if position.tagged("loader_worker") else f"in {function}"
         party = Party(role="other", state=doing, location=position.location)
         if position is culprit:
             party.role, party.stack = "culprit", brief(position.stack.frames)

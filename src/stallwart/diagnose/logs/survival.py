@@ -50,7 +50,7 @@ def split_survived(
         elif failure.fatal or ends_at_once:
             went_on = _was_restarted(failure, last_failure, hung) and not _steps_came_late(failure, failures, position)
         elif reached_the_top:
-            went_on = _runs_long_after(failure)
+            went_on = len(failure.later_marks) >= STEPS_THAT_SHOW_A_RESTART
         else:
             went_on = _went_on(failure) or _went_on_elsewhere(failure, latest)
         (survived if went_on else standing).append(failure)
@@ -81,17 +81,8 @@ def _had_no_effect(failure: LoggedFailure, failures: list[LoggedFailure], positi
     return failure.log.lines - last >= _NEXT_LINES + 1 and all(each.line - last > FAR for each in others)
 
 
-def _later_marks(failure: LoggedFailure) -> list[ProgressLine]:
-    return [mark for mark in failure.log.progress if mark.line > failure.events[-1].line]
-
-
-def _runs_long_after(failure: LoggedFailure) -> bool:
-    return len(_later_marks(failure)) >= STEPS_THAT_SHOW_A_RESTART
-
-
 def _went_on(failure: LoggedFailure) -> bool:
-    log, last = failure.log, failure.events[-1]
-    marks = _later_marks(failure)
+    log, last, marks = failure.log, failure.events[-1], failure.later_marks
     was_caught = failure.kind in ("warning", "remark") or failure.head.level == "warning" or failure.tagged("retried")
     was_only_logged = last.fate in ("logged", "thread") or not last.exception
     if any(mark.finished for mark in marks) and (len(marks) > 1 or was_caught or was_only_logged):
@@ -106,7 +97,7 @@ def _went_on(failure: LoggedFailure) -> bool:
         return True
     has_started = failure.symptom == "startup_failure" and not last.exception
     needed = 1 if was_caught or has_started else STEPS_THAT_SHOW_SURVIVAL - was_only_logged
-    return steps_after(log, last.line, failure.writer.rank) >= needed or _runs_long_after(failure)
+    return steps_after(log, last.line, failure.writer.rank) >= needed or len(marks) >= STEPS_THAT_SHOW_A_RESTART
 
 
 def _was_overcome(failure: LoggedFailure) -> bool:
@@ -150,13 +141,13 @@ def _steps_came_late(failure: LoggedFailure, failures: list[LoggedFailure], posi
         for later in following
     )
     own = (None, failure.writer.rank) if fails_again else ()
-    return all(mark.line < report.line and mark.rank not in own for mark in _later_marks(failure))
+    return all(mark.line < report.line and mark.rank not in own for mark in failure.later_marks)
 
 
 def _was_restarted(failure: LoggedFailure, last_failure: int, hung: bool) -> bool:
-    if not _runs_long_after(failure):
+    marks = failure.later_marks
+    if len(marks) < STEPS_THAT_SHOW_A_RESTART:
         return False
-    marks = _later_marks(failure)
     # Steps go on between a scheduler's notice and the kill, and errors follow the kill.
     resumed_by = marks[-1].line + FAR if failure.tagged("grace_period") else marks[STEPS_THAT_SHOW_A_RESTART - 1].line
     return hung or any(mark.finished for mark in marks) or last_failure > resumed_by

@@ -2,8 +2,8 @@
 
 import re
 
-from stallwart.diagnose.knowledge import Knowledge
-from stallwart.diagnose.logs.failures import Kind, LoggedFailure, events_in
+from stallwart.diagnose.logs.context import LogAnalysis
+from stallwart.diagnose.logs.failures import Kind, LoggedFailure, events_in, group_by
 from stallwart.diagnose.logs.ranks import brief, location_in
 from stallwart.diagnosis import Citation, Party, Symptom
 from stallwart.evidence.log import LogEvidence, LogFrame
@@ -88,32 +88,23 @@ def quote(citation: Citation) -> str:
     return f"{place}: {shorten(citation.text, 160)}"
 
 
-def notes_without_failure(
-    survived: list[LoggedFailure], standing: list[LoggedFailure], logs: list[LogEvidence], knowledge: Knowledge
-) -> list[str]:
+def notes_without_failure(analysis: LogAnalysis) -> list[str]:
+    """Say of the lines that look alarming why they are not."""
+    noise: dict[str, str] = {}
+    for log, event in events_in(analysis.logs):
+        for rule in analysis.knowledge.named(event.rules):
+            if rule.says and (rule.role in ("noise", "warning") or rule.kernel):
+                opening = "Harmless" if rule.role == "noise" else "Worth knowing"
+                noise.setdefault(rule.id, f"{opening}, at {log.source}:{event.line}: {rule.says}")
     return [
-        *notes_on(survived, "The job went on after"),
-        *notes_on(standing, "Logged as an error, but not known to end a job:", kind="remark"),
-        *_notes_on_noise(logs, knowledge),
+        *notes_on(analysis.survived, "The job went on after"),
+        *notes_on(analysis.standing, "Logged as an error, but not known to end a job:", kind="remark"),
+        *list(noise.values())[: 2 * _MOST_NOTES],
     ]
 
 
 def notes_on(failures: list[LoggedFailure], opening: str, kind: Kind = "error") -> list[str]:
-    distinct: dict[str, LoggedFailure] = {}
-    for failure in failures:
-        if failure.kind == kind:
-            distinct.setdefault(failure.signature, failure)
-    notes = [f"{opening} {quote(failure.citation())}" for failure in list(distinct.values())[-_MOST_NOTES:]]
+    distinct = group_by((failure for failure in failures if failure.kind == kind), lambda failure: failure.signature)
+    notes = [f"{opening} {quote(alike[0].citation())}" for alike in distinct[-_MOST_NOTES:]]
     more = len(distinct) - _MOST_NOTES
     return notes + ([f"{opening} {more} other kinds of error, further up."] if more > 0 else [])
-
-
-def _notes_on_noise(logs: list[LogEvidence], knowledge: Knowledge) -> list[str]:
-    """Say of the lines that look alarming why they are not."""
-    notes: dict[str, str] = {}
-    for log, event in events_in(logs):
-        for rule in knowledge.named(event.rules):
-            if rule.says and (rule.role in ("noise", "warning") or rule.kernel):
-                opening = "Harmless" if rule.role == "noise" else "Worth knowing"
-                notes.setdefault(rule.id, f"{opening}, at {log.source}:{event.line}: {rule.says}")
-    return list(notes.values())[: 2 * _MOST_NOTES]
