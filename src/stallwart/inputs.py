@@ -99,10 +99,8 @@ class _Collector:
                 self._add_file(evidence, is_named=True)  # the other files only quote it
                 directories.clear()
                 continue
-            directories[:] = [
-                name for name in sorted(directories, key=_in_number_order) if not name.startswith(_HIDDEN)
-            ]
-            for name in sorted(names, key=_in_number_order):
+            directories[:] = sorted((each for each in directories if not each.startswith(_HIDDEN)), key=_by_number)
+            for name in sorted(names, key=_by_number):
                 path = os.path.normpath(os.path.join(parent, name))
                 if name.endswith(_SOURCE_CODE):
                     self._skip(path, "is code, not output")
@@ -128,21 +126,25 @@ class _Collector:
         self._skipped.setdefault(reason, []).append(os.fsencode(name).decode(errors="replace"))
 
     def _try(self, name: str, stream: IO[bytes]) -> None:
+        chunks = decoding.read_chunks(stream, lambda complaint: self._notes.append(f"{name} {complaint}."))
+        head = next(chunks, b"")
         try:
-            self._read(name, decoding.read_chunks(stream, lambda complaint: self._notes.append(f"{name} {complaint}.")))
+            if archives.is_report(head):
+                data = archives.evidence_in_archive(name, itertools.chain([head], chunks))
+                if not self._read_json(name, data, documents.parse_json(data) or {}):
+                    raise UserError(f"{name} is a report whose evidence is damaged or too large")
+            elif head.startswith(documents.PICKLE_OPENINGS):
+                self._read_pickle(name, head, chunks)
+            elif head[257:262] == b"ustar" or head.startswith(b"PK\3\4"):
+                raise _Unusable("is an archive or a checkpoint (unpack an archive of logs first)")
+            else:
+                self._read_text(name, head, chunks)
         except _Unusable as reason:
             self._skip(name, str(reason))
+        except documents.NotPlainData as error:
+            self._skip(name, f"is a pickle that cannot be used: {error}")
 
-    def _read(self, name: str, chunks: Iterator[bytes]) -> None:
-        head = next(chunks, b"")
-        if archives.is_report(head):
-            self._read_report(name, archives.evidence_in_archive(name, itertools.chain([head], chunks)))
-            return
-        if documents.looks_like_pickle(head):
-            self._read_pickle(name, head, chunks)
-            return
-        if head[257:262] == b"ustar" or head.startswith(b"PK\3\4"):
-            raise _Unusable("is an archive or a checkpoint (unpack an archive of logs first)")
+    def _read_text(self, name: str, head: bytes, chunks: Iterator[bytes]) -> None:
         if encoding := decoding.wide_encoding(head):
             chunks = decoding.as_utf8(itertools.chain([head], chunks), encoding)
             head = next(chunks, b"")
@@ -162,10 +164,6 @@ class _Collector:
         pieces = (head[start : start + 2 * decoding.CHUNK] for start in range(0, len(head), 2 * decoding.CHUNK))
         self._evidence.logs.append(scan_chunks(name, itertools.chain(pieces, chunks), self._knowledge))
 
-    def _read_report(self, name: str, data: bytes) -> None:
-        if not self._read_json(name, data, documents.parse_json(data) or {}):
-            raise UserError(f"{name} is a report whose evidence is damaged or too large")
-
     def _offer_as_report(self, name: str, text: bytes) -> None:
         is_small = len(text) < REPORT_BYTES // 8
         if self._report_bytes < _MOST_REPORT_BYTES * (2 if is_small else 1):
@@ -175,10 +173,7 @@ class _Collector:
     def _read_pickle(self, name: str, head: bytes, chunks: Iterator[bytes]) -> None:
         may_be_a_dump = b"entries" in head or b"pg_status" in head
         data, is_whole = documents.read_whole(itertools.chain([head], chunks)) if may_be_a_dump else (b"", False)
-        try:
-            document = documents.load_plain(data) if is_whole else None
-        except documents.NotPlainData as error:
-            raise _Unusable(f"is a pickle that cannot be used: {error}") from None
+        document = documents.load_plain(data) if is_whole else None
         if not flight_recorder.is_flight_record(document):
             raise _Unusable(f"is a pickle, but no flight-recorder dump of up to {documents.LARGEST_DOCUMENT >> 20} MiB")
         self._read_flight_record(name, document)
@@ -197,9 +192,9 @@ class _Collector:
             self._saved = (name, saved)
         elif flight_recorder.is_flight_record(document):
             self._read_flight_record(name, msgspec.json.decode(data.decode(errors="replace")))
-        elif documents.is_diagnosis(document):
-            raise _Unusable("is a diagnosis, not evidence")
-        elif documents.is_timeline(document):
+        elif "schema" in document and ({"symptom", "causes"} <= document.keys() or "incidents" in document):
+            raise _Unusable("is a diagnosis, not evidence")  # it quotes errors, and must not be taken for them
+        elif bytes(document.get("kind", b"")) == b'"stallwart.timeline"':
             pass  # a job's directory has one for each supervisor
         elif (output := documents.notebook_output(document)) is not None:
             self._evidence.logs.append(scan_bytes(name, output, self._knowledge))
@@ -211,7 +206,7 @@ class _Collector:
         return True
 
 
-def _in_number_order(name: str) -> list[str]:
+def _by_number(name: str) -> list[str]:
     return [part.zfill(12) if part.isdigit() else part for part in re.split(r"(\d+)", name)]
 
 

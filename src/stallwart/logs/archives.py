@@ -9,6 +9,7 @@ import msgspec
 from msgspec import Struct
 
 from stallwart.errors import UserError
+from stallwart.logs.documents import read_whole
 
 SCHEMA = 1
 KIND = "stallwart.report"
@@ -38,9 +39,7 @@ def evidence_in_archive(name: str, chunks: Iterator[bytes]) -> bytes:
     import zipfile
     import zlib
 
-    data = bytearray()
-    while len(data) <= LARGEST and (chunk := next(chunks, b"")):
-        data += chunk
+    data, _ = read_whole(chunks, LARGEST)
     try:
         if data.startswith(b"PK"):
             with zipfile.ZipFile(io.BytesIO(data)) as zipped:

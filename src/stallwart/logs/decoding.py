@@ -1,6 +1,7 @@
 """Decompresses a stream, converts it to chunks of UTF-8, and tells text from binary data."""
 
 import codecs
+import functools
 import io
 import json
 from collections.abc import Callable, Iterator
@@ -11,6 +12,7 @@ LEAST_UNPACKED = 512 << 20
 MOST_GROWTH = 200
 """A compressed file is read until it has grown by this factor, but at least to `LEAST_UNPACKED` bytes."""
 
+_ZSTANDARD_BYTES = 256  # packed bytes, which can hold up to 8 MiB
 _SNIFFED = 8192
 _CONTROL = bytes(set(range(1, 32)) - set(b"\a\b\t\n\v\f\r\x1b"))
 _NOT_ASCII = bytes(range(128, 256))
@@ -37,14 +39,16 @@ def read_chunks(stream: IO[bytes], complain: Callable[[str], None]) -> Iterator[
     """Yield the decompressed content. On damage or at the size limit, call `complain` and stop."""
     head = stream.read(CHUNK)
     source = _Counted(head, stream)
-    unpacker = _open_unpacker(head, source)
-    if unpacker is None:
-        yield from _in_whole_lines(head, stream)
+    unpacked = _unpack(head, source)
+    if unpacked is None:
+        while head:
+            yield head + stream.readline(_SNIFFED)  # the scanner need not copy a chunk that ends with a line
+            head = stream.read(CHUNK)
         return
     pieces: list[bytes] = []
     total = waiting = 0
     try:
-        while piece := unpacker.read1(CHUNK // 8):
+        for piece in unpacked:
             pieces.append(piece)
             total, waiting = total + len(piece), waiting + len(piece)
             if total > max(LEAST_UNPACKED, MOST_GROWTH * source.count):
@@ -61,55 +65,34 @@ def read_chunks(stream: IO[bytes], complain: Callable[[str], None]) -> Iterator[
         yield b"".join(pieces)
 
 
-def _in_whole_lines(chunk: bytes, stream: IO[bytes]) -> Iterator[bytes]:
-    """Chunks that end with a line save the scanner from copying them again."""
-    while chunk:
-        yield chunk + stream.readline(_SNIFFED)
-        chunk = stream.read(CHUNK)
-
-
-def _open_unpacker(head: bytes, source: Any) -> Any:
-    if head.startswith(b"\x1f\x8b"):
-        import gzip
-
-        return gzip.GzipFile(fileobj=source)
+def _unpack(head: bytes, source: Any) -> Iterator[bytes] | None:
     if head.startswith((b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")):
-        return _Zstandard(source)
-    if head.startswith(b"\xfd7zXZ\0"):
-        import lzma
+        from zstandard import ZstdDecompressor
 
-        return lzma.LZMAFile(source)
-    if head.startswith(b"BZh") and head[4:10] == b"1AY&SY":
-        import bz2
+        return _unpack_zstandard(io.BufferedReader(source), ZstdDecompressor())
+    unpacker: Callable[[Any], Any]
+    if head.startswith(b"\x1f\x8b"):
+        from gzip import open as unpacker
+    elif head.startswith(b"\xfd7zXZ\0"):
+        from lzma import open as unpacker
+    elif head.startswith(b"BZh") and head[4:10] == b"1AY&SY":
+        from bz2 import open as unpacker
+    else:
+        return None
+    return iter(functools.partial(unpacker(source).read1, CHUNK // 8), b"")
 
-        return bz2.BZ2File(source)
-    return None
 
-
-class _Zstandard:
-    """Reads zstd. Unlike the library's own reader, it raises for a frame that is cut short."""
-
-    _READ_BYTES = 256  # packed bytes, which can hold up to 8 MiB
-
-    def __init__(self, source: Any) -> None:
-        import zstandard
-
-        self._source = io.BufferedReader(source)
-        self._decompressor = zstandard.ZstdDecompressor()
-        self._frame: Any = None
-        self._left = b""
-
-    def read1(self, _size: int) -> bytes:
-        while packed := self._left or self._source.read(self._READ_BYTES):
-            self._frame = self._frame or self._decompressor.decompressobj()
-            data: bytes = self._frame.decompress(packed)
-            self._left = self._frame.unused_data
-            self._frame = None if self._frame.eof else self._frame
-            if data:
-                return data
-        if self._frame:
-            raise EOFError("the last frame has no end")
-        return b""
+def _unpack_zstandard(source: IO[bytes], decompressor: Any) -> Iterator[bytes]:
+    """Unlike the library's own reader, this raises for a frame that is cut short."""
+    frame, left = None, b""
+    while packed := left or source.read(_ZSTANDARD_BYTES):
+        frame = frame or decompressor.decompressobj()
+        if data := frame.decompress(packed):
+            yield data
+        left = frame.unused_data
+        frame = None if frame.eof else frame
+    if frame:
+        raise EOFError("the last frame has no end")
 
 
 def wide_encoding(head: bytes) -> str | None:

@@ -3,6 +3,7 @@
 Pickles are read as plain data. Nothing here can import a module or call an object, whatever the file holds.
 """
 
+import io
 import re
 import struct
 from collections.abc import Iterator
@@ -21,6 +22,7 @@ Document = dict[str, msgspec.Raw]
 
 # The limit and the opcodes of the pickle reader.
 MOST_INSTRUCTIONS = 2_000_000
+PICKLE_OPENINGS = (b"\x80\2", b"\x80\3", b"\x80\4", b"\x80\5")
 _STRINGS = {0x58: 4, 0x8C: 1, 0x8D: 8}  # opcode: bytes of length
 _INTEGERS = {0x4B: (1, False), 0x4D: (2, False), 0x4A: (4, True)}
 _GETS, _PUTS = {0x68: 1, 0x6A: 4}, {0x71: 1, 0x72: 4}
@@ -31,15 +33,12 @@ _MARK, _STOP, _MEMOIZE, _LONG, _FLOAT = 0x28, 0x2E, 0x94, 0x8A, 0x47
 _EMPTY_LIST, _EMPTY_DICT, _TUPLE, _APPEND, _APPENDS, _SET_ITEM, _SET_ITEMS = 0x5D, 0x7D, 0x74, 0x61, 0x65, 0x73, 0x75
 
 
-def read_whole(chunks: Iterator[bytes]) -> tuple[bytes, bool]:
-    """Return up to `LARGEST_DOCUMENT` bytes, and whether that is all."""
-    taken, size = [], 0
-    for chunk in chunks:
-        taken.append(chunk)
-        size += len(chunk)
-        if size > LARGEST_DOCUMENT:
-            return b"".join(taken), False
-    return b"".join(taken), True
+def read_whole(chunks: Iterator[bytes], most: int = LARGEST_DOCUMENT) -> tuple[bytes, bool]:
+    """Read until there are more than `most` bytes. Return them, and whether they are all."""
+    data = io.BytesIO()
+    while data.tell() <= most and (chunk := next(chunks, None)) is not None:
+        data.write(chunk)
+    return data.getvalue(), data.tell() <= most
 
 
 def may_be_json_document(head: bytes) -> bool:
@@ -73,15 +72,6 @@ def begins_as_saved_evidence(data: bytes) -> bool:
     return bool(_EVIDENCE_OPENING.match(data))
 
 
-def is_diagnosis(document: Document) -> bool:
-    """Stallwart's own conclusions quote errors, and must not be taken for them."""
-    return "schema" in document and ({"symptom", "causes"} <= document.keys() or "incidents" in document)
-
-
-def is_timeline(document: Document) -> bool:
-    return "kind" in document and bytes(document["kind"]) == b'"stallwart.timeline"'
-
-
 class _Output(msgspec.Struct):
     text: str | list[str] = ""
     traceback: list[str] = []
@@ -105,22 +95,17 @@ class NotPlainData(ValueError):
     """Raised for a pickle that is damaged, too long, or holds Python objects."""
 
 
-def looks_like_pickle(head: bytes) -> bool:
-    return head[:1] == b"\x80" and head[1:2] in (b"\2", b"\3", b"\4", b"\5")
-
-
 def load_plain(data: bytes) -> Any:
     """Return the dicts, lists, strings and numbers of a pickle. Tuples become lists."""
     try:
         return _PickleReader(data).run()
-    except (IndexError, KeyError, TypeError, AttributeError, struct.error):
+    except (LookupError, OverflowError, TypeError, AttributeError, struct.error):
         raise NotPlainData("it is damaged or cut short") from None
 
 
 class _PickleReader:
     def __init__(self, data: bytes) -> None:
-        self._data = data
-        self._position = 0
+        self._take = io.BytesIO(data).read
         self._stack: list[Any] = []
         self._marks: list[int] = []
         self._memo: dict[int, Any] = {}
@@ -147,8 +132,7 @@ class _PickleReader:
                 items = self._pop(2) if opcode == _SET_ITEM else self._pop_marked()
                 self._stack[-1].update(zip(items[::2], items[1::2], strict=False))
             else:
-                value = self._value(opcode)
-                self._stack.append(value)
+                self._stack.append(self._value(opcode))
         raise NotPlainData(f"it has more than {MOST_INSTRUCTIONS:,} instructions")
 
     def _value(self, opcode: int) -> Any:
@@ -166,10 +150,6 @@ class _PickleReader:
         if opcode == _FLOAT:
             return struct.unpack(">d", self._take(8))[0]
         raise NotPlainData("it holds Python objects, which Stallwart does not load")
-
-    def _take(self, size: int) -> bytes:
-        start, self._position = self._position, self._position + size
-        return self._data[start : self._position]
 
     def _number(self, size: int) -> int:
         return int.from_bytes(self._take(size), "little")

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from stallwart.diagnose.knowledge import Rule
-from stallwart.evidence.log import LineSource, LogEvent
+from stallwart.evidence.log import LineSource, LogEvent, LogEvidence
 from stallwart.logs.lines import Line
 from stallwart.logs.stacks import StackDumpReader
 from stallwart.logs.tracebacks import TracebackReader
@@ -67,26 +67,27 @@ class EventReader:
     """Turns one log's lines into events, with the help of the traceback, stack and process readers."""
 
     def __init__(self, match: Callable[[str], list[Rule]]) -> None:
-        self.stacks = StackDumpReader()
-        self.processes = ProcessReader()
         self.possible_failures = 0
         """How many lines so far might have been a failure."""
         self._match = match
         self._store = _EventStore()
+        self._dumps = StackDumpReader()
+        self._processes = ProcessReader()
         self._tracebacks: dict[str, TracebackReader] = {}
         self._unfinished: dict[str, LogEvent] = {}
 
-    def events(self) -> list[LogEvent]:
-        """Call this once, at the end of the log."""
+    def finish(self, log: LogEvidence) -> None:
+        """Fill in what was read. Call this once, at the end of the log."""
         for event in filter(None, (reader.cut_off() for reader in self._tracebacks.values())):
             self._add(event, self._match(event.text))
-        return self._store.events()
+        log.events, log.stacks = self._store.events(), [stack for stack in self._dumps.stacks if stack.frames]
+        log.processes, log.world_size = list(self._processes.known.values()), self._processes.world_size
 
     def read(self, line: Line, *, has_anchor: bool) -> int:
         """Take in a line and return how many of the following ones should be read, whatever they hold."""
         text = line.message.strip()
         unfinished = self._unfinished.pop(line.stream, None) if text else None
-        if self.stacks.read(line) or self.processes.read(line):
+        if self._dumps.read(line) or self._processes.read(line):
             return _FOLLOW
         tracebacks = self._tracebacks_of(line.stream)
         found = tracebacks.read(line)
@@ -176,13 +177,8 @@ def subject_of(text: str, writer: LineSource) -> LineSource:
     for form in _SUBJECTS:
         if found := form.search(text):
             fields = found.groupdict()
-            return LineSource(
-                rank=_number(fields.get("rank")),
-                local_rank=_number(fields.get("local_rank")),
-                host=fields.get("host") or writer.host,
-                pid=_number(fields.get("pid")),
-                gpu=fields.get("gpu"),
-            )
+            numbers = {name: _number(fields.get(name)) for name in ("rank", "local_rank", "pid")}
+            return LineSource(host=fields.get("host") or writer.host, gpu=fields.get("gpu"), **numbers)
     return writer
 
 
@@ -191,12 +187,9 @@ class ProcessReader:
 
     def __init__(self) -> None:
         self.world_size: int | None = None
-        self._known: dict[tuple[str | None, int | None, str | None], LineSource] = {}
+        self.known: dict[tuple[str | None, int | None, str | None], LineSource] = {}
         self._sizes: dict[tuple[str | None, int | None, str | None], int] = {}
         self._summary = LineSource()
-
-    def processes(self) -> list[LineSource]:
-        return list(self._known.values())
 
     def read(self, line: Line) -> bool:
         """Say whether the lines that follow may tell more."""
@@ -232,8 +225,8 @@ class ProcessReader:
             self._remember(LineSource(rank=_number(fields.get("rank")), host=host, pid=pid, gpu=gpu))
 
     def _remember(self, process: LineSource) -> None:
-        if len(self._known) < MOST_PROCESSES:
-            self._known[process.host, process.pid, process.gpu] = process
+        if len(self.known) < MOST_PROCESSES:
+            self.known[process.host, process.pid, process.gpu] = process
 
 
 def _number(digits: str | None) -> int | None:

@@ -227,7 +227,8 @@ def unwrap(data: bytes) -> bytes:
         if len(row) == width and not row.endswith(_RULING) and _opening(row) != _opening(rows[number + 1])
     }
     # Rows of one form, such as steps or the same error from each rank, are equally long without any wrapping.
-    if width < _NARROWEST_TERMINAL or len({_shape(rows[number]) for number in broken}) < 2:
+    shapes = {_NOT_LETTERS.sub("", rows[number])[:40] for number in broken}
+    if width < _NARROWEST_TERMINAL or len(shapes) < 2:
         return data
     parts, owed = [], 0
     for number, row in enumerate(rows[:-1]):
@@ -239,10 +240,6 @@ def unwrap(data: bytes) -> bytes:
 
 def _opening(row: str) -> str:
     return _DIGIT.sub("0", row[:10])
-
-
-def _shape(row: str) -> str:
-    return _NOT_LETTERS.sub("", row)[:40]
 
 
 def unflatten(message: str) -> list[str]:

@@ -156,13 +156,12 @@ class _Matcher:
     def __init__(self, knowledge: Knowledge) -> None:
         structural = [*tracebacks.ANCHORS, *stacks.ANCHORS, *events.PROCESS_ANCHORS, *events.ANCHORS]
         self.finder = Finder(knowledge.by_anchor, structural)
-        self.limits = [self._flood_limit(literal, knowledge) for literal in self.finder.literals]
         self._knowledge = knowledge
+        self.limits = [self._flood_limit(literal) for literal in self.finder.literals]
         self.match = functools.lru_cache(maxsize=1024)(self._match)
 
-    @staticmethod
-    def _flood_limit(literal: str, knowledge: Knowledge) -> int:
-        rules = [rule for _, rule in knowledge.by_anchor.get(literal, ())]
+    def _flood_limit(self, literal: str) -> int:
+        rules = [rule for _, rule in self._knowledge.by_anchor.get(literal, ())]
         if literal == " cudaDev " or any("collective_numbers" in rule.tags for rule in rules):
             return _FLOOD_OF_RANKS
         is_context = rules and all(rule.role in ("context", "noise") for rule in rules)
@@ -173,9 +172,7 @@ class _Matcher:
         return self._knowledge.match(text, anchors)
 
 
-@functools.lru_cache(maxsize=2)
-def _matcher_for(knowledge: Knowledge) -> _Matcher:
-    return _Matcher(knowledge)
+_matcher_for = functools.lru_cache(maxsize=2)(_Matcher)
 
 
 class _Scanner:
@@ -216,18 +213,10 @@ class _Scanner:
 
     def finish(self, source: str) -> LogEvidence:
         self._sample(len(self._data), _END_OF_LOG)
-        progress, chores = self._progress.marks()
-        return LogEvidence(
-            source=source,
-            lines=self._number - 1,
-            rank=rank_in_name(source),
-            events=self._reader.events(),
-            progress=progress,
-            chores=chores,
-            processes=self._reader.processes.processes(),
-            world_size=self._reader.processes.world_size,
-            stacks=self._reader.stacks.stacks(),
-        )
+        log = LogEvidence(source=source, lines=self._number - 1, rank=rank_in_name(source))
+        log.progress, log.chores = self._progress.marks()
+        self._reader.finish(log)
+        return log
 
     def _worth_reading(self, hits: list[Hit]) -> list[int]:
         """Return where the hits end, without the repeats of lines that flood the log."""
@@ -271,13 +260,13 @@ class _Scanner:
         raw = self._data[start:end]
         if not found and following < len(self._data):
             following -= 200
-        has_anchor = (hit is not None and hit <= end) or b"\x1b" in raw
+        is_hit = hit is not None and hit <= end
         number = self._number_at(start)
         possible_failures = self._reader.possible_failures
         self._follow = max(self._follow - 1, 0)
         for line in lines.parse(number, raw):
-            self._follow = max(self._follow, self._reader.read(line, has_anchor=has_anchor))
-        self._followed = 0 if hit is not None and hit <= end else self._followed + 1
+            self._follow = max(self._follow, self._reader.read(line, has_anchor=is_hit or b"\x1b" in raw))
+        self._followed = 0 if is_hit else self._followed + 1
         self._follow = self._follow if self._followed < _MOST_FOLLOWED else 0
         if self._reader.possible_failures > possible_failures:
             self._sample(start, _BEFORE_A_FAILURE)

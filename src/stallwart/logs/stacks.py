@@ -39,14 +39,11 @@ class StackDumpReader:
     """Collects the stacks in one log, thread by thread."""
 
     def __init__(self) -> None:
-        self._stacks: deque[Stack] = deque(maxlen=MOST_STACKS)
+        self.stacks: deque[Stack] = deque(maxlen=MOST_STACKS)
         self._current: dict[str, Stack] = {}
         self._process = 0
         self._pid: int | None = None
         self._parent: int | None = None
-
-    def stacks(self) -> list[Stack]:
-        return [stack for stack in self._stacks if stack.frames]
 
     def read(self, line: Line) -> bool:
         """Say whether the line belongs to a dump."""
@@ -78,6 +75,6 @@ class StackDumpReader:
         stack = Stack(line=line.number, writer=writer, process=self._process, parent=self._parent, thread=thread[:200])
         if len(self._current) >= MOST_STACKS:
             self._current.clear()
-        self._stacks.append(stack)
+        self.stacks.append(stack)
         self._current[line.stream] = stack
         return stack

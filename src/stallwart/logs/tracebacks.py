@@ -91,7 +91,8 @@ class TracebackReader:
 
     def read(self, line: Line) -> LogEvent | bool:
         """Return the exception that the line gives, or else whether the line is a mere part of a traceback."""
-        message = self._without_unknown_prefix(line.message)
+        # Drop as much as stood before the header, once the frames have shown that every line has such a prefix.
+        message = line.message[self._column :] if self._open and self._frames else line.message
         text = _DECORATION.sub("", message).strip(" \t│`")
         if self._read_opening(text):
             return True
@@ -104,13 +105,7 @@ class TracebackReader:
             return len(text) < header.end() - header.start() + 60 or bool(frame) or "──" in text
         if frame:
             return True
-        if exception := self._read_exception(line, message, text):
-            return exception
-        return self._read_source(message, text)
-
-    def _without_unknown_prefix(self, message: str) -> str:
-        """Drop as much as stood before the header, once the frames have shown that every line has such a prefix."""
-        return message[self._column :] if self._open and self._frames else message
+        return self._read_exception(line, message, text) or self._read_source(message, text)
 
     def _read_opening(self, text: str) -> bool:
         if text.startswith("During handling of the above"):
