@@ -1,6 +1,7 @@
 """Causes and rules, as the TOML files give them (see docs/rules.md), and the matching of a line against them."""
 
 import functools
+import itertools
 import re
 from collections.abc import Iterable
 from typing import Literal
@@ -8,7 +9,7 @@ from typing import Literal
 from msgspec import Struct
 
 from stallwart.diagnose.knowledge import cuda_codes
-from stallwart.diagnose.knowledge.patterns import Phrase, spell_out
+from stallwart.diagnose.knowledge.patterns import Phrase, any_matches, spell_out
 from stallwart.diagnosis import Symptom
 
 Role = Literal["error", "consequence", "ending", "warning", "context", "noise"]
@@ -97,12 +98,11 @@ class Knowledge:
         self.rules = {rule.id: rule for rule in rules}
         self.by_anchor: dict[str, list[tuple[Phrase, Rule]]] = {name: [] for name in (XID_ANCHOR, *cuda_codes.ANCHORS)}
         self._by_code: dict[tuple[str, int], list[Rule]] = {}
-        self._exceptions = {rule.id: _phrases(rule.but_not) for rule in self.rules.values() if rule.but_not}
-        self._frame_rules = [(_phrases(rule.frames), rule) for rule in self.rules.values() if rule.frames]
+        self._frame_rules = [rule for rule in self.rules.values() if rule.frames]
         self.match_frame = functools.lru_cache(maxsize=4096)(self._match_frame)
         """Returns the rules for a frame given as "file:line in function"."""
         for rule in self.rules.values():
-            for phrase in _phrases(rule.match):
+            for phrase in itertools.chain.from_iterable(map(spell_out, rule.match)):
                 self.by_anchor.setdefault(phrase.anchor, []).append((phrase, rule))
             for code in [("xid", code) for code in rule.xid] + [("sxid", code) for code in rule.sxid]:
                 self._by_code.setdefault(code, []).append(rule)
@@ -125,33 +125,21 @@ class Knowledge:
         codes = (_XID.search(lowered), _EARLIER_XID.search(lowered)) if XID_ANCHOR in lowered else ()
         for code in filter(None, codes):
             found.update((rule.id, rule) for rule in self._by_code.get((code[1], int(code[2])), ()))
-        rules = [
-            rule
-            for rule in found.values()
-            if not any(phrase.matches(lowered) for phrase in self._exceptions.get(rule.id, ()))
-        ]
+        rules = [rule for rule in found.values() if not any_matches(rule.but_not, lowered)]
         if any(rule.role == "noise" for rule in rules):
             rules = [rule for rule in rules if rule.role in ("noise", "context")]
         return sorted(rules, key=lambda rule: (rule.vague, rule.last_resort, -rule.strength, rule.id))
 
     def _match_frame(self, frame: str) -> list[Rule]:
         lowered = _QUALIFIER.sub(" in ", frame.lower().replace("\\", "/"), count=1)
-        return [rule for phrases, rule in self._frame_rules if any(phrase.matches(lowered) for phrase in phrases)]
+        return [rule for rule in self._frame_rules if any_matches(rule.frames, lowered)]
 
     def guess(self, error: str) -> Rule | None:
         """Return the strongest rule whose words occur in an error that no rule knows."""
         lowered = error.lower()
-        fitting = (rule for phrases, rule in self._word_rules if any(phrase.matches(lowered) for phrase in phrases))
+        fitting = (rule for rule in self.rules.values() if rule.words and any_matches(rule.words, lowered))
         return max(fitting, key=lambda rule: rule.strength, default=None)
-
-    @functools.cached_property
-    def _word_rules(self) -> list[tuple[list[Phrase], Rule]]:
-        return [(_phrases(rule.words), rule) for rule in self.rules.values() if rule.words]
 
     def named(self, ids: Iterable[str]) -> list[Rule]:
         """Return the rules with these ids. Saved evidence may name rules that have gone since."""
         return [self.rules[name] for name in ids if name in self.rules]
-
-
-def _phrases(patterns: list[str]) -> list[Phrase]:
-    return [phrase for pattern in patterns for phrase in spell_out(pattern)]

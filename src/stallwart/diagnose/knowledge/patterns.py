@@ -52,6 +52,7 @@ def _pieces(text: str) -> list[re.Pattern[str]]:
     return [re.compile(piece) for piece in pieces]
 
 
+@functools.cache
 def spell_out(pattern: str) -> list[Phrase]:
     """Return a phrase for each combination of the pattern's `{a|b}` choices."""
     parts = _CHOICE.split(pattern.replace("{n}", _NUMBER))
@@ -64,3 +65,7 @@ def spell_out(pattern: str) -> list[Phrase]:
     if any(len(phrase.anchor.encode()) < SHORTEST_ANCHOR for phrase in phrases):
         raise PatternError(f"{pattern!r} needs at least {SHORTEST_ANCHOR} plain ASCII characters in a row")
     return phrases
+
+
+def any_matches(patterns: list[str], lowered: str) -> bool:
+    return any(phrase.matches(lowered) for pattern in patterns for phrase in spell_out(pattern))
