@@ -100,11 +100,8 @@ def labelled_secrets(text: str, lower: str) -> Iterator[Span]:
 
 
 def _in_line(text: str, lower: str, line: Span) -> Iterator[Span]:
-    if not (labels := _labels(text, lower, line)):
-        return
-
     done, harmless = 0, set()
-    for start, end in labels:
+    for start, end in _labels(text, lower, line):
         surroundings = hash((text[max(0, start - _SURROUNDINGS) : start], text[start : end + _SURROUNDINGS]))
         if end <= done or surroundings in harmless:  # a long line may repeat itself
             continue

@@ -5,7 +5,6 @@ import ipaddress
 import itertools
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
 from importlib import resources
 
 from stallwart.util.hostlist import expand_hosts, host_list
@@ -141,14 +140,6 @@ class Addresses:
         return match[0] in self._versions or bool(before or _AFTER_A_VERSION.match(text, end))
 
 
-def versions_in(text: str) -> list[str]:
-    return re.findall(_IPV4, text)
-
-
-def is_address(text: str) -> bool:
-    return _parse(text) is not None
-
-
 def _parse(text: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
     try:
         return ipaddress.ip_address(text)
@@ -156,65 +147,53 @@ def _parse(text: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
         return None
 
 
-@dataclass
-class NameFinder:
-    """Collects the names of users and hosts, and the versions that look like addresses."""
-
-    users: set[str] = field(default_factory=set)
-    hosts: set[str] = field(default_factory=set)
-    versions: set[str] = field(default_factory=set)
-
-    def look_at(self, labelled: Iterable[tuple[str, str]]) -> None:
-        distinct = set(labelled)
-        for label, text in distinct:
-            if USER_FIELD.fullmatch(label):
-                self._add(self.users, [text])
-            elif HOST_FIELD.fullmatch(label):
-                self._add_host_list(text)
-            elif len(text) < 80 and _VERSION_FIELD.fullmatch(label):
-                self.versions.update(versions_in(text))
-        everything = "\n".join({text for _, text in distinct})
-        for names, patterns in ((self.users, _USERS), (self.hosts, _HOSTS)):
-            for pattern in patterns:
-                self._add(names, set(pattern.findall(everything)))
-        for text in set(_NODE_LIST.findall(everything)):
-            self._add_host_list(text)
-
-    def _add_host_list(self, text: str) -> None:
+def _find_names(labelled: set[tuple[str, str]]) -> tuple[set[str], set[str], set[str]]:
+    """Return the names of users and of hosts, and the versions that look like addresses."""
+    everything = "\n".join({text for _, text in labelled})
+    users = {name for pattern in _USERS for name in pattern.findall(everything)}
+    hosts = {name for pattern in _HOSTS for name in pattern.findall(everything)}
+    host_lists = set(_NODE_LIST.findall(everything))
+    versions: set[str] = set()
+    for label, text in labelled:
+        if USER_FIELD.fullmatch(label):
+            users.add(text)
+        elif HOST_FIELD.fullmatch(label):
+            host_lists.add(text)
+        elif len(text) < 80 and _VERSION_FIELD.fullmatch(label):
+            versions.update(re.findall(_IPV4, text))
+    for text in host_lists:
         if " " not in text:  # such as "node rank 2"
-            self._add(self.hosts, [host.partition(":")[0] for host in expand_hosts(text)])
+            hosts.update(host.partition(":")[0] for host in expand_hosts(text))
+    return _private_names(users), _private_names(hosts), versions
 
-    @staticmethod
-    def _add(names: set[str], found: Iterable[str]) -> None:
-        for name in (each.rstrip("._-").lower() for each in found):
-            is_name = re.fullmatch(r"[^\W_][\w.-]*", name) and not _NOBODY.fullmatch(name)
-            if is_name and not _PUBLIC.fullmatch(name) and not is_address(name):
-                names.add(name)
+
+def _private_names(found: set[str]) -> set[str]:
+    names = (each.rstrip("._-").lower() for each in found)
+    well_formed = (name for name in names if re.fullmatch(r"[^\W_][\w.-]*", name))
+    return {name for name in well_formed if not (_NOBODY.fullmatch(name) or _PUBLIC.fullmatch(name) or _parse(name))}
 
 
 class Anonymiser:
     """Replaces names and addresses. A name that is also a word, such as `root`, goes only where it is a name."""
 
     def __init__(self, labelled: Iterable[tuple[str, str]]) -> None:
-        seen = NameFinder()
-        seen.look_at(labelled)
-        self._addresses = Addresses(seen.versions | set(versions_in(_own_prose())))
-        self._taken = seen.users | seen.hosts
+        users, hosts, versions = _find_names(set(labelled))
+        self._addresses = Addresses(versions | set(re.findall(_IPV4, _own_prose())))
+        self._taken = users | hosts
         self._aliases: dict[str, str] = {}
         self._mails: dict[str, str] = {}
-        users, hosts = self._fresh("user"), self._fresh("host")
-        for name in sorted(seen.hosts, key=lambda name: (len(name), name)):
+        fresh_users, self._fresh_hosts = self._fresh("user"), self._fresh("host")
+        for name in sorted(hosts, key=lambda name: (len(name), name)):
             short = name.partition(".")[0]
             # Only a name that looks like a node's stands for its full form: `api` or `www` does not.
-            if short in seen.hosts or (short != name and re.fullmatch(r"[a-z].*[0-9].*", short)):
-                self._aliases[name] = self._aliases[short] = self._aliases.get(short) or next(hosts)
+            if short in hosts or (short != name and re.fullmatch(r"[a-z].*[0-9].*", short)):
+                self._aliases[name] = self._aliases[short] = self._aliases.get(short) or next(self._fresh_hosts)
             else:
-                self._aliases[name] = next(hosts)
+                self._aliases[name] = next(self._fresh_hosts)
         self._kinds = {name: ["host"] for name in self._aliases}
-        for name in sorted(seen.users):
-            self._aliases[name] = self._aliases.get(name) or next(users)
+        for name in sorted(users):
+            self._aliases[name] = self._aliases.get(name) or next(fresh_users)
             self._kinds.setdefault(name, []).append("user")
-        self._fresh_hosts = hosts
         self._lengths: dict[str, set[int]] = {}
         for name in self._aliases:
             self._lengths.setdefault(_ATOM.findall(name)[0], set()).add(len(name))
