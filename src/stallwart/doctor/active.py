@@ -15,13 +15,14 @@ from stallwart.evidence.machine import ActiveCheck, Gpu, Machine, Retry, TrialKi
 _NEUTRAL = {"NCCL_ALGO": "^", "NCCL_PROTO": "^LL128", "NCCL_NET": "Socket", "NCCL_SOCKET_IFNAME": "lo"}
 Runner = Callable[[Sequence[CheckTask]], list[CheckResult]]
 Group = list[int]
+Changes = dict[str, str | None]
 
 
 class RetrySettings(NamedTuple):
     """A change to the environment under which a failed check is repeated."""
 
     name: Retry
-    settings: dict[str, str | None]
+    settings: Changes
 
 
 def changes_for(kind: TrialKind, settings: NcclSettings) -> list[RetrySettings]:
@@ -31,12 +32,12 @@ def changes_for(kind: TrialKind, settings: NcclSettings) -> list[RetrySettings]:
     relevant = [
         each for each in settings.effective.values() if not each.name.startswith(("NCCL_DEBUG", "NCCL_VERSION"))
     ]
-    from_files: dict[str, str | None] = {each.name: neutral_value(each.name) for each in relevant if each.in_file}
-    from_shell: dict[str, str | None] = {each.name: None for each in relevant if not each.in_file}
+    from_files: Changes = {each.name: neutral_value(each.name) for each in relevant if each.in_file}
+    from_shell: Changes = {each.name: None for each in relevant if not each.in_file}
     if "NCCL_SOCKET_IFNAME" in from_shell:
         from_shell["NCCL_SOCKET_IFNAME"] = "lo"
-    p2p: dict[str, str | None] = {} if settings.p2p_off() else {"NCCL_P2P_DISABLE": "1"}
-    shm: dict[str, str | None] = {} if settings.switched_on("NCCL_SHM_DISABLE") else {"NCCL_SHM_DISABLE": "1"}
+    p2p: Changes = {} if settings.p2p_off() else {"NCCL_P2P_DISABLE": "1"}
+    shm: Changes = {} if settings.switched_on("NCCL_SHM_DISABLE") else {"NCCL_SHM_DISABLE": "1"}
     changes = [
         RetrySettings("files_overridden", from_files),
         RetrySettings("environment_cleared", from_shell),
@@ -121,9 +122,8 @@ class _ActiveChecks:
 
     def test(self, gpus: list[int]) -> None:
         computed = self._attempt("compute", [[index] for index in dict.fromkeys(gpus)])
-        working = [
-            index for index in gpus if any(trial.gpus == [index] and trial.outcome == "ok" for trial in computed)
-        ]
+        passed = [trial.gpus for trial in computed if trial.outcome == "ok"]
+        working = [index for index in gpus if [index] in passed]
         distinct = len(set(working)) == len(working)
         kinds: list[TrialKind] = ["peer_copy", "all_reduce", "all_reduce_one_process"] if distinct else ["all_reduce"]
         for kind in kinds:
@@ -165,9 +165,7 @@ class _ActiveChecks:
 
     def _task(self, kind: TrialKind, group: Group, change: RetrySettings | None) -> CheckTask:
         # NCCL listens on the interface that it picks. Unless the user chose one, keep that off the network.
-        local: dict[str, str | None] = (
-            {} if self._settings.value("NCCL_SOCKET_IFNAME") else {"NCCL_SOCKET_IFNAME": "lo"}
-        )
+        local: Changes = {} if self._settings.value("NCCL_SOCKET_IFNAME") else {"NCCL_SOCKET_IFNAME": "lo"}
         return CheckTask(
             kind=kind,
             ordinals=[self._ordinals[index] for index in group],
@@ -178,11 +176,10 @@ class _ActiveChecks:
 
 def _trial(kind: TrialKind, group: Group, change: RetrySettings | None, result: CheckResult) -> ActiveCheck:
     detail = f"{result.detail}, and it cannot be killed" if result.unkillable and result.detail else result.detail
-    no_room = result.outcome == "error" and "out of memory" in (detail or "")
     return ActiveCheck(
         kind=kind,
         gpus=group,
-        outcome="skipped" if no_room else result.outcome or "error",
+        outcome=result.verdict or "error",
         retry=change.name if change else None,
         settings=change.settings if change else {},
         detail=detail,

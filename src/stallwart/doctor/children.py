@@ -9,8 +9,9 @@ import signal
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 import msgspec
 from msgspec import Struct
@@ -20,6 +21,7 @@ from stallwart.privacy import gate
 from stallwart.util.process import Helper, end_groups, start_helper
 from stallwart.util.text import shorten
 
+Report = TypeVar("Report", bound="CheckResult")
 START_DEADLINE = 180.0
 """For loading PyTorch, which can take minutes from a cold network file system."""
 _KILL_DEADLINE = 10.0
@@ -56,9 +58,20 @@ class CheckResult(Struct, kw_only=True):
     uuids: list[str] = []
     unkillable: bool = False
 
+    @property
+    def verdict(self) -> Outcome | None:
+        """The outcome, except that a GPU without room has failed no check."""
+        return "skipped" if self.outcome == "error" and "out of memory" in (self.detail or "") else self.outcome
+
 
 def worker_command(python: str, script: str, *arguments: str) -> list[str]:
     return [python, "-c", _LAUNCH, *arguments, str(Path(__file__).with_name(script))]
+
+
+def deciding_report(reports: Collection[Report]) -> Report:
+    """Return the worst failure of any rank, since its peers only wait for it; else a rank that is not done, if any."""
+    order = {"wrong": 0, None: 2, "ok": 3}
+    return min(reports, key=lambda report: order.get(report.outcome, 1))
 
 
 def run_together(
@@ -120,10 +133,8 @@ class _Group:
         states = [self._state(rank) for rank in self._ranks]
         if not self._ready and all(state.ready or state.outcome for state in states):
             self._deadline_at, self._ready = time.monotonic() + self._deadline, True
-        failed = [state for state in states if state.outcome not in (None, "ok")]
-        if failed or all(state.outcome for state in states):
-            # Peers of a failed rank wait for it, so there is no use in waiting for them.
-            self.result = min(failed, key=lambda state: state.outcome != "wrong", default=states[0])
+        if (deciding := deciding_report(states)).outcome:
+            self.result = deciding
         elif time.monotonic() < self._deadline_at:
             return False
         elif self._ready:
@@ -140,11 +151,9 @@ class _Group:
         state = msgspec.json.decode(lines[-1], type=CheckResult) if lines else CheckResult()
         if state.outcome or status is None:
             return state
-        ending = (
-            f"Killed by signal {-status} ({signal.strsignal(-status)})"
-            if status < 0
-            else f"Exited with status {status}"
-        )
+        ending = f"Exited with status {status}"
+        if status < 0:
+            ending = f"Killed by signal {-status} ({signal.strsignal(-status)})"
         last_line = gate.clean_text(self._read(f"{rank}.log").strip().rpartition("\n")[2])
         return CheckResult(outcome="error", detail=f"{ending}: {shorten(last_line, 300)}" if last_line else ending)
 

@@ -1,19 +1,17 @@
 """Asks NVML through a child process. A faulty GPU can hang any call, so each has a deadline."""
 
 import json
-import os
-import select
-import time
-from subprocess import DEVNULL, PIPE
+from subprocess import DEVNULL
 from typing import Literal, TypeVar
 
 import msgspec
 
 from stallwart.evidence.gpu import GpuIdentity, GpuProcess, GpuSample, XidEvent
-from stallwart.util.process import Helper, close_pipes, end_helper, python_running, start_helper
+from stallwart.util.process import LineWorker, close_pipes, end_helper, python_running
 
 T = TypeVar("T")
 DEADLINE = 5.0
+_COMMAND = python_running("stallwart.machine.nvml_worker")
 _ABSENT_CODES = (9, 12)  # driver not loaded, library not found
 
 
@@ -30,7 +28,7 @@ class Nvml:
     """Sends queries to the NVML worker, which starts on first use. For one thread at a time."""
 
     def __init__(self) -> None:
-        self._worker: Helper | None = None
+        self._worker: LineWorker | None = None
         self._failure: NvmlUnavailable | None = None
 
     def __enter__(self) -> "Nvml":
@@ -41,7 +39,7 @@ class Nvml:
 
     @property
     def worker_pid(self) -> int | None:
-        return self._worker.pid if self._worker else None
+        return self._worker.process.pid if self._worker else None
 
     def gpus(self, deadline: float = DEADLINE) -> list[GpuIdentity]:
         return self.ask("nvml_queries.gpus", list[GpuIdentity], deadline)
@@ -61,7 +59,13 @@ class Nvml:
         if self._failure:
             raise self._failure
         try:
-            reply = json.loads(self._exchange(query, deadline))
+            worker = self._worker = self._worker or LineWorker(_COMMAND, stderr=DEVNULL)
+            worker.stdin.write(query.encode() + b"\n")
+            if not (lines := worker.read_lines(deadline)):
+                raise self._give_up(NvmlUnavailable("hung", f"NVML did not answer within {deadline:g} s"))
+            reply = json.loads(b"\n".join(lines))
+        except EOFError:
+            raise self._give_up(NvmlUnavailable("failed", "NVML crashed the process that called it")) from None
         except (OSError, ValueError) as error:  # the latter if another thread has closed us meanwhile
             raise self._give_up(NvmlUnavailable("failed", f"NVML could not be asked: {error}")) from None
         if "error" not in reply:
@@ -74,28 +78,10 @@ class Nvml:
     def close(self) -> None:
         worker, self._worker = self._worker, None
         if worker:
-            end_helper(worker)
-            close_pipes(worker)
+            end_helper(worker.process)
+            close_pipes(worker.process)
 
     def _give_up(self, failure: NvmlUnavailable) -> NvmlUnavailable:
         self._failure = failure
         self.close()
         return failure
-
-    def _exchange(self, query: str, deadline: float) -> bytes:
-        worker = self._worker = self._worker or start_helper(
-            python_running("stallwart.machine.nvml_worker"), stdin=PIPE, stdout=PIPE, stderr=DEVNULL, bufsize=0
-        )
-        assert worker.stdin
-        assert worker.stdout
-        worker.stdin.write(query.encode() + b"\n")
-        end = time.monotonic() + deadline
-        reply = b""
-        while not reply.endswith(b"\n"):
-            if not select.select([worker.stdout], [], [], max(0, end - time.monotonic()))[0]:
-                raise self._give_up(NvmlUnavailable("hung", f"NVML did not answer within {deadline:g} s"))
-            chunk = os.read(worker.stdout.fileno(), 1 << 16)
-            if not chunk:
-                raise self._give_up(NvmlUnavailable("failed", "NVML crashed the process that called it"))
-            reply += chunk
-        return reply

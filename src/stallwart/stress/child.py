@@ -5,7 +5,6 @@ import io
 import json
 import os
 import signal
-import subprocess
 import tempfile
 import time
 from pathlib import Path
@@ -15,7 +14,7 @@ import msgspec
 
 from stallwart.evidence.gpu import GpuIdentity
 from stallwart.evidence.stress import Ending, StressResult, StressRun, StressTest
-from stallwart.util.process import Helper, end_groups, kill_group, start_helper
+from stallwart.util.process import LineWorker, end_groups, kill_group
 
 START_UP_SECONDS = 120.0
 """What a worker gets at least to load PyTorch, and again to prepare."""
@@ -55,25 +54,15 @@ class WorkerProcess:
         self._hang_timeout = hang_timeout
         self._silence = 0.0
         self._stop_at: float | None = None
-        self._pending = b""
         self._errors: IO[bytes] = io.BytesIO()
-        self._process: Helper | None = None
+        self._worker: LineWorker | None = None
         environment = {name: value for name, value in os.environ.items() if name not in _SPOILING_VARIABLES}
         try:
             self._errors = tempfile.TemporaryFile()  # noqa: SIM115 (closed in `close`)
-            self._process = start_helper(
-                [python, "-c", _BOOTSTRAP, str(Path(__file__).parent), json.dumps(orders)],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=self._errors,
-                bufsize=0,
-                env=environment | _ONE_THREAD,
-            )
+            command = [python, "-c", _BOOTSTRAP, str(Path(__file__).parent), json.dumps(orders)]
+            self._worker = LineWorker(command, stderr=self._errors, env=environment | _ONE_THREAD)
         except OSError as error:
             self._end("unable", f"{python} could not be started: {error.strerror or error}")
-        else:
-            assert self._process.stdout
-            os.set_blocking(self._process.stdout.fileno(), False)
 
     @property
     def is_starting(self) -> bool:
@@ -82,23 +71,26 @@ class WorkerProcess:
     def release(self) -> None:
         """Let the tests begin."""
         self.was_released, self._silence = True, 0.0
-        if self._process and self._process.stdin and not self._process.stdin.closed:
+        if self._worker and not self._worker.stdin.closed:
             with contextlib.suppress(BrokenPipeError):
-                self._process.stdin.write(b"go\n")
+                self._worker.stdin.write(b"go\n")
 
     def stop(self, reason: str | None = None) -> None:
         """Ask for the results so far."""
-        if self.ending is None and self._stop_at is None and self._process and self._process.stdin:
+        if self.ending is None and self._stop_at is None and self._worker:
             self._stop_at, self.reason = time.monotonic() + STOP_GRACE * self.was_released, reason
-            self._process.stdin.close()
+            self._worker.stdin.close()
 
     def poll(self, waited: float) -> None:
         """Read the reports, and end the child if its time is up. `waited` is the time since the last call."""
-        if self.ending or not self._process:
+        if self.ending or not self._worker:
             return
-        status = self._process.poll()
+        status = self._worker.process.poll()
         before = (self.report.state, self.report.progress)
-        self._read()
+        with contextlib.suppress(EOFError):
+            for line in self._worker.read_lines():
+                with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError):  # a wrapper script's greeting
+                    self.report = msgspec.json.decode(line, type=WorkerReport)
         is_idle = self.report.state == "ready" and not self.was_released
         has_advanced = before != (self.report.state, self.report.progress)
         self._silence = 0.0 if is_idle or has_advanced else self._silence + waited
@@ -128,18 +120,9 @@ class WorkerProcess:
 
     def close(self, deadline: float) -> None:
         """Wait, at most until the monotonic `deadline`, for the memory to be given back."""
-        if self._process:
-            end_groups([self._process], deadline - time.monotonic())
+        if self._worker:
+            end_groups([self._worker.process], deadline - time.monotonic())
         self._errors.close()
-
-    def _read(self) -> None:
-        assert self._process
-        assert self._process.stdout
-        while chunk := self._process.stdout.read(1 << 16):
-            *lines, self._pending = (self._pending + chunk).split(b"\n")
-            for line in lines:
-                with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError):  # a wrapper script's greeting
-                    self.report = msgspec.json.decode(line, type=WorkerReport)
 
     def _explain_exit(self, status: int) -> tuple[Ending, str]:
         self._errors.seek(max(0, self._errors.seek(0, os.SEEK_END) - 2000))
@@ -160,5 +143,5 @@ class WorkerProcess:
         self.kill()
 
     def kill(self) -> None:
-        if self._process:
-            kill_group(self._process)
+        if self._worker:
+            kill_group(self._worker.process)

@@ -11,7 +11,7 @@ import sys
 import threading
 import time
 from collections.abc import Collection, Sequence
-from typing import Any, TypeAlias
+from typing import IO, Any, TypeAlias, cast
 
 Helper: TypeAlias = "subprocess.Popen[bytes]"
 
@@ -58,6 +58,29 @@ def python_running(module: str) -> list[str]:
     """Return the command that calls a module's `main` in our own Python."""
     # With -c, the working directory would come first on the path.
     return [sys.executable, "-c", f"import sys; sys.path[0] or sys.path.pop(0); from {module} import main; main()"]
+
+
+class LineWorker:
+    """A helper that stays, takes its requests on `stdin`, and reports in lines."""
+
+    def __init__(self, command: Sequence[str], **options: Any) -> None:
+        self.process = start_helper(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0, **options)
+        self.stdin, self._stdout = cast(IO[bytes], self.process.stdin), cast(IO[bytes], self.process.stdout)
+        self._unread = b""
+        os.set_blocking(self._stdout.fileno(), False)
+
+    def read_lines(self, seconds: float = 0) -> list[bytes]:
+        """Return the whole lines that have come, waiting so long for the first. Raises EOFError after the last."""
+        end = time.monotonic() + seconds
+        while b"\n" not in self._unread:
+            if data := self._stdout.read():
+                self._unread += data
+            elif data is not None:
+                raise EOFError
+            elif (left := end - time.monotonic()) <= 0 or not select.select([self._stdout], [], [], left)[0]:
+                return []
+        *lines, self._unread = self._unread.split(b"\n")
+        return lines
 
 
 def end_helper(helper: Helper) -> None:

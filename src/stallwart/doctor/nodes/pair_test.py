@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import select
 import socket
 import subprocess
 import time
@@ -15,44 +14,33 @@ import psutil
 from stallwart.diagnose.fleet.differences import nccl_interface
 from stallwart.diagnose.machine import busy_reason
 from stallwart.doctor.active import offers_gpus, visible_gpus
-from stallwart.doctor.children import START_DEADLINE, worker_command
+from stallwart.doctor.children import START_DEADLINE, CheckResult, deciding_report, worker_command
 from stallwart.doctor.nodes.messages import LONGEST_TEST, ListenerAddress, NodeResult, PairAssignment
 from stallwart.doctor.nodes.placement import CheckOptions
 from stallwart.evidence.fleet import FleetNode, Readiness
-from stallwart.evidence.machine import Outcome
-from stallwart.util.process import end_groups, start_helper
+from stallwart.util.process import LineWorker, end_groups
 
 _NO_PARTNER = NodeResult(outcome="skipped", detail="the partner did not begin the test")
 
 
-class WorkerMessage(msgspec.Struct, kw_only=True):
+class WorkerMessage(CheckResult, kw_only=True):
     """One line of output from `pair_worker.py`: how far a rank has come, or its result."""
 
     test: int = 0
     rank: int = 0
     stage: str = "starting"
     port: int | None = None
-    outcome: Outcome | None = None
-    detail: str | None = None
-    gigabytes_per_second: float | None = None
-    uuids: list[str] = []
 
 
-class PairWorker:
+class PairWorker(LineWorker):
     """The running `pair_worker.py`. Its first task, which needs no `start`, is to load PyTorch."""
 
     def __init__(self, python: str) -> None:
         # NCCL_COMM_ID would send every pair to one address.
         environment = {name: value for name, value in os.environ.items() if name != "NCCL_COMM_ID"}
-        self._process = start_helper(
-            worker_command(python, "pair_worker.py"),
-            env={**environment, "OMP_NUM_THREADS": "1"},
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            bufsize=0,
-        )
-        self._test, self._unread = 0, b""
+        environment["OMP_NUM_THREADS"] = "1"
+        super().__init__(worker_command(python, "pair_worker.py"), env=environment, stderr=subprocess.DEVNULL)
+        self._test = 0
         self._reports = {0: WorkerMessage()}
         self.port: int | None = None
         self.quiet = 0.0
@@ -66,38 +54,38 @@ class PairWorker:
         self._send(None)
 
     def _send(self, task: dict[str, object] | None) -> None:
-        assert self._process.stdin
         with contextlib.suppress(BrokenPipeError):  # `wait` reports that it has ended
-            self._process.stdin.write(json.dumps(task).encode() + b"\n")
+            self.stdin.write(json.dumps(task).encode() + b"\n")
 
     def wait(self, seconds: float, enough: Callable[[], object] = lambda: False) -> WorkerMessage:
         """Return the report that decides the test, or else that of a rank which has been stuck for so long."""
-        assert self._process.stdout
         last_read = started = time.monotonic()
-        while True:
-            reports = self._reports.values()
-            if failed := [report for report in reports if report.outcome not in (None, "ok")]:
-                return min(failed, key=lambda report: report.outcome != "wrong")
-            pending = min(reports, key=lambda report: report.outcome == "ok")
-            if pending.outcome or enough():
-                return pending
-            left = min(last_read + seconds, started + LONGEST_TEST * seconds) - time.monotonic()
-            if not select.select([self._process.stdout], [], [], max(0, left))[0]:
-                return pending
-            self.quiet, last_read = time.monotonic() - last_read, time.monotonic()
-            if not (data := self._process.stdout.read(1 << 16)):
+        while not (deciding := deciding_report(self._reports.values())).outcome and not enough():
+            try:
+                lines = self.read_lines(min(last_read + seconds, started + LONGEST_TEST * seconds) - time.monotonic())
+            except EOFError:
+                self.quiet = time.monotonic() - last_read
                 return WorkerMessage(outcome="error", detail="the process that holds PyTorch ended")
-            *lines, self._unread = (self._unread + data).split(b"\n")
+            if not lines:
+                break
+            self.quiet, last_read = time.monotonic() - last_read, time.monotonic()
             for line in lines:
                 with contextlib.suppress(msgspec.DecodeError, UnicodeError):  # Python's start-up files may print
                     self._record(msgspec.json.decode(line, type=WorkerMessage))
+        return deciding
+
+    def result(self, seconds: float, enough: Callable[[], object] = lambda: False) -> NodeResult:
+        report = self.wait(seconds, enough)
+        return NodeResult(
+            outcome=report.verdict or "hung",
+            detail=report.detail if report.outcome else f"still {report.stage} after {seconds:g} s",
+            gigabytes_per_second=report.gigabytes_per_second,
+            quiet=self.quiet,
+        )
 
     def _record(self, report: WorkerMessage) -> None:
         if report.test == self._test and not self._reports[report.rank].outcome:
             self._reports[report.rank], self.port = report, self.port or report.port
-
-    def close(self) -> None:
-        end_groups([self._process], 2)
 
 
 class PairTester:
@@ -111,7 +99,7 @@ class PairTester:
 
     def close(self) -> None:
         if self._worker:
-            self._worker.close()
+            end_groups([self._worker.process], 2)
 
     def get_ready(self) -> Readiness:
         self._readiness = self._readiness or self._load()
@@ -164,15 +152,15 @@ class PairTester:
                 send(ListenerAddress())
             else:
                 self._start(places[:1], assignment, ListenerAddress(address=(address := self._address(assignment))))
-                report = worker.wait(assignment.timeout, lambda: worker.port)
+                result = worker.result(assignment.timeout, lambda: worker.port)
                 if not worker.port:
                     send(ListenerAddress())
-                    return _node_result(report, assignment, worker.quiet)
+                    return result
                 self._start(places[1:], assignment, listener := ListenerAddress(address=address, port=worker.port))
                 send(listener)
                 if not receive():
                     return _NO_PARTNER
-            return _node_result(worker.wait(assignment.timeout), assignment, worker.quiet)
+            return worker.result(assignment.timeout)
         finally:
             worker.end()
 
@@ -210,13 +198,3 @@ class PairTester:
             if each.family == family and "%" not in each.address
         )
         return next(routable, socket.gethostname())
-
-
-def _node_result(report: WorkerMessage, assignment: PairAssignment, quiet: float) -> NodeResult:
-    no_room = report.outcome == "error" and "out of memory" in (report.detail or "")
-    return NodeResult(
-        outcome="skipped" if no_room else report.outcome or "hung",
-        detail=report.detail if report.outcome else f"still {report.stage} after {assignment.timeout:g} s",
-        gigabytes_per_second=report.gigabytes_per_second,
-        quiet=quiet,
-    )
