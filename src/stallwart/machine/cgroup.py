@@ -32,11 +32,6 @@ def _counters(path: Path) -> dict[str, int]:
     return {pair[0]: int(pair[1]) for pair in pairs if len(pair) == 2 and pair[1].isdigit()}
 
 
-def _limit(directory: Path) -> int | None:
-    limit = _number(directory, "memory.max", "memory.limit_in_bytes")
-    return limit if limit is not None and limit < _NO_LIMIT else None
-
-
 def oom_kills(root: Path = Path("/")) -> int | None:
     """Return how many processes of this cgroup the OOM killer has ended, or None when that is not readable."""
     for directory in _memory_directories(root):
@@ -46,18 +41,12 @@ def oom_kills(root: Path = Path("/")) -> int | None:
     return None
 
 
-def memory_limit(root: Path = Path("/")) -> int | None:
-    """Return the tightest limit in bytes, or None when there is none."""
-    return min(
-        (limit for directory in _memory_directories(root) if (limit := _limit(directory)) is not None), default=None
-    )
-
-
 def memory_headroom(root: Path = Path("/")) -> int | None:
     """Return the bytes that can still be allocated under every limit, counting idle page cache as free."""
     rooms = []
     for directory in _memory_directories(root):
-        if (limit := _limit(directory)) is not None:
+        limit = _number(directory, "memory.max", "memory.limit_in_bytes")
+        if limit is not None and limit < _NO_LIMIT:
             statistics = _counters(directory / "memory.stat")
             idle_cache = statistics.get("total_inactive_file", statistics.get("inactive_file", 0))
             used = _number(directory, "memory.current", "memory.usage_in_bytes") or 0

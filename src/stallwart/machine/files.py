@@ -45,35 +45,34 @@ class Files:
     def exists(self, path: str) -> bool:
         return self.resolve(path) is not None
 
-    def status(self, path: str) -> os.stat_result | None:
+    def _real(self, path: str) -> str:
+        """Return the path that this process can open, or an empty one, on which every call fails."""
         resolved = self.resolve(path)
+        return "" if resolved is None else self._prefix + resolved
+
+    def status(self, path: str) -> os.stat_result | None:
         try:
-            return None if resolved is None else os.lstat(self._prefix + resolved)
+            return os.lstat(self._real(path))
         except OSError:
             return None
 
     def is_forbidden(self, path: str) -> bool:
-        resolved = self.resolve(path)
-        return resolved is not None and not os.access(self._prefix + resolved, os.R_OK)
+        return self.exists(path) and not os.access(self._real(path), os.R_OK)
 
     def link_name(self, path: str) -> str | None:
         """Return the last part of a link's target, which an archive need not hold."""
         directory, name = posixpath.split(path)
-        resolved = self.resolve(directory)
         try:
-            return None if resolved is None else posixpath.basename(os.readlink(f"{self._prefix}{resolved}/{name}"))
+            return posixpath.basename(os.readlink(f"{real}/{name}")) if (real := self._real(directory)) else None
         except OSError:
             return None
 
     def data(self, path: str, most: int = MOST_BYTES, *, from_end: bool = False) -> bytes | None:
-        resolved = self.resolve(path)
-        if resolved is None:
-            return None
         try:
-            status = os.lstat(self._prefix + resolved)
+            status = os.lstat(real := self._real(path))
             if not stat.S_ISREG(status.st_mode):  # merely opening a device can do something
                 return None
-            with open(os.open(self._prefix + resolved, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW), "rb") as file:
+            with open(os.open(real, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW), "rb") as file:
                 if from_end and status.st_size > most:
                     file.seek(status.st_size - most)
                 return file.read(most)
@@ -91,12 +90,13 @@ class Files:
     def number(self, path: str) -> int | None:
         return whole_number(self.line(path))
 
+    def shows_every_process(self) -> bool:
+        """Kernel threads show only in the host's pid namespace, which is the one of NVML's pids."""
+        return self.line("/proc/2/comm") == "kthreadd"
+
     def names(self, folder: str) -> list[str]:
-        resolved = self.resolve(folder)
-        if resolved is None:
-            return []
         try:
-            with os.scandir(self._prefix + resolved) as entries:
+            with os.scandir(self._real(folder)) as entries:
                 names = [entry.name for entry, _ in zip(entries, range(_MOST_NAMES), strict=False)]
         except OSError:
             return []

@@ -46,8 +46,8 @@ def read_live_gpus(files: Files, machine: Machine, deadline: float) -> None:
 
 def _describe_users(files: Files, machine: Machine, nvml: Nvml, deadline: float) -> None:
     users = [user for gpu in machine.gpus for user in gpu.users or []]
-    for user in users:
-        _describe(user, own_namespace=_sees_every_process(files))
+    for user in users if files.shows_every_process() else ():
+        _describe(user)
     if any(user.state in ("zombie", "gone") for user in users):
         time.sleep(_EXIT_SECONDS)  # one that is just ending looks the same
         holders = {process.pid for process in nvml.processes(deadline)}
@@ -55,14 +55,7 @@ def _describe_users(files: Files, machine: Machine, nvml: Nvml, deadline: float)
             gpu.users = gpu.users and [user for user in gpu.users if user.pid in holders]
 
 
-def _sees_every_process(files: Files) -> bool:
-    """Kernel threads show only in the host's pid namespace, which is the one of NVML's pids."""
-    return files.line("/proc/2/comm") == "kthreadd"
-
-
-def _describe(user: GpuUser, *, own_namespace: bool) -> None:
-    if not own_namespace:
-        return
+def _describe(user: GpuUser) -> None:
     try:
         process = psutil.Process(user.pid)
         user.name, status = process.name(), process.status()
@@ -82,9 +75,3 @@ def is_orphaned_worker(process: psutil.Process) -> bool:
     if parent is not None and parent.pid != 1 and parent.name() != "systemd":
         return False
     return bool(_WORKER.search(" ".join(process.cmdline()))) or "TORCHELASTIC_RUN_ID" in process.environ()
-
-
-def read_fabric_manager(files: Files, machine: Machine) -> None:
-    if machine.nvswitch and _sees_every_process(files):
-        names = (files.line(f"/proc/{pid}/comm") or "" for pid in files.names("/proc") if pid.isdigit())
-        machine.fabric_manager_running = any(name.startswith("nv-fabricmanag") for name in names)

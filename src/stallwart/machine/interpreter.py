@@ -1,5 +1,6 @@
 """Finds the user's Python, which is often not the one that runs Stallwart."""
 
+import contextlib
 import os
 import re
 import shutil
@@ -30,10 +31,6 @@ def search_path(python: str, environment: Mapping[str, str]) -> list[str]:
     return [directory for directory in os.fsdecode(answer).split("\0")[1:] if directory.startswith("/")]
 
 
-def has_torch(python: str) -> bool:
-    return any(os.path.isdir(f"{directory}/torch") for directory in search_path(python, os.environ))
-
-
 def find_python(named: str | None) -> str:
     """Return the named interpreter, or else the first with PyTorch: `python` or `python3` on the PATH, or our own."""
     if named is not None:
@@ -42,11 +39,9 @@ def find_python(named: str | None) -> str:
         search_path(found, os.environ)
         return os.path.abspath(found)
     for python in dict.fromkeys(filter(None, map(shutil.which, ("python", "python3")))):
-        try:
-            if has_torch(python):
+        with contextlib.suppress(UserError):
+            if any(os.path.isdir(f"{directory}/torch") for directory in search_path(python, os.environ)):
                 return os.path.abspath(python)
-        except UserError:
-            continue
     return sys.executable
 
 

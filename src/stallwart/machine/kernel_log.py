@@ -39,19 +39,13 @@ def read_kernel_log(since: float | None = None, deadline: float = 1.5) -> str:
     return journal
 
 
-def read_previous_boot(deadline: float = 1.0) -> str | None:
-    """Return the kernel messages of the boot before this one, if the journal kept them for this user."""
-    return _read_journal(None, deadline, "--boot=-1")
-
-
 def _read_ring_buffer(since: float | None) -> str:
     booted_at = time.time() - time.monotonic()
     lines: collections.deque[str] = collections.deque(maxlen=MOST_LINES)
-    descriptor = os.open("/dev/kmsg", os.O_RDONLY | os.O_NONBLOCK)
-    try:
+    with open(os.open("/dev/kmsg", os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0) as device:
         for _ in range(50 * MOST_LINES):
             try:
-                record = os.read(descriptor, 8192)
+                record = os.read(device.fileno(), 8192)
             except BrokenPipeError:  # the kernel overwrote records while we read
                 continue
             except BlockingIOError:
@@ -63,12 +57,11 @@ def _read_ring_buffer(since: float | None) -> str:
             if since is None or booted_at + seconds >= since:
                 first_line = text.partition("\n")[0]
                 lines.append(f"[{seconds:12.6f}] {first_line}\n")
-    finally:
-        os.close(descriptor)
     return "".join(lines)
 
 
 def _read_journal(since: float | None, deadline: float, *options: str) -> str | None:
+    """Return the kernel messages that the journal has kept for this user."""
     command = ["journalctl", "--dmesg", "--quiet", "--no-pager", "--output=short-unix", f"--lines={MOST_LINES}"]
     try:
         result = run_helper([*command, *options], deadline)
@@ -94,7 +87,7 @@ def read_live_log(machine: Machine, knowledge: Knowledge) -> None:
     except KernelLogUnreadable as error:
         machine.unread["kernel_logs"] = str(error)
     # A lost GPU or a machine check forces a reboot, and only then does anyone look.
-    if text := read_previous_boot():
+    if text := _read_journal(None, 1.0, "--boot=-1"):
         log = _add(machine, "kernel log of the previous boot", text.encode(errors="replace"), knowledge)
         machine.last_boot_lines[log.source] = log.lines + 1
 
@@ -119,7 +112,9 @@ def _add_file(files: Files, machine: Machine, path: str, knowledge: Knowledge, *
     data = files.data(path, MOST_BYTES, from_end=True)
     if data is None and files.is_forbidden(path):
         machine.unread.setdefault("kernel_logs", f"this user may not read {path}")
-    if not data or data.isspace() or (mixed and not _has_kernel_lines(data)):
+    if not data or data.isspace():
+        return None
+    if mixed and not (b" kernel: " in data or b"NVRM: " in data or data.startswith(b"[")):
         return None
     source = path if len(data) < MOST_BYTES else f"{path} (its last {MOST_BYTES >> 20} MiB)"
     log = _add(machine, source, data, knowledge)
@@ -127,10 +122,6 @@ def _add_file(files: Files, machine: Machine, path: str, knowledge: Knowledge, *
         lines = data.split(b"\n")
         log.events = [each for each in log.events if _FROM_KERNEL.search(b"".join(lines[each.line - 1 : each.line]))]
     return log
-
-
-def _has_kernel_lines(data: bytes) -> bool:
-    return b" kernel: " in data or b"NVRM: " in data or data.startswith(b"[")
 
 
 def _add(machine: Machine, source: str, data: bytes, knowledge: Knowledge) -> LogEvidence:

@@ -1,4 +1,4 @@
-"""Collects NVIDIA's PCI devices and the bridges above them."""
+"""Collects NVIDIA's PCI devices and the bridges above them, and whether NVSwitches have their fabric manager."""
 
 import re
 from typing import Literal
@@ -37,6 +37,9 @@ def read_pci(files: Files, machine: Machine) -> None:
         machine.iommu_active = bool(files.names("/sys/kernel/iommu_groups") or files.names("/sys/class/iommu"))
     switches = files.names("/proc/driver/nvidia-nvswitch/devices")
     machine.nvswitch = bool(switches) or any(device.role == "nvswitch" for device in machine.pci)
+    if machine.nvswitch and files.shows_every_process():
+        names = (files.line(f"/proc/{pid}/comm") or "" for pid in files.names("/proc") if pid.isdigit())
+        machine.fabric_manager_running = any(name.startswith("nv-fabricmanag") for name in names)
 
 
 def _device(files: Files, address: str, role: Literal["gpu", "bridge"], directory: str) -> PciDevice:

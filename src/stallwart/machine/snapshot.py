@@ -51,12 +51,8 @@ def take_snapshot(
     gpus.read_module(files, machine)
     homes = nccl_files.described_homes(files) if root else nccl_files.live_homes(environment)
 
-    def bus(part: Machine) -> None:
-        pci.read_pci(files, part)
-        gpus.read_fabric_manager(files, part)
-
     collectors: dict[str, Collector] = {
-        "the PCI bus": bus,
+        "the PCI bus": lambda part: pci.read_pci(files, part),
         "the WSL settings": lambda part: host.read_wsl_settings(files, part),
         "the NCCL files": lambda part: nccl_files.read_nccl_files(files, part, homes),
         "the network": lambda part: nccl_files.read_network(files, part),
