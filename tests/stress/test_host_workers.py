@@ -6,8 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stallwart.stress.workers.host_cores import HostCores
-from stallwart.stress.workers.host_memory import BLOCK, BLOCK_WORDS, HostMemory
+from stallwart.stress.workers.host_memory import BLOCK, BLOCK_WORDS, HostCores, HostMemory
 from stallwart.stress.workers.patterns import FIRST, march
 from stallwart.stress.workers.task import Task
 

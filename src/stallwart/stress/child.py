@@ -58,7 +58,7 @@ class WorkerProcess:
         self._worker: LineWorker | None = None
         environment = {name: value for name, value in os.environ.items() if name not in _SPOILING_VARIABLES}
         try:
-            self._errors = tempfile.TemporaryFile()  # noqa: SIM115 (closed in `close`)
+            self._errors = tempfile.TemporaryFile()  # noqa: SIM115 (closed in `close_all`)
             command = [python, "-c", _BOOTSTRAP, str(Path(__file__).parent), json.dumps(orders)]
             self._worker = LineWorker(command, stderr=self._errors, env=environment | _ONE_THREAD)
         except OSError as error:
@@ -118,11 +118,12 @@ class WorkerProcess:
             reason=self.reason,
         )
 
-    def close(self, deadline: float) -> None:
-        """Wait, at most until the monotonic `deadline`, for the memory to be given back."""
-        if self._worker:
-            end_groups([self._worker.process], deadline - time.monotonic())
-        self._errors.close()
+    @staticmethod
+    def close_all(children: list["WorkerProcess"]) -> None:
+        """Kill them, and wait a while for their memory to be given back."""
+        end_groups([child._worker.process for child in children if child._worker], EXIT_GRACE)
+        for child in children:
+            child._errors.close()
 
     def _explain_exit(self, status: int) -> tuple[Ending, str]:
         self._errors.seek(max(0, self._errors.seek(0, os.SEEK_END) - 2000))
@@ -140,8 +141,5 @@ class WorkerProcess:
 
     def _end(self, ending: Ending, reason: str | None) -> None:
         self.ending, self.reason = ending, reason
-        self.kill()
-
-    def kill(self) -> None:
         if self._worker:
             kill_group(self._worker.process)

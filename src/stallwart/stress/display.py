@@ -143,20 +143,16 @@ def conclude(stress: StressEvidence, python: str, knowledge: Knowledge) -> Stres
     evidence.history = entry.recall()
     outcome = StressOutcome(findings=findings, diagnosis=diagnose(evidence, knowledge))
     if failed:
-        _save(evidence, stress, outcome)
+        stamp = time.strftime("%Y%m%d-%H%M%S", time.localtime(stress.started_at))
+        path = state_home() / "stress" / f"{stamp}-{stress.host.name if stress.host else 'host'}.json"
+        try:
+            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            write_whole(path, to_json(evidence))
+            outcome.evidence_file = str(path)
+        except OSError as error:
+            outcome.diagnosis.notes.append(f"The evidence could not be saved in {path.parent}: {error.strerror}.")
     entry.record(outcome.diagnosis, findings, outcome.evidence_file)
     return outcome
-
-
-def _save(evidence: Evidence, stress: StressEvidence, outcome: StressOutcome) -> None:
-    stamp = time.strftime("%Y%m%d-%H%M%S", time.localtime(stress.started_at))
-    path = state_home() / "stress" / f"{stamp}-{stress.host.name if stress.host else 'host'}.json"
-    try:
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        write_whole(path, to_json(evidence))
-        outcome.evidence_file = str(path)
-    except OSError as error:
-        outcome.diagnosis.notes.append(f"The evidence could not be saved in {path.parent}: {error.strerror}.")
 
 
 def show_outcome(console: Console, outcome: StressOutcome) -> None:

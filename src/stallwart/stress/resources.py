@@ -100,11 +100,10 @@ def memory_room(root: Path = Path("/")) -> int:
 def allow_many_files() -> None:
     """Each worker takes three descriptors, and a large server has more cores than the usual limit allows for."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = soft + 4 * len(usable_cores())
     if soft != resource.RLIM_INFINITY:
-        resource.setrlimit(
-            resource.RLIMIT_NOFILE, (wanted if hard == resource.RLIM_INFINITY else min(wanted, hard), hard)
-        )
+        wanted = soft + 4 * len(usable_cores())
+        allowed = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard))
 
 
 def usable_cores() -> list[int]:

@@ -7,7 +7,6 @@ import sys
 import time
 from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
@@ -15,7 +14,7 @@ from stallwart.diagnose.machine import busy_reason
 from stallwart.evidence.machine import Gpu
 from stallwart.evidence.stress import Skipped, StressEvidence, StressTest, UnfinishedRun
 from stallwart.stress import resources
-from stallwart.stress.child import EXIT_GRACE, WorkerProcess
+from stallwart.stress.child import WorkerProcess
 from stallwart.stress.monitor import SensorMonitor
 from stallwart.stress.resources import WAIT_OR_FORCE, GpuSelection, named_gpus
 from stallwart.stress.settings import CORES, Phase, StressSettings, plan_round
@@ -100,7 +99,7 @@ class StressSession:
             return []
         if gpus:
             named_gpus(self.settings.gpus, gpus)  # a mistyped name is reported before the wait for PyTorch
-        lister = WorkerProcess(self.settings.python, self._orders((), 0, 0), self.settings.hang_timeout)
+        lister = self._start_worker((), seed=0)
         self._supervise([lister])
         if lister.ending == "finished":
             gpus = self._settled_gpus(busy_reason) or gpus
@@ -162,20 +161,18 @@ class StressSession:
             self._selection.skip(gpu.index, "refused, as another process has begun to use it", WAIT_OR_FORCE)
             self.monitor.gpus[gpu.index].shared = True
 
-    def _orders(self, tests: tuple[StressTest, ...], seconds: float, seed: int, **more: object) -> dict[str, Any]:
-        together = self.phase is not None and len(self.phase.tests) > 1
-        plant = self.settings.self_test
-        return {"tests": tests, "seconds": seconds, "seed": seed, "together": together, "plant": plant, **more}
+    def _start_worker(self, tests: tuple[StressTest, ...], gpu: int | None = None, **more: object) -> WorkerProcess:
+        settings, phase = self.settings, self.phase or Phase("", (), 0)
+        orders = {"tests": tests, "seconds": phase.seconds, "together": len(phase.tests) > 1}
+        python = sys.executable if "host-memory" in tests else settings.python
+        return WorkerProcess(python, {**orders, "plant": settings.self_test, **more}, settings.hang_timeout, gpu)
 
     def _gpu_child(self, tests: tuple[StressTest, ...], phase: Phase, seed: int, gpu: int, room: int) -> WorkerProcess:
         # A GPU without memory of its own takes the host's, which the host's workers need when they run too.
-        shared_bytes = room // 10 if len(phase.tests) > 1 else int(room * resources.SHARE_OF_ROOM)
-        host_bytes = min(room // 3, self.settings.host_bytes or room)
+        shared = room // 10 if len(phase.tests) > 1 else int(room * resources.SHARE_OF_ROOM)
+        host = min(room // 3, self.settings.host_bytes or room)
         ordinal = self._selection.ordinals[gpu]
-        orders = self._orders(
-            tests, phase.seconds, seed, ordinal=ordinal, host_bytes=host_bytes, shared_bytes=shared_bytes
-        )
-        return WorkerProcess(self.settings.python, orders, self.settings.hang_timeout, gpu)
+        return self._start_worker(tests, gpu, seed=seed, ordinal=ordinal, host_bytes=host, shared_bytes=shared)
 
     def _host_children(self, phase: Phase, seed: int, room: int) -> list[WorkerProcess]:
         cores = resources.usable_cores()
@@ -184,18 +181,13 @@ class StressSession:
             reason = f"only {max(0, room) // resources.MIB} MiB of memory is available"
             self.evidence.skipped += [Skipped(test="host-memory", reason=reason)] * (phase.name == "host-memory")
             return []
+        if phase.name == CORES:
+            return [self._start_worker(("host-memory",), seed=seed, cores=cores)]
         cache = resources.cache_bytes(list(shares))
-        parts: list[dict[str, Any]] = [
-            {"core": core, "host_bytes": share, "cache_bytes": cache and cache // len(shares)}
-            for core, share in shares.items()
-        ]
+        cache = cache and cache // len(shares)
         return [
-            WorkerProcess(
-                sys.executable,
-                self._orders(("host-memory",), phase.seconds, seed + number, **part),
-                self.settings.hang_timeout,
-            )
-            for number, part in enumerate([{"cores": cores}] if phase.name == CORES else parts)
+            self._start_worker(("host-memory",), seed=seed + number, core=core, host_bytes=share, cache_bytes=cache)
+            for number, (core, share) in enumerate(shares.items())
         ]
 
     def _supervise(self, children: list[WorkerProcess], least_room: int = 0) -> None:
@@ -211,11 +203,7 @@ class StressSession:
                 self._stop_or_release(children, least_room)
                 self._show(self)
         finally:
-            for child in children:
-                child.kill()
-            deadline = time.monotonic() + EXIT_GRACE
-            for child in children:
-                child.close(deadline)
+            WorkerProcess.close_all(children)
             self.children = []
 
     def _stop_or_release(self, children: list[WorkerProcess], least_room: int) -> None:

@@ -4,7 +4,7 @@ import contextlib
 import secrets
 import sys
 import threading
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Literal, TypeVar
 
 from stallwart.diagnose.fleet.links import choose_backend, most_rounds, pairs_for
@@ -144,29 +144,24 @@ class CheckCoordinator:
                 round_number += 1
                 which = " ".join(map("+".join, pairs)) if len(pairs) <= 4 else f"{len(pairs)} pairs"
                 _announce(f"round {round_number}, {which}")
-                commands = {
-                    host: command for pair in pairs for host, command in self._commands(pair, fleet.backend).items()
-                }
+                commands = dict(each for pair in pairs for each in self._commands(pair, fleet.backend))
                 results = self._ask(commands, NodeResult, 2 * options.wait + (1 + LONGEST_TEST) * options.timeout)
                 fleet.tests += [_join(pair, round_number, results, options.timeout) for pair in pairs]
 
-    def _commands(self, pair: Pair, backend: Backend) -> dict[str, CheckCommand]:
+    def _commands(self, pair: Pair, backend: Backend) -> Iterator[tuple[str, CheckCommand]]:
         ready = [self._nodes[host].readiness for host in pair]
         ranks = [each.gpus if each and backend == "nccl" else 1 for each in ready]
         seed = secrets.randbits(30)
-        return {
-            host: CheckCommand(
-                match=PairAssignment(
-                    partner=self._tokens[pair[1 - side]],
-                    backend=backend,
-                    first_rank=side * ranks[0],
-                    world_size=sum(ranks),
-                    seed=seed,
-                    timeout=self._options.timeout,
-                )
+        for side, host in enumerate(pair):
+            assignment = PairAssignment(
+                partner=self._tokens[pair[1 - side]],
+                backend=backend,
+                first_rank=side * ranks[0],
+                world_size=sum(ranks),
+                seed=seed,
+                timeout=self._options.timeout,
             )
-            for side, host in enumerate(pair)
-        }
+            yield host, CheckCommand(match=assignment)
 
 
 def _announce(text: str) -> None:

@@ -135,9 +135,6 @@ class SharedDirectory:
     def write(self, name: str, message: Struct) -> None:
         self._call(lambda: files.replace(self.path / name, _encode(message)))
 
-    def create(self, name: str, message: Struct) -> bool:
-        return self._call(lambda: files.create(self.path / name, _encode(message)))
-
     def remove(self, name: str) -> None:
         path = self.path / name
         self._call(lambda: shutil.rmtree(path, ignore_errors=True) if path.is_dir() else files.remove(path))

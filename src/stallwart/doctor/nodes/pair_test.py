@@ -1,6 +1,7 @@
 """This node's side of the all-reduces in pairs. It drives `pair_worker.py`, which holds PyTorch."""
 
 import contextlib
+import functools
 import json
 import os
 import socket
@@ -94,18 +95,15 @@ class PairTester:
     def __init__(self, node: FleetNode | None, python: str, options: CheckOptions) -> None:
         self._node, self._python, self._options = node, python, options
         self._worker: PairWorker | None = None
-        self._readiness: Readiness | None = None
         self._ordinals: list[int] = []
 
     def close(self) -> None:
         if self._worker:
             end_groups([self._worker.process], 2)
 
-    def get_ready(self) -> Readiness:
-        self._readiness = self._readiness or self._load()
-        return self._readiness
-
-    def _load(self) -> Readiness:
+    @functools.cached_property
+    def readiness(self) -> Readiness:
+        """Load PyTorch and choose the GPUs, once for all terms."""
         if not (self._options.active and self._node):  # only its own user can allow it to listen
             return Readiness(torch=False, reason="it was started without --active")
         try:

@@ -152,7 +152,7 @@ class Participant:
         if command is None:
             return
         if (assignment := command.match) is None:
-            self.directory.write(f"{step}/answers/{token}", self.tester.get_ready())
+            self.directory.write(f"{step}/answers/{token}", self.tester.readiness)
             return
 
         def send(address: ListenerAddress) -> None:

@@ -1,12 +1,15 @@
-"""One core's share of the host-memory test."""
+"""The host-memory test: one core's share of the memory, and a checked computation on each core in turn."""
 
 from __future__ import annotations
 
 import contextlib
 import ctypes
+import itertools
 import mmap
 import os
 import struct
+import time
+import zlib
 from typing import Any
 
 import numpy as np
@@ -24,6 +27,10 @@ HUGE_PAGE = 2 * MIB
 GROWTH_SHARE = 0.25
 LEAST_BYTES, TIMES_THE_CACHE = 64 * MIB, 8
 _LINE = 64
+SIDE = 128
+LONGEST_VISIT = 1.0
+_MULTIPLIER = 0x9E3779B97F4A7C15
+_MULTIPLICATIONS = 16
 
 # numpy has no comparison that writes no result, and libc's is vectorised for the CPU at hand.
 _libc = ctypes.PyDLL(None)
@@ -89,9 +96,7 @@ class HostMemory:
 
     def run(self) -> None:
         self.grow()
-        if self.task.must_plant and len(self.blocks):
-            index, bit = self.task.choose_bit(self.blocks.nbytes)
-            self.blocks.reshape(-1)[index] ^= np.uint64(1 << bit)
+        _plant(self.task, self.blocks.reshape(-1))
         for sweep in march(self.task):
             self.sweep(sweep)
 
@@ -136,6 +141,70 @@ class HostMemory:
             word["address"] = self.address + word["offset"]
             word["physical_address"] = _physical_address(word["address"])
         self.task.found(max(1, count), words)  # a misread that a second look does not repeat is an error too
+
+
+class HostCores:
+    """Tests each core with floating-point vectors, integers and branches, whose answers are known beforehand.
+
+    Only one core works at a time, which lets it reach its highest boost clock.
+    """
+
+    def __init__(self, task: Task) -> None:
+        self.task = task
+        generator = np.random.default_rng(task.orders["seed"])
+        # Sums of these stay under 2**53, so the floating-point product is exact in any order.
+        left, right = generator.integers(1, 1 << 23, (2, SIDE, SIDE))
+        self._left, self._right = left.astype(np.float64), right.astype(np.float64)
+        self._product = (left @ right).astype(np.float64).view(np.uint64).ravel()
+        self._integers = generator.integers(0, 1 << 64, SIDE * SIDE, np.uint64)
+        self._multiplied = self._integers * np.uint64(pow(_MULTIPLIER, _MULTIPLICATIONS, 1 << 64))
+        self._text = generator.geometric(0.3, 2 * SIDE * SIDE).astype(np.uint8).view(np.uint64)
+        self._packed = zlib.compress(self._text.tobytes())
+
+    def run(self) -> None:
+        task, cores = self.task, self.task.orders["cores"]
+        visit = min(LONGEST_VISIT, task.seconds / len(cores))
+        task.begin("cores")
+        for turn, core in enumerate(itertools.cycle(cores)):
+            if task.stop.is_set() or (turn >= len(cores) and task.is_over):
+                return
+            os.sched_setaffinity(0, {core})
+            task.core = core
+            task.report()  # so that a crash is blamed on the right core
+            leave = time.monotonic() + visit
+            self.compute()
+            while time.monotonic() < leave and not task.is_over:
+                self.compute()
+            if turn < len(cores):
+                task.tally["cores"].append(core)
+
+    def compute(self) -> None:
+        product = (self._left @ self._right).view(np.uint64).ravel()
+        _plant(self.task, product)
+        self._check("matrix product", self._product, product, 2 * SIDE**3)
+        integers = self._integers.copy()
+        for _ in range(_MULTIPLICATIONS):
+            integers *= np.uint64(_MULTIPLIER)
+        self._check("integer products", self._multiplied, integers, _MULTIPLICATIONS * len(integers))
+        try:
+            text = np.frombuffer(zlib.decompress(self._packed), np.uint64)
+        except zlib.error:  # the stream's own checksum noticed first
+            self.task.found(1, [])
+            self.task.tally["notes"] = [f"Decompression failed on core {self.task.core}."]
+        else:
+            self._check("decompression", self._text, text, 0)
+
+    def _check(self, name: str, expected: Words, actual: Words, operations: int) -> None:
+        count, words = compare(expected, actual, self.task.room_for_words)
+        if count:
+            self.task.found(count, [{**word, "place": f"{name} on core {self.task.core}"} for word in words])
+        self.task.credit(bytes_verified=actual.nbytes, operations=operations)
+
+
+def _plant(task: Task, words: Words) -> None:
+    if task.must_plant and len(words):
+        index, bit = task.choose_bit(words.nbytes)
+        words[index] ^= np.uint64(1 << bit)
 
 
 def compare(expected: Words, actual: Words, most: int) -> tuple[int, list[dict[str, Any]]]:

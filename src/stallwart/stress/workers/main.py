@@ -80,8 +80,7 @@ class Worker:
             threads[running[0]].join(REPORT_INTERVAL)
 
     def _prepare_host(self) -> dict[str, Test]:
-        from .host_cores import HostCores
-        from .host_memory import HostMemory
+        from .host_memory import HostCores, HostMemory
 
         os.nice(5)  # the supervisor, the GPU workers and the desktop go first
         return {"host-memory": (HostCores if "cores" in self.orders else HostMemory)(self.tasks["host-memory"])}
