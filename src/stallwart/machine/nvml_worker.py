@@ -3,7 +3,6 @@
 It reads the name of a query from each line, and answers with a line of JSON in the shapes of `evidence`.
 """
 
-import contextlib
 import ctypes
 import functools
 import itertools
@@ -144,15 +143,23 @@ def gpus_that_report_xids() -> list[int]:
 def driver() -> Row:
     version = pynvml.nvmlSystemGetDriverVersion()
     row = {"version": version.decode() if isinstance(version, bytes) else version}
-    with contextlib.suppress(pynvml.NVMLError):
+    try:
         cuda = pynvml.nvmlSystemGetCudaDriverVersion()
-        row["cuda"] = f"{cuda // 1000}.{cuda % 1000 // 10}"
-    return row
+    except pynvml.NVMLError:
+        return row
+    return {**row, "cuda": f"{cuda // 1000}.{cuda % 1000 // 10}"}
 
 
 def health() -> list[Row]:
     return [
-        {**identity, **sample, **_condition(device), "fault": sample["fault"] or device.fault}
+        {
+            **identity,
+            **sample,
+            **_activity(device),
+            **_memory(device),
+            **_links(device),
+            "fault": sample["fault"] or device.fault,
+        }
         for identity, sample, device in zip(gpus(), samples(), devices(), strict=False)
     ]
 
@@ -177,32 +184,16 @@ def _flag(value: Any, position: int | None = None) -> bool | None:
     return None if value is None else bool(value if position is None else value[position])
 
 
-def _condition(device: Device) -> Row:
+def _activity(device: Device) -> Row:
     processes = device.read("GetComputeRunningProcesses")
     users = [{"pid": process.pid, "memory_used": process.usedGpuMemory} for process in processes or []]
     field = (device.read("GetFieldValues", [_RECOVERY_ACTION_FIELD]) or [None])[0]
-    rows = device.read("GetRemappedRows")
-    sram = _filled(device, "GetSramEccErrorStatus", "c_nvmlEccSramErrorStatus_v1_t")
-    fabric = _filled(device, "GetGpuFabricInfo", "c_nvmlGpuFabricInfo_t")
-    on_fabric = fabric is not None and fabric.state != _FABRIC_UNSUPPORTED
     return {
         "capability": device.read("GetCudaComputeCapability"),
         "recovery_action": field.value.uiVal if field and field.nvmlReturn == 0 else None,
         "core_offset_mhz": _clock_offset(device, _GRAPHICS_CLOCK, "GetGpcClkVfOffset"),
         "memory_offset_mhz": _clock_offset(device, _MEMORY_CLOCK, "GetMemClkVfOffset"),
         "users": None if processes is None else users,
-        "ecc_enabled": _flag(device.read("GetEccMode"), 0),
-        "ecc_corrected": device.read("GetTotalEccErrors", _CORRECTED, _SINCE_DRIVER_LOAD),
-        "ecc_uncorrected": device.read("GetTotalEccErrors", _UNCORRECTED, _SINCE_DRIVER_LOAD),
-        "sram_threshold_exceeded": _flag(getattr(sram, "bThresholdExceeded", None)),
-        "remap_pending": _flag(rows, 2),
-        "remap_failed": _flag(rows, 3),
-        "retirement_pending": _flag(device.read("GetRetiredPagesPendingStatus")),
-        "link_width": device.read("GetCurrPcieLinkWidth"),
-        "max_link_width": device.read("GetMaxPcieLinkWidth"),
-        "pcie_replays": device.read("GetPcieReplayCounter"),
-        "nvlinks": _nvlinks(device) or None,
-        "fabric_ready": (fabric.state == _FABRIC_COMPLETED and fabric.status == 0) if on_fabric else None,
     }
 
 
@@ -224,6 +215,32 @@ def _clock_offset(device: Device, clock: int, older_call: str) -> int | None:
         return int(offsets.clockOffsetMHz)
     offset: int | None = device.read(older_call)
     return offset
+
+
+def _memory(device: Device) -> Row:
+    rows = device.read("GetRemappedRows")
+    sram = _filled(device, "GetSramEccErrorStatus", "c_nvmlEccSramErrorStatus_v1_t")
+    return {
+        "ecc_enabled": _flag(device.read("GetEccMode"), 0),
+        "ecc_corrected": device.read("GetTotalEccErrors", _CORRECTED, _SINCE_DRIVER_LOAD),
+        "ecc_uncorrected": device.read("GetTotalEccErrors", _UNCORRECTED, _SINCE_DRIVER_LOAD),
+        "sram_threshold_exceeded": _flag(getattr(sram, "bThresholdExceeded", None)),
+        "remap_pending": _flag(rows, 2),
+        "remap_failed": _flag(rows, 3),
+        "retirement_pending": _flag(device.read("GetRetiredPagesPendingStatus")),
+    }
+
+
+def _links(device: Device) -> Row:
+    fabric = _filled(device, "GetGpuFabricInfo", "c_nvmlGpuFabricInfo_t")
+    on_fabric = fabric is not None and fabric.state != _FABRIC_UNSUPPORTED
+    return {
+        "link_width": device.read("GetCurrPcieLinkWidth"),
+        "max_link_width": device.read("GetMaxPcieLinkWidth"),
+        "pcie_replays": device.read("GetPcieReplayCounter"),
+        "nvlinks": _nvlinks(device) or None,
+        "fabric_ready": (fabric.state == _FABRIC_COMPLETED and fabric.status == 0) if on_fabric else None,
+    }
 
 
 def _nvlinks(device: Device) -> list[Row]:
