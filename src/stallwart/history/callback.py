@@ -12,11 +12,11 @@ from msgspec import structs
 
 from stallwart.callbacks import Callback, Run
 from stallwart.diagnosis import Incident, RunReport
-from stallwart.evidence.history import Outcome, PastFailure
+from stallwart.evidence.history import PastFailure
 from stallwart.evidence.machine import Machine
 from stallwart.evidence.status import AttemptEnded, IncidentReported, JobStatus
 from stallwart.history import store
-from stallwart.history.drafts import Draft, how_far, working_directory
+from stallwart.history.drafts import Draft, gpus_of, how_far, working_directory
 from stallwart.history.environment import ObservedEnvironment
 from stallwart.history.records import RunRecord, own_mark
 from stallwart.settings import is_trial
@@ -36,6 +36,33 @@ _CANCELLED_STATUSES = (129, 130, 143)
 _SUSPENDED_SECONDS = 60.0
 
 
+@dataclasses.dataclass
+class _Attempt:
+    """Measures how long one attempt has worked."""
+
+    number: int = 1
+    seconds_before: float = 0.0
+    steps_before: int = 0
+    has_hung: bool = False
+    began: float | None = None
+    """Monotonic, so that a laptop's sleep does not count; moved on after Ctrl-Z."""
+    ticked_at: float | None = None
+
+    def tick(self) -> None:
+        now = time.monotonic()
+        if self.began and self.ticked_at and now - self.ticked_at > _SUSPENDED_SECONDS:
+            self.began += now - self.ticked_at
+        self.ticked_at = now
+
+    def worked(self, status: JobStatus, *, hangs: bool = False) -> float:
+        """A job that shows no steps may still be at work, unless it was found to hang."""
+        now = time.monotonic()
+        self.began = self.began or now - (time.time() - status.began_at)
+        if hangs or self.has_hung or status.trains:
+            return max(0.0, status.last_progress - self.began)
+        return max(0.0, now - (time.time() - status.ended_at if status.ended_at else 0) - self.began)
+
+
 class HistoryCallback(Callback):
     """Writes the record of a run as it goes, at each incident and at its end."""
 
@@ -45,7 +72,8 @@ class HistoryCallback(Callback):
         self._draft = Draft(run.command, working_directory(), run.environment)
         self._record = self._draft.begin(run.id, "trial" if self._is_trial else "run", run.began_at)
         self._record.outcome, self._record.writer = "running", own_mark()
-        self._totals = RunTotals()
+        self._attempt, self._observed = _Attempt(), ObservedEnvironment()
+        self._machine: msgspec.Raw | None = None
         self._incidents: list[tuple[Incident, PastFailure]] = []
         self._writing: BackgroundCall[None] | None = None
         self._wrote_at = -_LONGEST_INTERVAL
@@ -53,7 +81,7 @@ class HistoryCallback(Callback):
 
     def status_updated(self, status: JobStatus) -> None:
         """Write ever less often. If the supervisor is killed, all but the last fifth or minute of the run counts."""
-        self._totals.tick()
+        self._attempt.tick()
         age = time.monotonic() - self._began
         if age - self._wrote_at >= min(age / 5, _LONGEST_INTERVAL):
             self._write_meanwhile(status)
@@ -62,8 +90,8 @@ class HistoryCallback(Callback):
         if self._writing and not self._writing.done:
             return
         earlier, self._wrote_at = self._writing, time.monotonic() - self._began
-        self._totals.update(status)
-        record, observed = self._current_record(), self._totals.observed
+        self._update(status)
+        record, observed = self._current_record(), self._observed
         self._writing = BackgroundCall(lambda: store.deposit(self._draft.finish(record, observed)))
         if earlier:
             with contextlib.suppress(OSError):
@@ -74,41 +102,41 @@ class HistoryCallback(Callback):
         waited = time.monotonic() - self._began - self._wrote_at
         return self._writing is not None and not self._writing.done and waited > _STALLED_SECONDS
 
-    @property
-    def _only_host(self) -> str | None:
-        return None if self._run.shared_folder else self._record.host
-
     def add_evidence(self, status: JobStatus, evidence: "Evidence") -> None:
         if self._is_trial:  # its verdict must not depend on the trials before it
             return
         from stallwart.history.recall import recall_in_time
 
-        self._totals.update(status)
-        record, observed = self._current_record(), self._totals.observed
-        record.failures.append(self._totals.failure(status, evidence, self._only_host))
+        self._update(status)
+        record, observed = self._current_record(), self._observed
+        record.failures.append(self._failure(status, evidence))
         evidence.history = recall_in_time(record, lambda: self._draft.finish(record, observed), self._is_stalled)
 
     def incident_reported(self, status: JobStatus, event: IncidentReported) -> None:
-        self._totals.has_hung = event.incident.symptom == "hang"
-        self._incidents.append((event.incident, self._failure_of(status, event)))
+        self._attempt.has_hung = event.incident.symptom == "hang"
+        failure, history = self._failure(status, event.evidence), event.evidence.history
+        failure.time = event.incident.detected_at
+        if history and history.present.failures:
+            failure.seconds = history.present.failures[-1].seconds  # ending the job has taken time since
+        self._incidents.append((event.incident, failure))
         del self._incidents[:-_MOST_INCIDENTS]
         self._record.incident_folders += [str(event.folder.absolute())] if event.folder else []
         self._write_meanwhile(status)
 
-    def _failure_of(self, status: JobStatus, event: IncidentReported) -> PastFailure:
-        history = event.evidence.history
-        failure = self._totals.failure(status, event.evidence, self._only_host)
-        if history and history.present.failures:
-            failure.seconds = history.present.failures[-1].seconds  # ending the job has taken time since
-        failure.time = event.incident.detected_at
+    def _failure(self, status: JobStatus, evidence: "Evidence") -> PastFailure:
+        failure = how_far(evidence, time.time(), None if self._run.shared_folder else self._record.host)
+        failure.seconds = self._attempt.worked(status, hangs=evidence.job is not None and not evidence.job.failed)
         return failure
 
     def attempt_ended(self, status: JobStatus, event: AttemptEnded) -> None:
-        self._totals.end_attempt(status)
+        self._update(status)
+        self._attempt = _Attempt(self._attempt.number + 1, self._record.seconds, self._record.steps)
 
     def run_ended(self, report: RunReport) -> None:
         record = self._current_record(report)
-        record.outcome, record.writer = _outcome(report), None
+        is_cancelled = report.cancelled_by or report.exit_status in _CANCELLED_STATUSES
+        record.outcome = "cancelled" if is_cancelled else "failed" if report.exit_status else "worked"
+        record.writer = None
         record.ended_at, record.exit_status, record.attempts = time.time(), report.exit_status, report.attempts
         record.seconds = record.seconds or record.ended_at - record.began_at
         share = 0.1 if self._is_stalled else 1.0
@@ -117,83 +145,37 @@ class HistoryCallback(Callback):
             BackgroundCall(work).result_unless_stalled(share * seconds)
 
         with contextlib.suppress(OSError):
-            do(lambda: self._draft.describe(self._totals.observed), _DESCRIBE_SECONDS)
+            do(lambda: self._draft.describe(self._observed), _DESCRIBE_SECONDS)
         record = self._draft.finish(record, None)
         with contextlib.suppress(OSError):
             do(lambda: store.deposit(record), _DEPOSIT_SECONDS)
             do(lambda: store.take_in(_LOCK_SECONDS, most=_MOST_TAKEN_IN), _DATABASE_SECONDS)
 
+    def _update(self, status: JobStatus) -> None:
+        """Add up, over the attempts, how long the run has worked and with what. This touches no file."""
+        record, attempt = self._record, self._attempt
+        record.attempts, record.seconds = attempt.number, attempt.seconds_before + attempt.worked(status)
+        record.steps = max(record.steps, attempt.steps_before + status.steps)
+        record.uses_gpu |= status.uses_gpu
+        record.gpus = sorted({*record.gpus, *gpus_of(status.ranks, status.gpus)})
+        # The first machine and settings stand: later ones show the effects of a fault, and workarounds.
+        seen = dataclasses.replace(self._observed, gpus=self._observed.gpus or list(status.gpus))
+        if status.machine and status.machine is not self._machine and not (seen.snapshot and seen.snapshot.gpus):
+            self._machine = status.machine
+            seen = dataclasses.replace(seen, snapshot=msgspec.json.decode(status.machine, type=Machine))
+        if status.python and attempt.number == 1:
+            seen = dataclasses.replace(seen, python=status.python, variables=dict(status.variables))
+        self._observed = seen
+
     def _current_record(self, report: RunReport | None = None) -> RunRecord:
         self._record.written_at = max(time.time(), self._record.written_at + 0.001)
-        record, totals, shared = copy.copy(self._record), self._totals, self._run.shared_folder
+        record, shared = copy.copy(self._record), self._run.shared_folder
         record.shared_folder = str(shared) if shared else None
         record.incident_folders = record.incident_folders[-_MOST_INCIDENTS:]
-        record.seconds, record.steps, record.attempts = totals.seconds, totals.steps, totals.attempts
-        record.uses_gpu, record.gpus = totals.uses_gpu, sorted(totals.gpus)
         record.failures = [failure.diagnosed_as(incident) for incident, failure in self._incidents]
         if report is None and self._incidents:
-            report = RunReport(exit_status=0, attempts=totals.attempts, incidents=[each for each, _ in self._incidents])
+            report = RunReport(exit_status=0, attempts=record.attempts, incidents=[each for each, _ in self._incidents])
         if report:
             record.report = structs.replace(report, incidents=report.incidents[-_MOST_INCIDENTS:])
             record.summary = report.incidents[-1].headline if report.incidents else None
         return record
-
-
-def _outcome(report: RunReport) -> Outcome:
-    if report.cancelled_by or report.exit_status in _CANCELLED_STATUSES:
-        return "cancelled"
-    return "failed" if report.exit_status else "worked"
-
-
-class RunTotals:
-    """Adds up, over the attempts of a run, how long it has worked and with what. It touches no file."""
-
-    def __init__(self) -> None:
-        self.seconds, self.steps, self.attempts = 0.0, 0, 1
-        self.uses_gpu = self.has_hung = False
-        self.gpus: set[str] = set()
-        self.observed = ObservedEnvironment()
-        self._ended_attempts, self._seconds_before, self._steps_before = 0, 0.0, 0
-        self._began: float | None = None
-        """Of the attempt. Monotonic, so that a laptop's sleep does not count; moved on after Ctrl-Z."""
-        self._ticked_at: float | None = None
-        self._machine: msgspec.Raw | None = None
-
-    def tick(self) -> None:
-        now = time.monotonic()
-        if self._began and self._ticked_at and now - self._ticked_at > _SUSPENDED_SECONDS:
-            self._began += now - self._ticked_at
-        self._ticked_at = now
-
-    def update(self, status: JobStatus) -> None:
-        self.attempts = self._ended_attempts + 1
-        self.seconds = self._seconds_before + self._worked(status)
-        self.steps = max(self.steps, self._steps_before + status.steps)
-        self.uses_gpu |= status.uses_gpu
-        used = {index for each in status.ranks for index in each.gpus}
-        self.gpus.update(gpu.uuid for gpu in status.gpus if gpu.index in used and gpu.uuid)
-        # The first machine and settings stand: later ones show the effects of a fault, and workarounds.
-        seen = self.observed = dataclasses.replace(self.observed, gpus=self.observed.gpus or list(status.gpus))
-        if status.machine and status.machine is not self._machine and not (seen.snapshot and seen.snapshot.gpus):
-            self._machine = status.machine
-            self.observed = dataclasses.replace(seen, snapshot=msgspec.json.decode(status.machine, type=Machine))
-        if status.python and not self._ended_attempts:
-            self.observed = dataclasses.replace(self.observed, python=status.python, variables=dict(status.variables))
-
-    def _worked(self, status: JobStatus, *, hangs: bool = False) -> float:
-        """A job that shows no steps may still be at work, unless it was found to hang."""
-        now = time.monotonic()
-        self._began = self._began or now - (time.time() - status.began_at)
-        if hangs or self.has_hung or status.trains:
-            return max(0.0, status.last_progress - self._began)
-        return max(0.0, now - (time.time() - status.ended_at if status.ended_at else 0) - self._began)
-
-    def failure(self, status: JobStatus, evidence: "Evidence", host: str | None) -> PastFailure:
-        failure = how_far(evidence, time.time(), host)
-        failure.seconds = self._worked(status, hangs=evidence.job is not None and not evidence.job.failed)
-        return failure
-
-    def end_attempt(self, status: JobStatus) -> None:
-        self.update(status)
-        self._ended_attempts, self.has_hung = self._ended_attempts + 1, False
-        self._seconds_before, self._steps_before, self._began, self._ticked_at = self.seconds, self.steps, None, None

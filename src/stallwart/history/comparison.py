@@ -33,9 +33,9 @@ class ComparedItem(Struct, kw_only=True):
     """One of the two things that are compared."""
 
     name: str
-    host: str | None
-    time: float | None
-    fingerprint: Fingerprint
+    host: str | None = None
+    time: float | None = None
+    fingerprint: Fingerprint = {}
     machine: Machine | None = None
     run: RunRecord | None = None
 
@@ -147,8 +147,7 @@ def _of_file(name: str, data: bytes) -> ComparedItem:
         return _of_machine(name, machine)
     document = parse_json(data := text.encode()) or {}
     if evidence := read_saved_evidence(name, data, document):
-        item = ComparedItem(name=name, host=None, time=None, fingerprint={})
-        item = _of_machine(name, evidence.machine) if evidence.machine else item
+        item = _of_machine(name, evidence.machine) if evidence.machine else ComparedItem(name=name)
         if history := evidence.history:
             item.fingerprint = history.fingerprint or item.fingerprint
             item.host, item.time = history.present.host or item.host, history.present.began_at

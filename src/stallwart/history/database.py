@@ -9,7 +9,7 @@ import re
 import sqlite3
 import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from urllib.parse import quote
 
@@ -47,46 +47,36 @@ def opened(path: Path, timeout: float) -> Iterator["Database"]:
     with locked(path.with_suffix(".lock"), timeout) as has_locks:
         if not path.exists():
             os.close(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600))
-        with _connect(path, "mode=rw" if has_locks else "mode=rw&nolock=1", timeout) as connection:
-            version = _version(connection, path)
-            if not version:
-                connection.execute("PRAGMA auto_vacuum = FULL")
+        with connected(path, timeout, "mode=rw" if has_locks else "mode=rw&nolock=1") as database:
+            if not database.version:
+                database.execute("PRAGMA auto_vacuum = FULL")
             for setting in ("journal_mode = DELETE", "secure_delete = ON", "foreign_keys = ON"):
-                connection.execute(f"PRAGMA {setting}")
-            connection.execute("BEGIN")
-            for statement in () if version else (*_TABLES, f"PRAGMA user_version = {VERSION}"):
-                connection.execute(statement)
-            yield Database(connection)
-            connection.execute("COMMIT")
+                database.execute(f"PRAGMA {setting}")
+            database.execute("BEGIN")
+            for statement in () if database.version else (*_TABLES, f"PRAGMA user_version = {VERSION}"):
+                database.execute(statement)
+            yield database
+            database.execute("COMMIT")
 
 
 @contextlib.contextmanager
-def opened_to_read(path: Path, timeout: float) -> Iterator["Database"]:
-    """Open it without the lock, as on a full disk or in a read-only directory."""
-    with _connect(path, "mode=ro", timeout) as connection:
-        _version(connection, path)
-        yield Database(connection)
-
-
-def _connect(path: Path, options: str, timeout: float) -> "contextlib.closing[sqlite3.Connection]":
+def connected(path: Path, timeout: float, options: str = "mode=ro") -> Iterator["Database"]:
+    """Open it without the lock. To read it so works also on a full disk or in a read-only directory."""
     uri = f"file:///{quote(os.fsencode(path.as_posix().lstrip('/')), safe='/:')}?{options}"
-    connection = sqlite3.connect(uri, uri=True, timeout=timeout, isolation_level=None)
-    connection.text_factory = bytes
-    return contextlib.closing(connection)
-
-
-def _version(connection: sqlite3.Connection, path: Path) -> int:
-    version: int = connection.execute("PRAGMA user_version").fetchone()[0]
-    if version > VERSION:
-        raise NewerStore(f"{path} has format {version}, and this release reads {VERSION}; upgrade Stallwart", 1)
-    return version
+    with contextlib.closing(Database(uri, uri=True, timeout=timeout, isolation_level=None)) as database:
+        database.text_factory = bytes
+        version = database.version = database.execute("PRAGMA user_version").fetchone()[0]
+        if version > VERSION:
+            raise NewerStore(f"{path} has format {version}, and this release reads {VERSION}; upgrade Stallwart", 1)
+        yield database
 
 
 def damage_in(path: Path) -> bool:
     """Say whether the file is damaged. One that is locked or unreadable is not."""
     try:
-        with opened_to_read(path, 0) as database:
-            return not database.is_sound()
+        with connected(path, 0) as database:
+            collections.deque(database.records(in_full=True), maxlen=0)
+            return database.unreadable > 0 or database.execute("PRAGMA integrity_check").fetchall() != [(b"ok",)]
     except sqlite3.Error as error:
         return is_damage(error)
 
@@ -103,7 +93,7 @@ def salvage(path: Path) -> list[RunRecord]:
             record = msgspec.json.decode(match[0], type=RunRecord)
             found[record.id] = structs.replace(record, number=None)
     for in_full in (False, True):
-        with contextlib.suppress(sqlite3.Error), opened_to_read(path, 0) as database:
+        with contextlib.suppress(sqlite3.Error), connected(path, 0) as database:
             for record in database.records(in_full=in_full):
                 found[record.id] = record
     return sorted(found.values(), key=lambda record: (record.number is None, record.number, record.began_at))
@@ -115,35 +105,34 @@ def saved_name(path: str) -> str:
     return saved.name if saved.suffix == ".json" else saved.parent.name
 
 
-class Database:
-    """The queries on an open database."""
+class Database(sqlite3.Connection):
+    """An open database, with its queries."""
 
-    def __init__(self, connection: sqlite3.Connection) -> None:
-        self._connection = connection
-        self._execute = connection.execute
-        self.unreadable = 0
-        """Rows that were passed over."""
+    version = 0
+    unreadable = 0
+    """Rows that were passed over."""
 
     def put(self, record: RunRecord) -> None:
-        known = self._execute("SELECT number, written_at FROM runs WHERE id = ?", (record.id,)).fetchone()
+        known = self.execute("SELECT number, written_at FROM runs WHERE id = ?", (record.id,)).fetchone()
         if known and known[1] > record.written_at:
             return
         fields = structs.asdict(record)
         details = msgspec.json.encode({name: fields.pop(name) for name in DETAILS})
         row = (record.id, record.kind, record.outcome, record.host, record.command_key, record.began_at)
-        number = self._execute(
+        number = self.execute(
             "INSERT OR REPLACE INTO runs VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
             (known[0] if known else record.number, *row, record.written_at, msgspec.json.encode(fields).decode()),
         ).lastrowid
-        self._execute("INSERT OR REPLACE INTO details VALUES (?, ?, ?)", (number, len(details), details.decode()))
-        self.add_known_files(map(saved_name, record.incident_folders))
+        self.execute("INSERT OR REPLACE INTO details VALUES (?, ?, ?)", (number, len(details), details.decode()))
+        for path in record.incident_folders:
+            self.execute("INSERT OR IGNORE INTO known_files VALUES (?)", (saved_name(path),))
         if not known and (number or 0) % _PRUNE_EVERY == 0:
             self.prune()
 
     def records(self, *, in_full: bool = False, only: str | None = None) -> Iterator[RunRecord]:
         details = "(SELECT json FROM details WHERE details.number = runs.number)" if in_full else "NULL"
         query = f"SELECT number, outline, {details} FROM runs" + (" WHERE id = ?" if only else "")
-        for number, outline, more in self._execute(query, (only,) if only else ()):
+        for number, outline, more in self.execute(query, (only,) if only else ()):
             try:
                 record = msgspec.json.decode(outline[:-1] + b"," + more[1:] if more else outline, type=RunRecord)
             except (msgspec.MsgspecError, ValueError, TypeError):
@@ -152,18 +141,11 @@ class Database:
             record.number = number
             yield record
 
-    def is_sound(self) -> bool:
-        collections.deque(self.records(in_full=True), maxlen=0)
-        return not self.unreadable and self._execute("PRAGMA integrity_check").fetchall() == [(b"ok",)]
-
     def delete(self, record: RunRecord) -> None:
-        self._execute("DELETE FROM runs WHERE id = ?", (record.id,))
+        self.execute("DELETE FROM runs WHERE id = ?", (record.id,))
 
     def known_files(self) -> set[str]:
-        return {name.decode(errors="replace") for (name,) in self._execute("SELECT name FROM known_files")}
-
-    def add_known_files(self, names: Iterable[str]) -> None:
-        self._connection.executemany("INSERT OR IGNORE INTO known_files VALUES (?)", ((name,) for name in names))
+        return {name.decode(errors="replace") for (name,) in self.execute("SELECT name FROM known_files")}
 
     def prune(self) -> None:
         """Delete old records. Landmarks stay longer: notes, and each command's last good run on each host."""
@@ -173,18 +155,16 @@ class Database:
         ) ORDER BY time DESC LIMIT ?"""
         newest = "SELECT number FROM runs WHERE (kind = 'trial') = ? AND began_at > ? ORDER BY began_at DESC LIMIT ?"
         oldest = time.time() - KEPT_SECONDS
-        self._execute(
+        self.execute(
             "DELETE FROM runs WHERE " + " AND ".join(f"number NOT IN ({kept})" for kept in (landmarks, newest, newest)),
             (KEPT_LANDMARKS, False, oldest, KEPT_RECORDS, True, oldest, KEPT_TRIALS),
         )
         room = KEPT_DETAIL_BYTES
-        for number, size in self._execute("SELECT number, bytes FROM details ORDER BY number DESC").fetchall():
+        for number, size in self.execute("SELECT number, bytes FROM details ORDER BY number DESC").fetchall():
             if (room := room - size) < 0:
-                self._execute("DELETE FROM details WHERE number <= ?", (number,))
+                self.execute("DELETE FROM details WHERE number <= ?", (number,))
                 break
-        self._execute(
-            "DELETE FROM known_files WHERE rowid <= (SELECT max(rowid) FROM known_files) - ?", (KEPT_RECORDS,)
-        )
+        self.execute("DELETE FROM known_files WHERE rowid <= (SELECT max(rowid) FROM known_files) - ?", (KEPT_RECORDS,))
 
 
 @contextlib.contextmanager

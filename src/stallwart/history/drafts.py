@@ -1,8 +1,8 @@
 """Builds the record of a run, with its fingerprint and its failures, and without its secrets."""
 
 import os
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, TypeVar
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING
 
 from msgspec import structs
 
@@ -10,20 +10,19 @@ from stallwart.evidence.gpu import GpuIdentity
 from stallwart.evidence.history import Fingerprint, Outcome, PastFailure
 from stallwart.evidence.job import REPORT_SECONDS, Process
 from stallwart.evidence.machine import Machine
+from stallwart.evidence.status import RankStatus
 from stallwart.history.commands import command_key, program_of
 from stallwart.history.environment import EnvironmentCollector, ObservedEnvironment
 from stallwart.history.records import Kind, RunRecord, new_id, this_host
 from stallwart.logs.steps import last_position
 from stallwart.privacy import gate
 from stallwart.privacy.secrets import Scrubber
-from stallwart.privacy.structures import map_text
 
 if TYPE_CHECKING:
     from stallwart.evidence.bundle import Evidence
     from stallwart.evidence.stress import StressEvidence
 
 _MOST_WORDS, _LONGEST_WORD = 400, 2000
-Stored = TypeVar("Stored")
 
 
 class Draft:
@@ -110,14 +109,9 @@ def how_far(evidence: "Evidence", time: float, host: str | None) -> PastFailure:
     return failure
 
 
-def gpus_of(processes: list[Process], gpus: list[GpuIdentity]) -> list[str]:
+def gpus_of(processes: Iterable[Process | RankStatus], gpus: Iterable[GpuIdentity]) -> list[str]:
     used = {index for process in processes for index in process.gpus}
     return [gpu.uuid for gpu in gpus if gpu.index in used and gpu.uuid]
-
-
-def scrubbed(value: Stored, scrubber: Scrubber) -> Stored:
-    """Return a copy without secrets, and without the bytes that are not UTF-8, which JSON cannot hold."""
-    return map_text(value, lambda text: scrubber.text(text.encode(errors="replace").decode()))
 
 
 def scrubbed_output(output: bytes, scrubber: Scrubber) -> bytes:

@@ -49,7 +49,9 @@ class EnvironmentCollector:
     def describe(self, observed: ObservedEnvironment) -> tuple[Machine, Fingerprint]:
         """Return the machine and its fingerprint. A stalled file system can block this."""
         if observed.gpus and not (self._system.driver or observed.snapshot or self._asked_for_driver):
-            self._ask_for_driver()
+            self._asked_for_driver = True  # under WSL no file has the driver's version
+            with contextlib.suppress(NvmlUnavailable), Nvml() as nvml:
+                self._system.driver = nvml.ask("nvml_health.driver", dict[str, str])["version"]
         machine = copy.copy(self._system)
         machine.environment = nccl_files.steering_variables(self._environment | observed.variables)
         machine.pythons = [install] if (install := self._install(observed.python)) else []
@@ -73,12 +75,6 @@ class EnvironmentCollector:
         homes = nccl_files.described_homes(files) if self._root else nccl_files.live_homes(self._environment)
         nccl_files.read_nccl_files(files, machine, homes)
         return machine
-
-    def _ask_for_driver(self) -> None:
-        """Get the driver's version from NVML: under WSL no file has it."""
-        self._asked_for_driver = True
-        with contextlib.suppress(NvmlUnavailable), Nvml() as nvml:
-            self._system.driver = nvml.ask("nvml_health.driver", dict[str, str])["version"]
 
     def _install(self, process: tuple[int, str] | None) -> PythonInstall | None:
         pid, program = process or (None, "".join(self._command[:1]))

@@ -106,10 +106,6 @@ def _gibibytes(byte_count: int | None) -> str | None:
     return f"{round(byte_count / (1 << 30), 2):g} GiB" if byte_count else None
 
 
-def compare(before: RunRecord, after: RunRecord) -> list[Difference]:
-    return differences(before.fingerprint, after.fingerprint, same_host=before.host == after.host)
-
-
 def differences(before: Fingerprint, after: Fingerprint, *, same_host: bool) -> list[Difference]:
     """Return them, the most important first. Skip what only one side has seen, and the GPU UUIDs of two hosts."""
     found = [
@@ -144,7 +140,9 @@ def changes_on(host: str | None, records: list[RunRecord]) -> list[HostChange]:
             changes.append(HostChange(time=record.began_at, note=record.summary))
         if record.kind not in ("run", "attach", "stress"):
             continue
-        for program, part in _parts(record).items():
+        scopes = {None: "machine", record.program: "program"} if record.program else {None: "machine"}
+        for program, scope in scopes.items():
+            part = {name: value for name, value in record.fingerprint.items() if aspect_of(name).scope == scope}
             known = latest.get(program, {})
             if part == known:
                 continue
@@ -152,13 +150,3 @@ def changes_on(host: str | None, records: list[RunRecord]) -> list[HostChange]:
             changes += [HostChange(time=record.began_at, differences=found, program=program)] if found else []
             latest[program] = {name: value for name, value in known.items() if not is_known(name, part)} | part
     return changes
-
-
-def _parts(record: RunRecord) -> dict[str | None, Fingerprint]:
-    machine: Fingerprint = {}
-    own: Fingerprint = {}
-    for name, value in record.fingerprint.items():
-        scope = aspect_of(name).scope
-        if scope in ("machine", "program"):
-            (machine if scope == "machine" else own)[name] = value
-    return {None: machine, record.program: own} if record.program else {None: machine}

@@ -10,9 +10,8 @@ from stallwart.diagnose.history.rates import Trend, trend_of
 from stallwart.errors import UserError
 from stallwart.evidence.history import HistoryEvidence, HostChange, LastWorked, PastRun
 from stallwart.history import store
-from stallwart.history.fingerprint import changes_on, compare
+from stallwart.history.fingerprint import changes_on, differences
 from stallwart.history.records import RunRecord, this_host
-from stallwart.history.store import StoredRuns
 from stallwart.util.background import BackgroundCall
 
 RECENT_SECONDS = 90 * 86400
@@ -53,7 +52,8 @@ def recall(present: RunRecord, records: list[RunRecord]) -> HistoryEvidence:
     )
     if worked := last_worked(present, others):
         both_seen = bool(worked.fingerprint and present.fingerprint)
-        history.last_worked = LastWorked(run=past_run(worked), differences=compare(worked, present), compared=both_seen)
+        changed = differences(worked.fingerprint, present.fingerprint, same_host=worked.host == present.host)
+        history.last_worked = LastWorked(run=past_run(worked), differences=changed, compared=both_seen)
     return history
 
 
@@ -77,6 +77,8 @@ def _related(records: list[RunRecord], present: RunRecord, hosts: set[str | None
 def last_worked(present: RunRecord, records: list[RunRecord]) -> RunRecord | None:
     """Return the latest good run of the same command: on the same host if there is one, to compare like with like."""
     failed_jobs = {record.job for record in records if record.failures or record.outcome == "failed"} | {present.job}
+    # Many jobs train until they are stopped, so a run that got well beyond this one counts as good too.
+    well_beyond = 2 * present.steps + _WELL_BEYOND_STEPS
     good = [
         record
         for record in records
@@ -84,14 +86,9 @@ def last_worked(present: RunRecord, records: list[RunRecord]) -> RunRecord | Non
         and record.command_key == present.command_key != ""
         and record.began_at < present.began_at
         and record.job not in failed_jobs
-        and (record.outcome == "worked" or _got_well_beyond(record, present))
+        and (record.outcome == "worked" or (present.kind == "run" and record.steps > well_beyond))
     ]
     return max(good, key=lambda record: (record.host == present.host, record.began_at), default=None)
-
-
-def _got_well_beyond(record: RunRecord, present: RunRecord) -> bool:
-    """Say whether a run got far enough to count as good: many jobs train until they are stopped."""
-    return present.kind == "run" and record.steps > 2 * present.steps + _WELL_BEYOND_STEPS
 
 
 def past_run(record: RunRecord) -> PastRun:
@@ -116,7 +113,7 @@ class Overview(Struct, kw_only=True):
     trouble: str | None
 
 
-def overview(loaded: StoredRuns, *, last: int | None, host: str | None) -> Overview:
+def overview(loaded: store.StoredRuns, *, last: int | None, host: str | None) -> Overview:
     """List the `last` jobs, each with a record for each host. None lists all, with the trials of `bisect`."""
     records = [record for record in loaded.records if host in (None, record.host)]
     if loaded.records and not records:

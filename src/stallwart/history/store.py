@@ -16,16 +16,7 @@ from typing import Any
 import msgspec
 
 from stallwart.errors import UserError
-from stallwart.history.database import (
-    NewerStore,
-    damage_in,
-    is_damage,
-    locked,
-    opened,
-    opened_to_read,
-    salvage,
-    saved_name,
-)
+from stallwart.history.database import NewerStore, connected, damage_in, is_damage, locked, opened, salvage, saved_name
 from stallwart.history.records import SCHEMA, RunRecord, is_alive, new_id, this_host
 from stallwart.privacy import gate
 from stallwart.util import files
@@ -38,45 +29,6 @@ STORE_ERRORS = (OSError, sqlite3.Error, NewerStore)
 _HEARTBEAT_TIMEOUT = 300.0
 """A supervisor writes at least once a minute."""
 _LONGEST_NOTE = 300
-
-
-class Inbox:
-    """The directory of records that are not yet in the database."""
-
-    def __init__(self, directory: Path) -> None:
-        self._directory = directory
-
-    def put(self, record: RunRecord) -> None:
-        """Write a record. Each version has its own name, so whoever removes an older one cannot remove a newer one."""
-        path = self._directory / f"{record.id}@{record.written_at:.6f}.json"
-        # If the machine freezes, a running job's copy is its last.
-        files.replace(path, msgspec.json.encode(record), durably=record.outcome == "running")
-        names = self._names()
-        outdated = [name for name in names if name.startswith(f"{record.id}@") and name < path.name]
-        self.remove([self._directory / name for name in outdated + names[:-MOST_WAITING]])
-
-    def waiting(self, most: int | None = None) -> dict[Path, RunRecord]:
-        """Return the records by file. Files that are unreadable, or of a newer release, are left alone."""
-        found = {}
-        for path in (self._directory / name for name in self._names() if name.endswith(".json")):
-            with contextlib.suppress(OSError, ValueError, msgspec.MsgspecError):
-                record = msgspec.json.decode(path.read_bytes(), type=RunRecord)
-                if record.schema == SCHEMA:
-                    found[path] = record
-            if len(found) == most:
-                break
-        return found
-
-    @staticmethod
-    def remove(paths: list[Path]) -> None:
-        for path in paths:
-            files.remove(path)
-
-    def _names(self) -> list[str]:
-        try:
-            return sorted(os.listdir(self._directory))
-        except OSError:
-            return []
 
 
 @dataclass
@@ -93,30 +45,57 @@ def database_path() -> Path:
     return files.state_home() / "history" / "history.sqlite"
 
 
-def _inbox() -> Inbox:
-    return Inbox(database_path().with_name("inbox"))
+def _inbox() -> Path:
+    return database_path().with_name("inbox")
+
+
+def _names_in_inbox() -> list[str]:
+    try:
+        return sorted(os.listdir(_inbox()))
+    except OSError:
+        return []
 
 
 def deposit(record: RunRecord) -> None:
     """Put a record without secrets into the inbox, which waits for no lock. Raises OSError."""
     _make_directory()
     record.written_at = record.written_at or time.time()
-    _inbox().put(record)
+    # Each version has its own name, so whoever removes an older one cannot remove a newer one.
+    path = _inbox() / f"{record.id}@{record.written_at:.6f}.json"
+    # If the machine freezes, a running job's copy is its last.
+    files.replace(path, msgspec.json.encode(record), durably=record.outcome == "running")
+    names = _names_in_inbox()
+    outdated = [name for name in names if name.startswith(f"{record.id}@") and name < path.name]
+    for name in outdated + names[:-MOST_WAITING]:
+        files.remove(path.parent / name)
+
+
+def _waiting(most: int | None = None) -> dict[Path, RunRecord]:
+    """Return the inbox's records by file. Files that are unreadable, or of a newer release, are left alone."""
+    inbox, found = _inbox(), {}
+    for path in (inbox / name for name in _names_in_inbox() if name.endswith(".json")):
+        with contextlib.suppress(OSError, ValueError, msgspec.MsgspecError):
+            record = msgspec.json.decode(path.read_bytes(), type=RunRecord)
+            if record.schema == SCHEMA:
+                found[path] = record
+        if len(found) == most:
+            break
+    return found
 
 
 def take_in(patience: float = LOCK_TIMEOUT, *, most: int | None = None, with_old_files: bool = False) -> None:
     """Move the inbox's records into the database, which numbers them. If that fails, they stay in the inbox."""
-    inbox = _inbox()
     with contextlib.suppress(*STORE_ERRORS):
         _make_directory()
         with opened(database_path(), patience) as database:
-            waiting = inbox.waiting(most)
+            waiting = _waiting(most)
             records = list(waiting.values())
             if with_old_files:
                 records += _old_files(database.known_files(), records)
             for record in sorted(records, key=lambda record: record.began_at):
                 database.put(record)
-        inbox.remove(list(waiting))
+        for path in waiting:
+            files.remove(path)
 
 
 def save(record: RunRecord, patience: float = LOCK_TIMEOUT) -> None:
@@ -154,7 +133,7 @@ def read(
 ) -> StoredRuns:
     """Return whatever can be read: of all records, or of the one with this id. Raises only NewerStore."""
     # The inbox is read first, so that a record that moves to the database meanwhile is not missed.
-    deposited = [record for record in _inbox().waiting().values() if only in (None, record.id)]
+    deposited = [record for record in _waiting().values() if only in (None, record.id)]
     loaded, known = _read_database(in_full, only, patience)
     records = {record.id: record for record in loaded.records}
     for record in deposited:
@@ -165,8 +144,10 @@ def read(
         records |= {each.id: each for each in _old_files(known, list(records.values())) if only in (None, each.id)}
     loaded.records = sorted(records.values(), key=lambda record: record.began_at)
     for record in loaded.records:
-        if record.outcome == "running" and not _still_runs(record):
-            record.outcome = "lost"
+        if record.outcome == "running":
+            alive = is_alive(record.writer or "")
+            if alive is False or (alive is None and time.time() - record.written_at >= _HEARTBEAT_TIMEOUT):
+                record.outcome = "lost"
     return loaded
 
 
@@ -179,7 +160,7 @@ def _read_database(in_full: bool, only: str | None, timeout: float) -> tuple[Sto
         return loaded, set()
     except OSError as error:
         return StoredRuns(trouble=_describe(error)), set()
-    for opening in (opened, opened_to_read):
+    for opening in (opened, connected):
         try:
             with opening(path, timeout / 2) as database:
                 loaded = StoredRuns()
@@ -197,11 +178,6 @@ def _describe(error: Exception) -> str:
     if is_damage(error):
         return f"{database_path()} is damaged ({error}); `stallwart history --repair` saves what it can"
     return f"{database_path()} cannot be read: {getattr(error, 'strerror', None) or error}"
-
-
-def _still_runs(record: RunRecord) -> bool:
-    alive = is_alive(record.writer or "")
-    return time.time() - record.written_at < _HEARTBEAT_TIMEOUT if alive is None else alive
 
 
 def read_all(*, in_full: bool = False) -> StoredRuns:
