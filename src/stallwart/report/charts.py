@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from stallwart.report.blocks import moment, span
+from stallwart.report.blocks import moment
 from stallwart.report.gather import IncidentEntry
 from stallwart.report.timeline import METRICS, Slot, Stretch, Timeline
 from stallwart.util.text import name_ranks
@@ -78,9 +78,8 @@ def make_grid(parts: list[tuple[Timeline, Stretch]], *, ended_well: bool = False
             _add(grid, timeline, slots, _Columns(np.maximum.accumulate(times), edges), ended_well)
     whole_job = grid.lanes.pop(WHOLE_JOB, None)
     if whole_job and not any(np.nansum(lane.rate) for lane in grid.lanes.values()):
-        grid.lanes = {
-            WHOLE_JOB: Lane(np.sign(whole_job.rate), whole_job.stall)
-        }  # it moves or not, but has no step rate
+        # It moves or not, but has no step rate.
+        grid.lanes = {WHOLE_JOB: Lane(np.sign(whole_job.rate), whole_job.stall)}
     return grid
 
 
@@ -207,10 +206,6 @@ class Chart:
     stalls: list[int]
     suspect: str | None
 
-    @property
-    def caption(self) -> str:
-        return f"{span(self.grid.end - self.grid.start)} from {moment(self.grid.start)}"
-
 
 def make_chart(grid: Grid, entries: list[IncidentEntry], suspect: tuple[str, int] | None) -> Chart:
     culprits = [each.incident.culprit for each in reversed(entries)]
@@ -229,7 +224,10 @@ def _rows(grid: Grid, blamed: list[int]) -> Iterator[ChartRow]:
         return
     rates = np.array([lane.rate for lane in grid.lanes.values()])
     usual = float(np.median(rates[rates > 0])) if (rates > 0).any() else 1.0
-    alone = list(dict.fromkeys(blamed + _stragglers(grid)))[:_MOST_SINGLED_OUT]
+    totals = {rank: float(np.nansum(lane.rate)) for rank, lane in grid.lanes.items()}
+    few = 0.9 * float(np.median(list(totals.values())))
+    stragglers = sorted((rank for rank in totals if totals[rank] < few), key=totals.__getitem__)
+    alone = list(dict.fromkeys(blamed + stragglers))[:_MOST_SINGLED_OUT]
     groups: list[list[int]] = []
     size = math.ceil(len(grid.lanes) / MOST_ROWS)
     for position, rank in enumerate(sorted(grid.lanes)):
@@ -242,13 +240,6 @@ def _rows(grid: Grid, blamed: list[int]) -> Iterator[ChartRow]:
         label = name_ranks(ranks) if len(ranks) < 3 else f"ranks {ranks[0]}-{ranks[-1]}"
         paths = _cells(worst, usual, grid.column_seconds)
         yield ChartRow("progress" if ranks == [WHOLE_JOB] else label, ranks[0] in blamed[:1], paths)
-
-
-def _stragglers(grid: Grid) -> list[int]:
-    """Return the ranks that made far fewer steps than most, the slowest first."""
-    totals = {rank: float(np.nansum(lane.rate)) for rank, lane in grid.lanes.items()}
-    usual = float(np.median(list(totals.values())))
-    return sorted((rank for rank in totals if totals[rank] < 0.9 * usual), key=totals.__getitem__)
 
 
 def _cells(lane: Lane, usual: float, column_seconds: float) -> dict[str, str]:
@@ -285,10 +276,7 @@ def _curve(title: str, unit: str, readings: list[Readings], suspect: Readings | 
     high = np.fmax.reduce([each.high for each in readings]) / scale
     mean = np.nanmean([each.mean for each in readings], axis=0) / scale
     top = 100.0 if unit == "%" else _round_up(float(np.nanmax(high)))
-    band = "".join(
-        f"M{_points(high[run], run, top)}L{_points(low[run][::-1], run[::-1], top, backwards=True)}z"
-        for run in _runs(mean)
-    )
+    band = "".join(f"M{_points(high, run, top)}L{_points(low, run[::-1], top, backwards=True)}z" for run in _runs(mean))
     values = [[float(f"{each:.3g}") if math.isfinite(each) else None for each in part] for part in (low, mean, high)]
     return Curve(title, unit, top, band, _line(mean, top), _line(suspect.mean / scale, top) if suspect else "", values)
 
@@ -299,12 +287,12 @@ def _runs(values: Values) -> list[list[int]]:
 
 
 def _line(values: Values, top: float) -> str:
-    return "".join(f"M{_points(values[run], run, top)}" for run in _runs(values))
+    return "".join(f"M{_points(values, run, top)}" for run in _runs(values))
 
 
 def _points(values: Values, columns: list[int], top: float, *, backwards: bool = False) -> str:
     """Return a stepped path. Each value spans its column, so that a dip of one column is visible."""
-    heights = np.round(100 - 100 * np.clip(values / top, 0, 1)).astype(int).tolist()
+    heights = np.round(100 - 100 * np.clip(values[columns] / top, 0, 1)).astype(int).tolist()
     runs = [(height, len(list(run))) for height, run in itertools.groupby(heights)]
     sign = "-" if backwards else ""
     return f"{columns[0] + backwards} {heights[0]}" + "".join(f"V{height}h{sign}{width}" for height, width in runs)

@@ -82,8 +82,7 @@ def gather(name: str | None, *, in_depth: int) -> ReportData:
         data.gaps.append(f"the history cannot be read: {error}")
     # A directory that happens to be called 12 does not hide run 12; ./12 names the directory.
     if name and os.path.exists(name) and not any(name == record.name for record in records):
-        path = Path(name).resolve()
-        places, timelines = _find_in(path, records, data)
+        places, timelines = _find_in(Path(name).resolve(), records, data)
     elif name and os.sep in name:
         raise UserError(f"{name}: no such file or directory")
     else:
@@ -95,7 +94,7 @@ def gather(name: str | None, *, in_depth: int) -> ReportData:
             data.timelines.append(read_timeline(file))
     if not (data.run or data.entries or data.timelines):
         raise UserError("; ".join(data.gaps) or f"{name} holds no incident and no timeline")
-    data.remedies = _remedies(data, records)
+    data.remedies = _remedies(data.run, data.entries, records) if data.run else []
     return data
 
 
@@ -129,8 +128,9 @@ def _find_in(path: Path, records: list[RunRecord], data: ReportData) -> tuple[li
 
 
 def _add_incidents(data: ReportData, places: list[Path], in_depth: int) -> None:
-    recorded = data.run.report.incidents if data.run and data.run.report else []
-    found: dict[float, tuple[Incident, Path | None]] = {each.detected_at: (each, None) for each in recorded}
+    found: dict[float, tuple[Incident, Path | None]] = {}
+    if report := data.run and data.run.report:
+        found, report.incidents = {each.detected_at: (each, None) for each in report.incidents}, []
     for place in dict.fromkeys(places):
         with _recording_gaps(data):
             incident = read_incident(place)
@@ -147,15 +147,10 @@ def _add_incidents(data: ReportData, places: list[Path], in_depth: int) -> None:
                     entry.output = (directory / "output.log").read_bytes().decode(errors="replace")
         elif incident.causes or incident.culprit:
             data.gaps.append(f"the evidence and output of incident {number} were not saved, or are no longer kept")
-    if data.run and data.run.report:
-        data.run.report.incidents = []
 
 
-def _remedies(data: ReportData, records: list[RunRecord]) -> list[RunRecord]:
-    run = data.run
-    if run is None:
-        return []
-    hosts = {run.host, *(entry.incident.culprit.host for entry in data.entries if entry.incident.culprit)}
+def _remedies(run: RunRecord, entries: list[IncidentEntry], records: list[RunRecord]) -> list[RunRecord]:
+    hosts = {run.host, *(entry.incident.culprit.host for entry in entries if entry.incident.culprit)}
 
     def is_relevant(record: RunRecord) -> bool:
         if record.id == run.id or record.began_at < run.began_at - _REMEDY_SECONDS:

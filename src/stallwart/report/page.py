@@ -40,7 +40,9 @@ def as_html(data: ReportData) -> str:
     style, script = ((files / name).read_text("utf-8") for name in ("page.css", "pointer.js"))
     shown = data.entries[-1 - _MOST_EARLIER :]
     try:
-        whole = _whole_run(data)
+        ended_well = data.run is not None and data.run.exit_status == 0
+        grid = make_grid([(timeline, timeline.whole) for timeline in data.timelines], ended_well=ended_well)
+        whole = make_chart(grid, data.entries, _suspect(data, data.main)) if grid else None
         close_ups = {entry.number: _close_up(data, entry, whole) for entry in shown} if whole else {}
     except UserError as error:
         whole, close_ups = None, {}
@@ -65,12 +67,6 @@ def _prose(text: str) -> Markup:
     """Escape a text, and show what it has between backticks as code."""
     parts = re.split(r"`([^`]+)`", printable(shorten(text, 4000)))
     return Markup().join(Markup("<code>{}</code>").format(part) if at % 2 else part for at, part in enumerate(parts))
-
-
-def _whole_run(data: ReportData) -> Chart | None:
-    ended_well = data.run is not None and data.run.exit_status == 0
-    grid = make_grid([(timeline, timeline.whole) for timeline in data.timelines], ended_well=ended_well)
-    return make_chart(grid, data.entries, _suspect(data, data.main)) if grid else None
 
 
 def _close_up(data: ReportData, entry: IncidentEntry, whole: Chart) -> Chart | None:

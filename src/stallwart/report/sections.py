@@ -11,7 +11,6 @@ from stallwart.analysis.frames import as_text
 from stallwart.diagnose.knowledge import built_in_knowledge
 from stallwart.diagnose.machine import judge_machine
 from stallwart.diagnose.machine.nccl_settings import resolve
-from stallwart.diagnosis import Workaround
 from stallwart.evidence.gpu import GpuIdentity
 from stallwart.evidence.job import Error, Process
 from stallwart.evidence.log import LogEvidence
@@ -31,7 +30,7 @@ _OUTCOMES = {
     "lost": "lost its supervisor, which was killed or whose machine went down",
     "unknown": "ended in an unknown way",
 }
-_HELPED = {True: "helped", False: "did not help", None: "not shown to help or not"}
+_HELPED = {True: "Helped", False: "Did not help", None: "Not shown to help or not"}
 _MOST_LISTED = 50
 _MOST_STACKS = 16
 _MOST_THREADS = 6
@@ -97,11 +96,13 @@ def overview(data: ReportData) -> Table:
 def sections(data: ReportData) -> list[Section]:
     """Return all that follows the diagnosis."""
     main = data.main
+    tests = [(each.check, each.status, each.summary) for each in (data.run.findings if data.run else [])]
+    last_lines = lines_of(main.output)[-_LAST_LINES:] if main else []
     found = [
         first_error(main) if main else None,
         stacks(main) if main else None,
-        _findings(data),
-        _incidents(data),
+        Section("Tests", [Table(("Test", "Status", "Result"), tests)]) if tests else None,
+        _incidents(data) if len(data.entries) > 1 else None,
         _tried(data) if health(data) != "good" else None,
         _changes(data),
         versions(data),
@@ -109,7 +110,7 @@ def sections(data: ReportData) -> list[Section]:
         topology(data),
         kernel_lines(data),
         machine_warnings(data),
-        output(main) if main else None,
+        Section("End of the output", [Listing(last_lines, end_matters=True)], folded=True) if last_lines else None,
         Section("Missing from this report", [f"{gap[0].upper()}{gap[1:]}." for gap in data.gaps[:20]]),
     ]
     return [section for section in found if section and section.blocks]
@@ -120,14 +121,7 @@ def footnote(data: ReportData) -> str:
     return f"Made by Stallwart. Tokens and passwords that it recognised are shown as `***`. {names}"
 
 
-def _findings(data: ReportData) -> Section | None:
-    rows = [(each.check, each.status, each.summary) for each in (data.run.findings if data.run else [])]
-    return Section("Tests", [Table(("Test", "Status", "Result"), rows)]) if rows else None
-
-
-def _incidents(data: ReportData) -> Section | None:
-    if len(data.entries) < 2:
-        return None
+def _incidents(data: ReportData) -> Section:
     rows = []
     for entry in reversed(data.entries[-_MOST_LISTED:]):
         incident = entry.incident
@@ -141,16 +135,13 @@ def _incidents(data: ReportData) -> Section | None:
 def _tried(data: ReportData) -> Section:
     run, job = data.run, data.evidence.job
     workarounds = (run and run.report and run.report.workarounds) or (job and job.workarounds) or []
-    rows = [("In this run", *_workaround(each)) for each in workarounds]
+    rows = []
     if run and run.attempts > 1:
-        rows.insert(0, ("In this run", count(run.attempts - 1, "restart"), f"The job {_OUTCOMES[run.outcome]}"))
+        rows.append(("In this run", count(run.attempts - 1, "restart"), f"The job {_OUTCOMES[run.outcome]}"))
+    rows += [("In this run", Code(each.text), f"{_HELPED[each.helped]}. Its cost: {each.cost}") for each in workarounds]
     rows += [(moment(each.began_at, "%Y-%m-%d %H:%M"), *row) for each in data.remedies for row in _remedy(each)]
     nothing = "Nothing is on record: no workaround, `stallwart bisect` or `stallwart stress`."
     return Section("Already tried", [Table(("When", "What", "Result"), rows) if rows else nothing])
-
-
-def _workaround(workaround: Workaround) -> tuple[str, str]:
-    return Code(workaround.text), f"{_HELPED[workaround.helped].capitalize()}. Its cost: {workaround.cost}"
 
 
 def _remedy(record: RunRecord) -> Iterator[tuple[str, str]]:
@@ -172,19 +163,14 @@ def _changes(data: ReportData) -> Section | None:
         return None
     run, differences = history.last_worked.run, history.last_worked.differences
     rows = [(label_of(each.name), each.before or "absent", each.after or "absent") for each in differences]
-    blocks: list[Block] = [
-        f"Run {run.name} worked, on {moment(run.began_at)}.",
-        Table(("What", "Then", "Now"), rows) if rows else "Nothing that is recorded has changed.",
-    ]
-    return Section("Changes since it last worked", blocks)
+    changes = Table(("What", "Then", "Now"), rows) if rows else "Nothing that is recorded has changed."
+    return Section("Changes since it last worked", [f"Run {run.name} worked, on {moment(run.began_at)}.", changes])
 
 
 def first_error(entry: IncidentEntry) -> Section:
-    incident, culprit = entry.incident, entry.incident.culprit
-    processes = _processes(entry)
-    blamed = [each for each in processes if culprit and (each.pid, each.rank) == (culprit.pid, culprit.rank)]
+    incident, blamed = entry.incident, _blamed(entry)
     # The others' errors, such as a timeout, only follow from what the culprit did.
-    raised = [(error, each) for each in blamed or processes for error in each.errors]
+    raised = [(error, each) for each in blamed or _processes(entry) for error in each.errors]
     raised = [pair for pair in raised if pair[0].fate != "handling"] or (raised if blamed else [])
     cited = [each for cause in incident.causes[:1] for each in cause.evidence if each.line and each.source == "output"]
     if raised:
@@ -227,13 +213,12 @@ def stacks(entry: IncidentEntry) -> Section:
 
 def _other_threads(entry: IncidentEntry) -> Iterator[Block]:
     """Show the culprit's other threads: one may hold the lock that it waits for."""
-    culprit, shown = entry.incident.culprit, [party.stack for party in entry.incident.parties]
-    for process in _processes(entry):
-        if culprit and (process.pid, process.rank) == (culprit.pid, culprit.rank):
-            for thread in process.threads[1:]:
-                if any(not frame.native for frame in thread.stack) and (stack := as_text(thread.stack)) not in shown:
-                    shown.append(stack)
-                    yield Listing(stack, f"{_name(process)}, thread {thread.name or thread.tid}")
+    shown = [party.stack for party in entry.incident.parties]
+    for process in _blamed(entry):
+        for thread in process.threads[1:]:
+            if any(not frame.native for frame in thread.stack) and (stack := as_text(thread.stack)) not in shown:
+                shown.append(stack)
+                yield Listing(stack, f"{_name(process)}, thread {thread.name or thread.tid}")
 
 
 def kernel_lines(data: ReportData) -> Section:
@@ -261,11 +246,6 @@ def _texts(logs: list[LogEvidence]) -> list[str]:
     return [each.text + (f"  [{each.count} times]" if each.count > 1 else "") for each in events]
 
 
-def output(entry: IncidentEntry) -> Section | None:
-    lines = lines_of(entry.output)[-_LAST_LINES:]
-    return Section("End of the output", [Listing(lines, end_matters=True)], folded=True) if lines else None
-
-
 def lines_of(text: str) -> list[str]:
     """Split output into lines. Of one that a progress bar has redrawn, keep the last state."""
     lines = text.rstrip().split("\n") if text.strip() else []
@@ -274,6 +254,11 @@ def lines_of(text: str) -> list[str]:
 
 def _processes(entry: IncidentEntry) -> list[Process]:
     return entry.evidence.job.look.processes if entry.evidence and entry.evidence.job else []
+
+
+def _blamed(entry: IncidentEntry) -> list[Process]:
+    culprit = entry.incident.culprit
+    return [each for each in _processes(entry) if culprit and (each.pid, each.rank) == (culprit.pid, culprit.rank)]
 
 
 def _name(process: Process) -> str:

@@ -115,18 +115,15 @@ def _summary(record: RunRecord) -> str:
 
 def _trend(trend: Trend, calendar: Calendar) -> Iterator[RenderableType]:
     kind = "Crashes" if trend.family == "crash" else "Hangs"
-    yield Text(
-        printable(f"{kind} of {listed(map(wording.program_name, trend.programs))} on {trend.host}"), style="bold"
-    )
-    if trend.since is None:
-        yield labelled("So far:", describe_period(trend.before, trend), indent=2)
-        yield labelled("", f'{verdict(trend)} Record a fix that is not seen here: stallwart history --note "TEXT"', 1)
-        return
-    change = f"{describe_changes(trend.changes)} ({calendar.day(trend.changes[0].time)})"
-    yield labelled("Before:", describe_period(trend.before, trend), indent=2)
-    yield labelled("Change:", printable(change), indent=2)
-    yield labelled("Since: ", describe_period(trend.since, trend), indent=2)
-    yield labelled("", verdict(trend), indent=1)
+    programs = listed(map(wording.program_name, trend.programs))
+    yield Text(printable(f"{kind} of {programs} on {trend.host}"), style="bold")
+    yield labelled("Before:" if trend.since else "So far:", describe_period(trend.before, trend), indent=2)
+    if trend.since:
+        change = f"{describe_changes(trend.changes)} ({calendar.day(trend.changes[0].time)})"
+        yield labelled("Change:", printable(change), indent=2)
+        yield labelled("Since: ", describe_period(trend.since, trend), indent=2)
+    advice = "" if trend.since else ' Record a fix that is not seen here: stallwart history --note "TEXT"'
+    yield labelled("", verdict(trend) + advice, indent=1)
 
 
 def show_record(console: Console, record: RunRecord) -> None:
@@ -182,7 +179,11 @@ def show_comparison(console: Console, comparison: Comparison) -> None:
     commands_differ = comparison.first.command != comparison.second.command
     for letter, side in sides.items():
         show(console, labelled(Text(f"{letter}:", style="bold"), "\n".join(_describe_side(side, commands_differ))))
-    show(console, *_differences(comparison))
+    if not comparison.differences:
+        show(console, "", "No difference in what is known of both.")
+    for level, heading in _HEADINGS.items():
+        if rows := [row for row in comparison.differences if row.importance == level]:
+            show(console, "", Text(heading, style="bold"), _comparison_table(rows))
     for letter, side in sides.items():
         if side.findings:
             show(console, "", Text(f"Known traps of {letter} only", style="bold"))
@@ -201,14 +202,6 @@ def _describe_side(side: Side, with_command: bool) -> Iterator[str]:
         yield printable(shorten(shlex.join(side.command), 300))
     if side.summary:
         yield printable(shorten(side.summary, 200))
-
-
-def _differences(comparison: Comparison) -> Iterator[RenderableType]:
-    if not comparison.differences:
-        yield from ("", "No difference in what is known of both.")
-    for level, heading in _HEADINGS.items():
-        if rows := [row for row in comparison.differences if row.importance == level]:
-            yield from ("", Text(heading, style="bold"), _comparison_table(rows))
 
 
 def _comparison_table(rows: list[ComparisonRow]) -> RenderableType:

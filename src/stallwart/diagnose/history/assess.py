@@ -1,5 +1,6 @@
 """What earlier runs add to a diagnosis: above all, what has changed since the command last worked."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from msgspec import structs
@@ -26,6 +27,11 @@ class _Suspect(NamedTuple):
     """The change is reason enough to list the cause. Otherwise it only adds to other evidence."""
     unset: bool = False
     """It is a workaround's switch, and what counts is that it has gone."""
+
+    def fits(self, difference: Difference) -> bool:
+        is_switch = difference.name.endswith(("_DISABLE", "_BLOCKING"))
+        was_unset = is_switch and not (difference.after or "").startswith("1")
+        return difference.name.startswith(self.changed) and was_unset == self.unset
 
 
 _START = ("startup_failure",)
@@ -55,23 +61,20 @@ def assess_history(history: HistoryEvidence, situation: Assessment, diagnosis: D
     """Add to `diagnosis`, which the other evidence gave. History proves nothing, and leaves a proof as it is."""
     run = history.present
     calendar = Calendar(run.failures[-1].time if run.failures else run.began_at, history.utc_offset)
+    found = Assessment()
     if run.kind == "stress":
-        parts = [_beside_a_stress_run(history, diagnosis, calendar)]
+        found.notes += _beside_a_stress_run(history, diagnosis, calendar)
     elif run.failures and diagnosis.symptom != "none":
         run = structs.replace(run, failures=[*run.failures[:-1], run.failures[-1].diagnosed_as(diagnosis)])
-        parts = _assess_failure(history, run, situation, calendar)
-    else:
-        parts = []
-    notes = [note for part in parts for note in part.notes]
+        found = _assess_failure(history, run, situation, calendar)
     if history.unread and diagnosis.symptom != "none":
-        notes.append(f"Earlier runs could not all be looked at: {history.unread}.")
-    proven = any(clue.proof and clue.weight > 0 for clue in situation.clues)
-    return Assessment(clues=[] if proven else [clue for part in parts for clue in part.clues], notes=notes)
+        found.notes.append(f"Earlier runs could not all be looked at: {history.unread}.")
+    if any(clue.proof and clue.weight > 0 for clue in situation.clues):
+        found.clues = []
+    return found
 
 
-def _assess_failure(
-    history: HistoryEvidence, run: PastRun, situation: Assessment, calendar: Calendar
-) -> list[Assessment]:
+def _assess_failure(history: HistoryEvidence, run: PastRun, situation: Assessment, calendar: Calendar) -> Assessment:
     runs, present, worked = [*history.earlier, run], FailureEvent(run, run.failures[-1]), history.last_worked
     earlier = [event for event in events_of(runs) if event.failure is not present.failure]
     trend = trend_of(run.host, present.family, runs, history.changes) if present.family else None
@@ -79,15 +82,15 @@ def _assess_failure(
     if trend:
         cured_at = trend.changes[0].time if trend.confidence >= WANTED_CONFIDENCE else trend.began_at
     recent = [event for event in earlier if event.run.host != run.host or event.run.began_at >= cured_at]
-    pattern = assess_repeats(present, earlier, situation, since=worked.run.began_at if worked else 0)
-    parts = [
-        worked and assess_regression(worked, present, earlier, situation, calendar),
-        pattern or assess_scatter(present, recent, runs, situation, calendar),
-        None if pattern else _after_a_failed_stress_run(history, present, calendar),
-    ]
+    found = assess_regression(worked, present, earlier, situation, calendar) if worked else Assessment()
+    repeats = assess_repeats(present, earlier, situation, since=worked.run.began_at if worked else 0)
+    pattern = repeats or assess_scatter(present, recent, runs, situation, calendar)
+    for part in filter(None, (pattern, None if repeats else _after_a_failed_stress_run(history, present, calendar))):
+        found.clues += part.clues
+        found.notes += part.notes
     if trend and trend.since and trend.since.failures and trend.last_failed_at == present.failure.time:
-        parts.append(Assessment(notes=[_describe(trend, calendar)]))
-    return [part for part in parts if part]
+        found.notes.append(_describe(trend, calendar))
+    return found
 
 
 def _describe(trend: Trend, calendar: Calendar) -> str:
@@ -122,21 +125,19 @@ def _after_a_failed_stress_run(
     return None
 
 
-def _beside_a_stress_run(history: HistoryEvidence, diagnosis: Diagnosis, calendar: Calendar) -> Assessment:
-    host, notes = history.present.host, []
+def _beside_a_stress_run(history: HistoryEvidence, diagnosis: Diagnosis, calendar: Calendar) -> Iterator[str]:
+    passed = diagnosis.symptom == "none"
     if failed := _failed_stress_runs(history):
         failure = failed[-1].failure
         earlier = f"It failed on {calendar.day(failure.time)} ({failure.cause}, {failure.gpu or failure.host})"
-        passed = diagnosis.symptom == "none"
-        notes.append(f"{earlier}, and no change was recorded since{', so this pass does not clear it' * passed}.")
-    if (gpu := diagnosis.culprit and diagnosis.culprit.gpu) and (
-        crashes := [each for each in events_of(history.earlier) if may_be_hardware(each) and each.failure.gpu == gpu]
-    ):
-        notes.append(f"Jobs have had {count(len(crashes), 'failure')} on that GPU too.")
-    elif trend := trend_of(host, "crash", history.earlier, history.changes):
-        caution = " A stress test that passes does not count towards that." * (diagnosis.symptom == "none")
-        notes.append(_describe(trend, calendar) + (caution if trend.needed else ""))
-    return Assessment(notes=notes)
+        yield f"{earlier}, and no change was recorded since{', so this pass does not clear it' * passed}."
+    gpu = diagnosis.culprit and diagnosis.culprit.gpu
+    crashes = [each for each in events_of(history.earlier) if may_be_hardware(each) and each.failure.gpu == gpu]
+    if gpu and crashes:
+        yield f"Jobs have had {count(len(crashes), 'failure')} on that GPU too."
+    elif trend := trend_of(history.present.host, "crash", history.earlier, history.changes):
+        caution = " A stress test that passes does not count towards that." if passed and trend.needed else ""
+        yield _describe(trend, calendar) + caution
 
 
 def assess_regression(
@@ -149,35 +150,23 @@ def assess_regression(
         and each.failure.time < worked.run.began_at
         for each in earlier
     )
-    note = _note(worked, present, notable, calendar)
+    day, elsewhere = calendar.day(worked.run.began_at), worked.run.host != present.run.host
+    changes = listed(map(describe, notable))
+    if not worked.compared:
+        since = "what has changed since is not known"
+    elif elsewhere:
+        since = f"from there to here, {changes}" if notable else "nothing that matters is seen to differ here"
+    else:
+        since = f"since then {changes or 'no change of the machine, the packages or the script was seen'}"
+    note = f"This command last worked on {day}{f', on {worked.run.host}' if elsewhere else ''}; {since}."
     if is_intermittent and notable:
         note += " It had failed like this before, so that may not be why."
     if worked.differences:
         note += f" To compare: stallwart diff {worked.run.name} last"
     edited = any(aspect_of(each.name).scope == "code" for each in notable)
-    weight = HINT if edited or worked.run.host != present.run.host else 2 * HINT
-    clues = [] if is_intermittent else _clues(notable, present, situation, weight, calendar.day(worked.run.began_at))
+    weight = HINT if edited or elsewhere else 2 * HINT
+    clues = [] if is_intermittent else _clues(notable, present, situation, weight, day)
     return Assessment(clues=clues, notes=[note])
-
-
-def _note(worked: LastWorked, present: FailureEvent, notable: list[Difference], calendar: Calendar) -> str:
-    opening = f"This command last worked on {calendar.day(worked.run.began_at)}"
-    if not worked.compared:
-        where = f", on {worked.run.host}" if worked.run.host != present.run.host else ""
-        return f"{opening}{where}; what has changed since is not known."
-    changes = listed(map(describe, notable))
-    if worked.run.host != present.run.host:
-        differs = f"from there to here, {changes}" if notable else "nothing that matters is seen to differ here"
-        return f"{opening}, on {worked.run.host}; {differs}."
-    if notable:
-        return f"{opening}; since then {changes}."
-    return f"{opening}; since then no change of the machine, the packages or the script was seen."
-
-
-def _points_to(difference: Difference, suspect: _Suspect) -> bool:
-    is_switch = difference.name.endswith(("_DISABLE", "_BLOCKING"))
-    was_unset = is_switch and not (difference.after or "").startswith("1")
-    return difference.name.startswith(suspect.changed) and was_unset == suspect.unset
 
 
 def _clues(
@@ -186,7 +175,7 @@ def _clues(
     supported = {clue.cause for clue in situation.clues if clue.weight > 0}
     clues = []
     for suspect in _SUSPECTS:
-        changed = next((each for each in notable if _points_to(each, suspect)), None)
+        changed = next(filter(suspect.fits, notable), None)
         if changed is None or present.failure.symptom not in suspect.symptoms:
             continue
         if CPU_ONLY in situation.tags and suspect.cause not in _NEED_NO_GPU:

@@ -2,7 +2,6 @@
 
 import bisect
 import math
-from collections.abc import Callable
 from typing import Literal
 
 from msgspec import Struct
@@ -58,7 +57,7 @@ def trend_of(host: str | None, family: Family, runs: list[PastRun], changes: lis
     programs = sorted({event.run.program for event in events})
     unit: Unit = "starts" if all(event.at_start for event in events) else "hours"
     relevant = sorted((each for each in changes if each.program in (None, *programs)), key=lambda each: each.time)
-    periods = _periods(list(filter(_comparable(events, unit), local)), events, relevant, unit)
+    periods = _periods(_comparable(local, events, unit), events, relevant, unit)
     first, last = _current_episode(periods, unit), max(i for i, period in enumerate(periods) if period.failures)
     trend = Trend(
         host=host,
@@ -79,19 +78,14 @@ def trend_of(host: str | None, family: Family, runs: list[PastRun], changes: lis
     return trend
 
 
-def _comparable(events: list[FailureEvent], unit: Unit) -> Callable[[PastRun], bool]:
-    """Return a test for the runs that could have shown the fault. Only their clean time counts."""
+def _comparable(runs: list[PastRun], events: list[FailureEvent], unit: Unit) -> list[PastRun]:
+    """Return the runs that could have shown the fault. Only their clean time counts."""
     commands, programs = {each.run.command for each in events}, {each.run.program for each in events}
-    needs_gpu = all(event.run.uses_gpu for event in events)
-
-    def could_fail(run: PastRun) -> bool:
-        if needs_gpu and not run.uses_gpu:
-            return False
-        if unit == "starts":
-            return run.command in commands
-        return run.program in programs or (len(programs) > 1 and (run.uses_gpu or run.steps > 0))
-
-    return could_fail
+    if all(event.run.uses_gpu for event in events):
+        runs = [run for run in runs if run.uses_gpu]
+    if unit == "starts":
+        return [run for run in runs if run.command in commands]
+    return [run for run in runs if run.program in programs or (len(programs) > 1 and (run.uses_gpu or run.steps > 0))]
 
 
 def _periods(runs: list[PastRun], events: list[FailureEvent], changes: list[HostChange], unit: Unit) -> list[Period]:
