@@ -106,6 +106,10 @@ def _gibibytes(byte_count: int | None) -> str | None:
     return f"{round(byte_count / (1 << 30), 2):g} GiB" if byte_count else None
 
 
+def compare(before: RunRecord, after: RunRecord) -> list[Difference]:
+    return differences(before.fingerprint, after.fingerprint, same_host=before.host == after.host)
+
+
 def differences(before: Fingerprint, after: Fingerprint, *, same_host: bool) -> list[Difference]:
     """Return them, the most important first. Skip what only one side has seen, and the GPU UUIDs of two hosts."""
     found = [

@@ -10,7 +10,7 @@ from stallwart.diagnose.history.rates import Trend, trend_of
 from stallwart.errors import UserError
 from stallwart.evidence.history import HistoryEvidence, HostChange, LastWorked, PastRun
 from stallwart.history import store
-from stallwart.history.fingerprint import changes_on, differences
+from stallwart.history.fingerprint import changes_on, compare
 from stallwart.history.records import RunRecord, this_host
 from stallwart.util.background import BackgroundCall
 
@@ -52,8 +52,7 @@ def recall(present: RunRecord, records: list[RunRecord]) -> HistoryEvidence:
     )
     if worked := last_worked(present, others):
         both_seen = bool(worked.fingerprint and present.fingerprint)
-        changed = differences(worked.fingerprint, present.fingerprint, same_host=worked.host == present.host)
-        history.last_worked = LastWorked(run=past_run(worked), differences=changed, compared=both_seen)
+        history.last_worked = LastWorked(run=past_run(worked), differences=compare(worked, present), compared=both_seen)
     return history
 
 

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from stallwart.report.blocks import moment
 from stallwart.report.gather import IncidentEntry
+from stallwart.report.sections import moment
 from stallwart.report.timeline import METRICS, Slot, Stretch, Timeline
 from stallwart.util.text import name_ranks
 

@@ -4,9 +4,19 @@ import re
 from collections.abc import Iterator
 
 from stallwart.diagnosis import Incident
-from stallwart.report.blocks import Block, Code, Listing, Section, Table, quote
 from stallwart.report.gather import ReportData
-from stallwart.report.sections import footnote, headline, overview, sections
+from stallwart.report.sections import (
+    Block,
+    Code,
+    Listing,
+    Section,
+    Table,
+    footnote,
+    headline,
+    overview,
+    quote,
+    sections,
+)
 from stallwart.terminal.naming import describe_culprit, name_party
 from stallwart.util.text import count, printable, shorten
 

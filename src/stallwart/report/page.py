@@ -10,10 +10,10 @@ from markupsafe import Markup
 
 from stallwart.diagnosis import Incident
 from stallwart.errors import UserError
-from stallwart.report import blocks, sections
-from stallwart.report.blocks import Code, Listing, Table
+from stallwart.report import sections
 from stallwart.report.charts import Chart, make_chart, make_grid
 from stallwart.report.gather import IncidentEntry, ReportData
+from stallwart.report.sections import Code, Listing, Table
 from stallwart.terminal.naming import name_party
 from stallwart.util.text import count, name_ranks, printable, shorten
 
@@ -34,7 +34,7 @@ def as_html(data: ReportData) -> str:
     )
     environment.filters |= {"prose": _prose, "shorten": shorten}
     environment.tests["a"] = isinstance
-    environment.globals |= {"words": blocks, "count": count, "name_party": name_party}
+    environment.globals |= {"words": sections, "count": count, "name_party": name_party}
     environment.globals |= {"Code": Code, "Listing": Listing, "Table": Table, "squares": _squares}
     files = resources.files("stallwart.report") / "templates"
     style, script = ((files / name).read_text("utf-8") for name in ("page.css", "pointer.js"))

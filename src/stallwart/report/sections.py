@@ -4,23 +4,25 @@ import collections
 import itertools
 import re
 import shlex
-from collections.abc import Iterable, Iterator
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 
 from stallwart import __version__
 from stallwart.analysis.frames import as_text
 from stallwart.diagnose.knowledge import built_in_knowledge
 from stallwart.diagnose.machine import judge_machine
 from stallwart.diagnose.machine.nccl_settings import resolve
+from stallwart.diagnosis import Citation
 from stallwart.evidence.gpu import GpuIdentity
 from stallwart.evidence.job import Error, Process
 from stallwart.evidence.log import LogEvidence
 from stallwart.evidence.machine import Gpu, Machine
 from stallwart.history.fingerprint import fingerprint_of
 from stallwart.history.records import RunRecord
-from stallwart.report.blocks import Block, Code, Listing, Section, Table, moment, span
 from stallwart.report.gather import IncidentEntry, ReportData
-from stallwart.terminal.naming import describe_culprit, name_party
-from stallwart.util.text import count, name_ranks, shorten, size
+from stallwart.terminal.naming import describe_culprit, name_party, source_of
+from stallwart.util.text import count, duration, name_ranks, shorten, size
 
 _OUTCOMES = {
     "worked": "finished",
@@ -46,6 +48,54 @@ _VERSIONS = {
 _BUS = {"iommu": "IOMMU", "acs": "ACS", "boot_options": "Boot options", "rdma": "RDMA devices"}
 _NCCL_CHOICE = re.compile(r"NCCL version .*|NCCL INFO (?:Bootstrap|NET/|Using network|\w+ set (?:by|to)).*| via .*")
 _NO_SNAPSHOT = "No snapshot of the machine was taken for this run. `stallwart doctor --save FILE` takes one."
+
+
+class Code(str):
+    """A cell that is shown in a fixed width."""
+
+
+@dataclass
+class Table:
+    """Rows of text, under an optional heading."""
+
+    head: Sequence[str]
+    """Empty for a list of names and values."""
+    rows: Sequence[Sequence[str]]
+
+
+@dataclass
+class Listing:
+    """Lines that are shown as they are, such as a stack or output."""
+
+    lines: Sequence[str]
+    caption: str = ""
+    end_matters: bool = False
+    """Where it must be cut, its end is kept."""
+
+
+Block = str | Table | Listing
+
+
+@dataclass
+class Section:
+    """A titled part of a report. Every string in it is plain text, whatever the format."""
+
+    title: str
+    """Our own words, never the job's."""
+    blocks: list[Block]
+    folded: bool = False
+
+
+def quote(citation: Citation) -> str:
+    return f"{source_of(citation)}: {shorten(citation.text.strip(), 400)}"
+
+
+def moment(unix_seconds: float, form: str = "%Y-%m-%d %H:%M:%S UTC") -> str:
+    return time.strftime(form, time.gmtime(unix_seconds))
+
+
+def span(seconds: float) -> str:
+    return duration(seconds) if seconds < 48 * 3600 else f"{seconds / 86400:.1f} days"
 
 
 def headline(data: ReportData) -> str:
