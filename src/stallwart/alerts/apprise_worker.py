@@ -1,17 +1,10 @@
 """A child of the notifier that sends one message through Apprise, or only checks the URL. It prints why it failed."""
 
 import json
-import logging
+import logging.handlers
 import sys
 
 UNUSABLE = 3
-
-
-class _FirstWarning(logging.Handler):
-    text = ""
-
-    def emit(self, record: logging.LogRecord) -> None:
-        self.text = self.text or " ".join(record.getMessage().split())
 
 
 def send(url: str, message: tuple[str, str] | None) -> tuple[int, str]:
@@ -20,8 +13,8 @@ def send(url: str, message: tuple[str, str] | None) -> tuple[int, str]:
         import apprise
     except ImportError:
         return UNUSABLE, "it needs the extra `alerts`; in Stallwart's environment, run: pip install apprise"
-    warning = _FirstWarning(logging.WARNING)
-    logging.getLogger("apprise").addHandler(warning)
+    log = logging.handlers.BufferingHandler(capacity=sys.maxsize)
+    logging.getLogger("apprise").addHandler(log)
     receiver = apprise.Apprise()
     if not receiver.add(url):
         # Apprise's own warning would quote the URL.
@@ -32,7 +25,8 @@ def send(url: str, message: tuple[str, str] | None) -> tuple[int, str]:
     sent = receiver.notify(
         body=body, title=title, notify_type=apprise.NotifyType.FAILURE, body_format=apprise.NotifyFormat.TEXT
     )
-    return (0, "") if sent else (1, warning.text)
+    warnings = (" ".join(each.getMessage().split()) for each in log.buffer if each.levelno >= logging.WARNING)
+    return (0, "") if sent else (1, next(filter(None, warnings), ""))
 
 
 def main() -> None:

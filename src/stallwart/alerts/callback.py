@@ -26,6 +26,7 @@ from stallwart.util.process import python_running
 from stallwart.util.text import printable
 
 LAST_WAIT_SECONDS = 5.0
+_Alerts = queue.SimpleQueue[Alert | None]
 
 
 class AlertCallback(Callback):
@@ -52,13 +53,13 @@ class AlertCallback(Callback):
         self.status_updated(status)
         for incident in event.incidents:  # a bare exit status is an incident that is not printed
             if self._reports_for_the_job and not any(incident is reported for reported in self._reported):
-                self._send(incident, None)
+                self._send(incident)
         self._reported.clear()
 
     def run_ended(self, report: RunReport) -> None:
         is_news = self._run.settings.max_restarts or not report.incidents
         if report.exit_status and not report.cancelled_by and is_news and self._reports_for_the_job:
-            self._notifier.send(self._alert(None, None, report))
+            self._send(None, ending=report)
         if self._metrics:
             self._metrics.finish(report)
         self._notifier.finish()
@@ -77,13 +78,10 @@ class AlertCallback(Callback):
     def _is_done(self) -> bool:
         return self._notifier.is_done and (self._metrics is None or self._metrics.is_done)
 
-    def _send(self, incident: Incident, folder: str | None) -> None:
-        if self._metrics:
+    def _send(self, incident: Incident | None, folder: str | None = None, ending: RunReport | None = None) -> None:
+        if incident and self._metrics:
             self._metrics.note_incident(incident)
-        self._notifier.send(self._alert(incident, folder, None))
-
-    def _alert(self, incident: Incident | None, folder: str | None, ending: RunReport | None) -> Alert:
-        return Alert(
+        alert = Alert(
             run_id=self._run.id,
             host=socket.gethostname(),
             command=[printable(word) for word in gate.clean_command(self._run.command)],
@@ -93,6 +91,7 @@ class AlertCallback(Callback):
             attempts=ending.attempts if ending else 1,
             gave_up=gate.clean(ending.gave_up) if ending else None,
         )
+        self._notifier.send(alert)
 
     def _say(self, text: str) -> None:
         (self._run.say or say)(text)
@@ -106,19 +105,17 @@ class NotifierClient:
         self._environment = {**run.environment, HELPER_VARIABLE: str(os.getpid())}
         self._say = say
         self._said: set[str] = set()
-        self._alerts: queue.SimpleQueue[Alert | None] = queue.SimpleQueue()
+        self._alerts: _Alerts = queue.SimpleQueue()
         self._delivery: threading.Thread | None = None
         self._threads: list[threading.Thread] = []
         if self._receivers.urls:  # given no alert, a notifier only checks the URLs
-            nothing: queue.SimpleQueue[Alert | None] = queue.SimpleQueue()
-            nothing.put(None)
-            self._start(nothing)
+            self._start().put(None)
 
     def send(self, alert: Alert) -> None:
         if self._receivers.urls or (self._receivers.command and alert.incident):
             if not self.is_delivering:
-                self._alerts = queue.SimpleQueue()
-                self._delivery = self._start(self._alerts)
+                self._alerts = self._start()
+                self._delivery = self._threads[-1]
             self._alerts.put(alert)
 
     def finish(self) -> None:
@@ -132,13 +129,14 @@ class NotifierClient:
     def is_done(self) -> bool:
         return not any(thread.is_alive() for thread in self._threads)
 
-    def _start(self, alerts: "queue.SimpleQueue[Alert | None]") -> threading.Thread:
-        thread = threading.Thread(target=self._run_notifier, args=(alerts,), name="alerts", daemon=True)
-        self._threads.append(thread)
-        thread.start()
-        return thread
+    def _start(self) -> _Alerts:
+        """Start a notifier. Return the queue that feeds it, and that None ends."""
+        alerts: _Alerts = queue.SimpleQueue()
+        self._threads.append(threading.Thread(target=self._run_notifier, args=(alerts,), name="alerts", daemon=True))
+        self._threads[-1].start()
+        return alerts
 
-    def _run_notifier(self, alerts: "queue.SimpleQueue[Alert | None]") -> None:
+    def _run_notifier(self, alerts: _Alerts) -> None:
         # An exception that left this thread would end the watching.
         try:
             notifier = subprocess.Popen(
@@ -162,7 +160,7 @@ class NotifierClient:
         if status := notifier.wait():
             self._say(f"an alert may be lost: the process that sends them ended with status {status}")
 
-    def _feed(self, notifier: "subprocess.Popen[bytes]", alerts: "queue.SimpleQueue[Alert | None]") -> None:
+    def _feed(self, notifier: "subprocess.Popen[bytes]", alerts: _Alerts) -> None:
         assert notifier.stdin
         with contextlib.suppress(OSError), notifier.stdin:
             message: Receivers | Alert | None = self._receivers

@@ -22,7 +22,7 @@ from stallwart.alerts.message import Alert, Receivers, compose
 from stallwart.privacy import gate
 from stallwart.supervisor import signals
 from stallwart.terminal.console import to_json
-from stallwart.util.process import end_helper, python_running, start_helper
+from stallwart.util.process import end_helper, kill_group, python_running, start_helper
 from stallwart.util.text import duration, printable, shorten
 
 URL_DEADLINE = 60.0
@@ -117,8 +117,7 @@ def feed(command: list[str], data: bytes, deadline: float, variables: Mapping[st
             try:
                 child.communicate(data, timeout=deadline)
             except subprocess.TimeoutExpired:
-                with contextlib.suppress(ProcessLookupError):
-                    os.killpg(child.pid, signal.SIGKILL)  # the group also holds what is no longer its descendant
+                kill_group(child)  # the group also holds what is no longer its descendant
                 end_helper(child)
                 return None, f"it was stopped after {duration(deadline)}"
             output.seek(max(0, output.seek(0, os.SEEK_END) - _TAIL_BYTES))

@@ -32,7 +32,6 @@ _SHORTEST_TIMED_RUN = 5.0
 
 def conclude(session: BisectSession, ending: Ending, knowledge: Knowledge) -> BisectReport:
     verdict = verdict_on(session, knowledge)
-    switches = [_result(switch, session) for switch in session.switches]
     return BisectReport(
         command=session.journal.contents.command,
         ending=ending,
@@ -40,7 +39,7 @@ def conclude(session: BisectSession, ending: Ending, knowledge: Knowledge) -> Bi
         verdict=verdict,
         true_location=true_location(session),
         notes=list(_notes(session, ending, verdict, knowledge)),
-        switches=switches,
+        switches=[_result(switch, session) for switch in session.switches],
         trials=session.trials,
         folder=printable(str(session.journal.directory)),
     )

@@ -4,7 +4,6 @@ import fnmatch
 import graphlib
 import re
 import shlex
-import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -16,11 +15,6 @@ from stallwart.bisect.switches import BLOCKING, Switch, already_set
 from stallwart.diagnose.knowledge import Knowledge
 from stallwart.errors import UserError
 from stallwart.probe.switches import LOADED, NO_CUDNN, NO_PINNING, NO_WORKERS
-
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
 
 SCHEMA = 1
 _WEIGHTS = {"confirmed": 8.0, "likely": 4.0, "possible": 2.0}
@@ -166,10 +160,7 @@ def users_switches(
     """Read the switches of `--switch` and `--switches`. Raises UserError."""
     entries = [("--switch", _parse(text, number)) for number, text in enumerate(texts, 1)]
     entries += [(f"{file}: switch {entry.name!r}", entry) for entry in _read(file)] if file else []
-    for source, entry in entries:
-        if problem := _find_problem(entry, knowledge):
-            raise UserError(f"{source}: {problem}")
-    return [_switch(entry, environment) for _, entry in entries]
+    return [_switch(source, entry, knowledge, environment) for source, entry in entries]
 
 
 def _parse(text: str, number: int) -> _Entry:
@@ -189,13 +180,13 @@ def _parse(text: str, number: int) -> _Entry:
 
 def _read(file: Path) -> list[_Entry]:
     try:
-        document = tomllib.loads(file.read_text(encoding="utf-8-sig"))
+        document = msgspec.toml.decode(file.read_text(encoding="utf-8-sig"))
         if document.get("schema", SCHEMA) != SCHEMA:
             raise UserError(f"{file}: schema {document['schema']} is unknown; this version reads schema {SCHEMA}")
         return msgspec.convert(document, _File).switch
     except OSError as error:
         raise UserError(f"cannot read the switches in {file}: {error.strerror}") from None
-    except (ValueError, RecursionError, msgspec.ValidationError) as error:
+    except (ValueError, RecursionError, msgspec.DecodeError) as error:
         raise UserError(f"{file} is not a valid file of switches: {error}") from None
 
 
@@ -214,7 +205,9 @@ def _find_problem(entry: _Entry, knowledge: Knowledge) -> str | None:
     return None
 
 
-def _switch(entry: _Entry, environment: Mapping[str, str]) -> Switch:
+def _switch(source: str, entry: _Entry, knowledge: Knowledge, environment: Mapping[str, str]) -> Switch:
+    if problem := _find_problem(entry, knowledge):
+        raise UserError(f"{source}: {problem}")
     variables: dict[str, str | None] = {name: str(value) for name, value in entry.variables.items()}
     variables |= dict.fromkeys(entry.unset)
     return Switch(

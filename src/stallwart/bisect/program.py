@@ -58,7 +58,7 @@ def bisect(
         ending = session.run(progress.before_trial, progress.after_trial)
     except OSError as error:
         raise UserError(f"the trials cannot be run or stored: {error}. STALLWART_HOME moves them", OWN_ERROR) from None
-    progress.clear()
+    progress.show_status()
     report = conclude(session, ending, knowledge)
     show_report(make_console(), report)
     if journal.contents.finished:
@@ -127,13 +127,15 @@ class SearchDisplay:
         _show(console, "", printable(f"{resumed}Each trial's output goes to {session.journal.directory}"), "")
 
     def before_trial(self, move: Move) -> None:
-        if move.phase == "screen":
-            self._print_once(self._revised_plan())
+        if move.phase == "screen" and self._planned:
+            order, planned, self._planned = self._session.search.order, self._planned, []
+            if order != planned:  # the failures have changed it
+                ruled_out = ", ".join(name for name in planned if name not in order)
+                cannot = f" These cannot apply: {ruled_out}." if ruled_out else ""
+                self._print_once(f"For this failure the order is {', '.join(order)}.{cannot}")
         if move.candidate:
             self._print_once(f"Confirming {move.candidate} on fresh trials. A coin decides whether each has it.")
-        if self._console.is_terminal:
-            running = f"{self._label(len(self._session.trials) + 1, move.switch)} running"
-            self._write(running[: self._console.width - 1] + "\r")
+        self.show_status(f"{self._label(len(self._session.trials) + 1, move.switch)} running")
 
     def after_trial(self, trial: Trial) -> None:
         word, style = _OUTCOMES[trial.outcome]
@@ -143,35 +145,25 @@ class SearchDisplay:
             line.append("\n" + " " * _NUMBER_WIDTH)
             room = self._console.width - _NUMBER_WIDTH
         line.append(_details(trial, room))
-        self.clear()
+        self.show_status()
         _show(self._console, line)
         if location := true_location(self._session):
             self._print_once(f"With blocking launches, the CUDA error arises at {location}.")
         if not self._session.settings.reset and resumes(self._session.trials):
             self._print_once("The job seems to resume from a checkpoint. Consider stopping, and adding --reset.")
 
-    def clear(self) -> None:
+    def show_status(self, text: str = "") -> None:
+        """On a terminal, print a line that the next one overwrites. Without a text, blank it."""
         if self._console.is_terminal:
-            self._write(" " * (self._console.width - 1) + "\r")
-
-    def _write(self, text: str) -> None:
-        with contextlib.suppress(OSError, UnicodeError):
-            print(text, end="", file=self._console.file, flush=True)
+            room = self._console.width - 1
+            with contextlib.suppress(OSError, UnicodeError):
+                print(text[:room] or " " * room, end="\r", file=self._console.file, flush=True)
 
     def _label(self, number: int, switch: str | None) -> str:
         return f"{number:4}  {printable(switch or 'unchanged'):{_NAME_WIDTH}}"
 
-    def _revised_plan(self) -> str | None:
-        """Describe the new order once, if the failures have changed it."""
-        order, planned, self._planned = self._session.search.order, self._planned, []
-        if not planned or order == planned:
-            return None
-        ruled_out = [name for name in planned if name not in order]
-        cannot = f" These cannot apply: {', '.join(ruled_out)}." if ruled_out else ""
-        return f"For this failure the order is {', '.join(order)}.{cannot}"
-
-    def _print_once(self, text: str | None) -> None:
-        if text and text not in self._printed:
+    def _print_once(self, text: str) -> None:
+        if text not in self._printed:
             self._printed.add(text)
             _show(self._console, Text(printable(text), style="bold"))
 
@@ -188,13 +180,10 @@ def _details(trial: Trial, room: int) -> str:
 
 
 def show_report(console: Console, report: BisectReport) -> None:
-    _show(console, *_report_parts(gate.clean(report)))
-
-
-def _report_parts(report: BisectReport) -> Iterator[RenderableType]:
-    yield from ("", Text(printable(report.summary), style="bold"))
+    report = gate.clean(report)
+    parts: list[RenderableType] = ["", Text(printable(report.summary), style="bold"), ""]
     if report.ending != "not_reproduced":
-        yield from _switch_parts(report.switches)
+        parts += [*_switch_parts(report.switches), ""]
     paragraphs = []
     if verdict := report.verdict:
         also = "; ".join(verdict.also_passed)
@@ -208,23 +197,17 @@ def _report_parts(report: BisectReport) -> Iterator[RenderableType]:
     if report.true_location:
         paragraphs.append(("True line:", f"With blocking launches, the CUDA error arises at {report.true_location}."))
     paragraphs += [("Note:", note) for note in report.notes]
-    yield ""
-    for label, text in paragraphs:
-        if text:
-            yield labelled(Text(label, style="bold"), printable(text))
-    yield Text(printable(f"The trials are in {report.folder}"), style="dim")
+    parts += [labelled(Text(label, style="bold"), printable(text)) for label, text in paragraphs if text]
+    _show(console, *parts, Text(printable(f"The trials are in {report.folder}"), style="dim"))
 
 
 def _switch_parts(switches: list[SwitchResult]) -> Iterator[RenderableType]:
-    yield ""
     if tried := [switch for switch in switches if switch.trials]:
         yield aligned([[each.change, f"{each.passed} of {each.trials} passed", each.reason] for each in tried])
-    untried: dict[str, list[str]] = {}
-    for switch in switches:
-        if not switch.trials:
-            untried.setdefault(switch.reason, []).append(switch.name)
-    for reason, names in untried.items():
-        yield labelled("", Text(printable(f"{', '.join(names)}: {reason}"), style="dim"), indent=1)
+    untried = [switch for switch in switches if not switch.trials]
+    for reason in dict.fromkeys(switch.reason for switch in untried):
+        names = ", ".join(switch.name for switch in untried if switch.reason == reason)
+        yield labelled("", Text(printable(f"{names}: {reason}"), style="dim"), indent=1)
 
 
 def _show(console: Console, *parts: RenderableType) -> None:

@@ -66,11 +66,7 @@ def run_trial(
     gate.learn_job(settings.command, {})
     result = TrialResult(began_at=time.time())
     call, environment = _call(settings, switch, folder), _environment(switch, folder)
-    with (
-        _cleaned_afterwards(output),
-        started(call, environment, output, result.survivors) as supervisor,
-        output.open("rb") as reader,
-    ):
+    with started(call, environment, output, result.survivors) as supervisor, output.open("rb") as reader:
         progress = TrialProgress(folder, reader)
         while not has_ended(supervisor, _POLL_SECONDS):
             progress.read()
@@ -91,13 +87,10 @@ def run_trial(
     return result
 
 
-def reset(command: str, output: Path, should_stop: Callable[[], bool]) -> None:
+def reset(command: str, output: Path, should_stop: Callable[[], object]) -> None:
     """Run the user's command that puts the job back to its start."""
     output.unlink(missing_ok=True)
-    with (
-        _cleaned_afterwards(output),
-        started(["/bin/sh", "-c", command], launch.inherited_environment(), output, []) as shell,
-    ):
+    with started(["/bin/sh", "-c", command], launch.inherited_environment(), output, []) as shell:
         while not has_ended(shell, _POLL_SECONDS) and not should_stop():
             pass
     if shell.returncode and not should_stop():
@@ -142,10 +135,8 @@ def _read_outcome(result: TrialResult, directory: Path, status: int | None) -> N
         raise UserError(_last_line(directory / OUTPUT_FILE).removeprefix("stallwart: "), report.exit_status)
     result.cut = result.cut if report.cancelled_by else None  # it may have ended by itself at that moment
     result.exit_status = None if result.cut else report.exit_status
-    if not (result.exit_status or report.incidents):
-        return
-    result.failure = _failure(report)
-    if result.failure.symptom != "hang":
+    result.failure = _failure(report) if result.exit_status or report.incidents else None
+    if result.failure and result.failure.symptom != "hang":
         detected_at = report.incidents[0].detected_at if report.incidents else time.time()
         result.reach.seconds = round(min(result.seconds, max(0.0, detected_at - result.began_at)), 3)
 
@@ -169,30 +160,26 @@ def _last_line(output: Path) -> str:
         return file.read().decode(errors="replace").strip().rpartition("\n")[2]
 
 
-@contextlib.contextmanager
-def _cleaned_afterwards(output: Path) -> Iterator[None]:
-    """When the job has written its output, remove the secrets, and the middle of a file that is too long."""
-    try:
-        yield
-    finally:
-        with contextlib.suppress(FileNotFoundError), output.open("rb") as file:
-            if (left_out := output.stat().st_size - KEPT_HEAD - KEPT_TAIL) > 0:
-                head = file.read(KEPT_HEAD)
-                file.seek(-KEPT_TAIL, os.SEEK_END)
-                tail = file.read()
-                # The rest of the line that was cut goes too, since it may be a secret without its label.
-                cut = tail.find(b"\n", 0, _LONGEST_CUT_LINE) + 1
-                gap = f"\n[{left_out + cut} bytes not kept]\n".encode()
-                write_whole(output, gate.clean_output(head + gap + tail[cut:]))
-            elif (cleaned := gate.clean_output(whole := file.read())) != whole:
-                write_whole(output, cleaned)
+def _clean(output: Path) -> None:
+    """Remove the secrets, and the middle of a file that is too long."""
+    with contextlib.suppress(FileNotFoundError), output.open("rb") as file:
+        if (left_out := output.stat().st_size - KEPT_HEAD - KEPT_TAIL) > 0:
+            head = file.read(KEPT_HEAD)
+            file.seek(-KEPT_TAIL, os.SEEK_END)
+            tail = file.read()
+            # The rest of the line that was cut goes too, since it may be a secret without its label.
+            cut = tail.find(b"\n", 0, _LONGEST_CUT_LINE) + 1
+            gap = f"\n[{left_out + cut} bytes not kept]\n".encode()
+            write_whole(output, gate.clean_output(head + gap + tail[cut:]))
+        elif (cleaned := gate.clean_output(whole := file.read())) != whole:
+            write_whole(output, cleaned)
 
 
 @contextlib.contextmanager
 def started(
     call: list[str], environment: dict[str, str], output: Path, survivors: list[int]
 ) -> Iterator["subprocess.Popen[bytes]"]:
-    """Start a process that Ctrl-C does not reach. On exit, end it and all its descendants."""
+    """Start a process that Ctrl-C does not reach. On exit, end it and all its descendants, and clean its output."""
     launch.adopt_orphans()
     earlier = {member.pid for member in _descendants().alive()}
     with open(output, "ab", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
@@ -200,12 +187,15 @@ def started(
     try:
         yield process
     finally:
-        tree = _descendants(but=earlier)
-        survivors += [member.pid for member in end_processes(tree, tree.alive)]
-        process.poll()
-        for pid in tree.dead_children():
-            with contextlib.suppress(ChildProcessError):
-                os.waitpid(pid, os.WNOHANG)
+        try:
+            tree = _descendants(but=earlier)
+            survivors += [member.pid for member in end_processes(tree, tree.alive)]
+            process.poll()
+            for pid in tree.dead_children():
+                with contextlib.suppress(ChildProcessError):
+                    os.waitpid(pid, os.WNOHANG)
+        finally:
+            _clean(output)
 
 
 def _descendants(but: set[int] | None = None) -> ProcessTree:

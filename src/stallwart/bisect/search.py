@@ -8,7 +8,7 @@ docs/bisect.md gives the argument.
 import functools
 import math
 import random
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -185,8 +185,9 @@ class Search:
             return Move("baseline")
         waiting = self.having("open")
         if candidate := self._narrowest(self.having("promising")):
-            waiting = [] if candidate in self.confirmations else list(self._alternatives(candidate, waiting))
-            if not waiting:
+            # First try a narrower cure, which says more, and one of the same family, which changes the meaning.
+            waiting = [one for one in waiting if self._is_narrower(one, candidate) or self._are_alike(one, candidate)]
+            if candidate in self.confirmations or not waiting:
                 heads = random.Random(f"{self._seed}:{self._trials}").random() < 0.5
                 return Move("confirm", candidate if heads else None, candidate)
         if not waiting:
@@ -197,10 +198,6 @@ class Search:
         begun = (switch for switch in switches if switch in self.confirmations)
         narrow = (switch for switch in switches if not any(self._is_narrower(other, switch) for other in switches))
         return next(begun, None) or next(narrow, None)
-
-    def _alternatives(self, candidate: str, others: list[str]) -> Iterable[str]:
-        """Return what to try first: a narrower cure says more, and one of the same family changes the meaning."""
-        return (other for other in others if self._is_narrower(other, candidate) or self._are_alike(other, candidate))
 
     def record(self, move: Move, *, failed: bool) -> None:
         self._trials += 1

@@ -26,9 +26,7 @@ class BisectSession:
         """A signal's handler sets it."""
         self.survivors: list[int] = []
         self._deadline = time.monotonic() + settings.budget
-        for trial in self.trials:
-            self._count(trial)
-        self._arrange()
+        self._count(self.trials)
 
     @property
     def baselines(self) -> list[Trial]:
@@ -41,17 +39,16 @@ class BisectSession:
             if trial := self._try(move):
                 self.trials.append(trial)
                 self.journal.save()
-                self._count(trial)
-                self._arrange()
+                self._count([trial])
                 after_trial(trial)
         self.journal.contents.finished = move not in ("out_of_time", "interrupted", "blocked")
         self.journal.save()
         return move
 
-    def _count(self, trial: Trial) -> None:
-        self.search.record(Move(trial.phase, trial.switch, trial.candidate), failed=trial.counts_as_failed)
-
-    def _arrange(self) -> None:
+    def _count(self, trials: list[Trial]) -> None:
+        """Tell the search of these trials, and of the order of switches that follows from all so far."""
+        for trial in trials:
+            self.search.record(Move(trial.phase, trial.switch, trial.candidate), failed=trial.counts_as_failed)
         self.switches = self.plan.arrange(self.baselines)
         self.search.order = [switch.name for switch in self.switches if not switch.skipped]
 
@@ -85,9 +82,7 @@ class BisectSession:
             return "too_slow" if baseline.is_too_slow(elapsed) else None
 
         if self.settings.reset:
-            runner.reset(
-                self.settings.reset, self.journal.directory / "reset.log", lambda: bool(self._reason_to_stop())
-            )
+            runner.reset(self.settings.reset, self.journal.directory / "reset.log", self._reason_to_stop)
         if self._reason_to_stop():
             return None
         result = runner.run_trial(self.settings, switch, directory, should_cut)
