@@ -1,6 +1,7 @@
 """The result of checking a machine: the JSON of `doctor` and `stress`."""
 
 from collections.abc import Iterable
+from functools import partialmethod
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -27,12 +28,24 @@ class Finding(Struct, kw_only=True):
     """The figures behind the summary, for programs."""
 
 
-def unknown(check: str, summary: str, remedy: str | None = None) -> Finding:
-    return Finding(check=check, status="unknown", summary=summary, remedy=remedy)
+class Check(Struct, frozen=True):
+    """Makes the findings of one check. Keywords are the other fields of `Finding`."""
 
+    name: str
+    cause: str | None = None
+    """What its findings point to, but for a pass or `unknown`."""
 
-def ok(check: str, summary: str) -> Finding:
-    return Finding(check=check, status="ok", summary=summary)
+    def finding(self, status: Status, summary: str, **fields: Any) -> Finding:
+        fields.setdefault("cause", None if status in ("ok", "unknown") else self.cause)
+        return Finding(check=self.name, status=status, summary=summary, **fields)
+
+    def unknown(self, summary: str, remedy: str | None = None, **fields: Any) -> Finding:
+        return self.finding("unknown", summary, remedy=remedy, **fields)
+
+    ok = partialmethod(finding, "ok")
+    info = partialmethod(finding, "info")
+    warn = partialmethod(finding, "warn")
+    fail = partialmethod(finding, "fail")
 
 
 def exit_status(findings: Iterable[Finding]) -> int:

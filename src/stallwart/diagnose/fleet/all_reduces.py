@@ -10,7 +10,7 @@ from stallwart.diagnose.machine.active_checks import VERBS
 from stallwart.diagnose.machine.facts import listed
 from stallwart.diagnosis import Citation
 from stallwart.evidence.fleet import Fleet, Pair, can_test
-from stallwart.findings import Finding, unknown
+from stallwart.findings import Check, Finding
 from stallwart.util.hostlist import brief_hosts, host_order
 from stallwart.util.text import shorten
 
@@ -49,10 +49,9 @@ def _left_out(fleet: Fleet) -> Iterator[Finding]:
         remedy = "Name the job's Python with `--python`."
         if broken or "in use" in reason:
             remedy = "Run `stallwart doctor --active` there." if broken else "Wait until it is idle, or pass `--force`."
-        yield Finding(
-            check="active.nodes",
-            status="fail" if broken else "unknown",
-            summary=f"The tests left out {'GPUs of ' * usable}{brief_hosts(hosts)}: {reason}.",
+        yield Check("active.nodes").finding(
+            "fail" if broken else "unknown",
+            f"The tests left out {'GPUs of ' * usable}{brief_hosts(hosts)}: {reason}.",
             remedy=remedy,
             details={"hosts": hosts},
         )
@@ -63,10 +62,8 @@ def _passed(fleet: Fleet, links: LinkResults) -> Finding:
     span = " to ".join(dict.fromkeys(map(rate, (min(rates), max(rates)))))
     limits = ["Gloo used the CPUs and TCP, so NCCL and RDMA were not tested."] if fleet.backend == "gloo" else []
     limits += ["With no other link to compare it with, a slow one would not show."] if len(links.rates) == 1 else []
-    return Finding(
-        check="active.nodes",
-        status="ok",
-        summary=f"The all-reduce is right on {len(rates)} link{'s' * (len(rates) > 1)} of {brief_hosts(links.good)}, "
+    return Check("active.nodes").ok(
+        f"The all-reduce is right on {len(rates)} link{'s' * (len(rates) > 1)} of {brief_hosts(links.good)}, "
         f"at {span} GB/s with {'NCCL' if fleet.backend == 'nccl' else 'Gloo'}.",
         why=" ".join(limits) or None,
         details={"hosts": sorted(links.good, key=host_order), "backend": fleet.backend, "tests": fleet.tests},
@@ -177,11 +174,12 @@ def _undecided(pairs: list[Pair], links: LinkResults) -> Finding:
 
 
 def _untested(fleet: Fleet, links: LinkResults) -> Iterator[Finding]:
+    check = Check("active.untested")
     hosts = [node.host for node in fleet.nodes]
     total = len(hosts) * (len(hosts) - 1) // 2
     left = total - len(links.tests)
     if total == 0:
-        yield unknown("active.untested", "There is no second node to test with.")
+        yield check.unknown("There is no second node to test with.")
     if left <= 0:
         return
     pairs = (pair for pair in itertools.combinations(hosts, 2) if pair_of(*pair) not in links.tests)
@@ -191,8 +189,7 @@ def _untested(fleet: Fleet, links: LinkResults) -> Iterator[Finding]:
     )
     among_good = sum(links.good.issuperset(pair) for pair in links.tests)
     more = links.good and among_good < usable * (usable - 1) // 2
-    finding = unknown(
-        "active.untested",
+    finding = check.unknown(
         f"{left:,} of {total:,} links {'was' if left == 1 else 'were'} not tested{which}.",
         f"`--rounds {len(hosts)}` tests every link between nodes that work." if more else None,
     )

@@ -10,7 +10,7 @@ from stallwart.diagnose.machine.nccl_settings import chosen_interface, resolve
 from stallwart.diagnosis import Citation
 from stallwart.evidence.fleet import Adapter, FleetNode, RdmaPort
 from stallwart.evidence.machine import Machine
-from stallwart.findings import Finding, Status, ok, unknown
+from stallwart.findings import Check, Finding, Status
 from stallwart.util.hostlist import brief_hosts
 from stallwart.util.text import shorten
 
@@ -203,7 +203,7 @@ TRAITS = (
 
 def check_differences(nodes: list[FleetNode]) -> Iterator[Finding]:
     if len(nodes) < 2:
-        yield unknown("nodes.differences", "There is no second node to compare with.")
+        yield Check("nodes.differences").unknown("There is no second node to compare with.")
         return
     for trait in TRAITS:
         yield from _compare(trait, nodes)
@@ -219,9 +219,9 @@ def _compare(trait: Trait, nodes: list[FleetNode]) -> Iterator[Finding]:
         yield _difference(trait, sorted(groups.items(), key=lambda group: -len(group[1])))
     elif len(nodes) - len(unread) > 1 and NONE not in groups:
         ((value, alike),) = groups.items()
-        yield ok(trait.check, f"{trait.name} is {value} on {_names(alike)}.")
+        yield Check(trait.check).ok(f"{trait.name} is {value} on {_names(alike)}.")
     if unread:
-        finding = unknown(trait.check, f"{trait.name} is not known for {brief_hosts(unread)}.")
+        finding = Check(trait.check).unknown(f"{trait.name} is not known for {brief_hosts(unread)}.")
         finding.details = {"hosts": unread}
         yield finding
 
@@ -241,11 +241,9 @@ def _difference(trait: Trait, groups: list[tuple[str | None, list[FleetNode]]]) 
     else:
         summary = f"The nodes differ, and there is no majority. {trait.name} is {listed(values, _MOST_VALUES)}."
     notes = ((node.host, trait.explain(node)) for node in odd or [*groups[0][1], *rest])
-    return Finding(
-        check=trait.check,
-        status=trait.status,
-        cause=trait.cause,
-        summary=summary,
+    return Check(trait.check, trait.cause).finding(
+        trait.status,
+        summary,
         why=trait.why,
         evidence=[Citation(source=host, text=note) for host, note in notes if note],
         remedy=trait.remedy,
@@ -284,6 +282,6 @@ def _compare_settings(nodes: list[FleetNode]) -> Iterator[Finding]:
     differences = [finding for name in names for finding in _compare(trait(name), known) if finding.status != "ok"]
     yield from differences
     if not differences and len(known) > 1:
-        yield ok(check, f"NCCL's effective settings are the same on {_names(known)}.")
+        yield Check(check).ok(f"NCCL's effective settings are the same on {_names(known)}.")
     if unread := [node for node in nodes if node.host not in settings]:
-        yield unknown(check, f"NCCL's files could not be read on {_names(unread)}.")
+        yield Check(check).unknown(f"NCCL's files could not be read on {_names(unread)}.")

@@ -12,7 +12,7 @@ from stallwart.diagnose.machine import judge_machine
 from stallwart.diagnose.machine.facts import listed
 from stallwart.diagnosis import Citation
 from stallwart.evidence.fleet import Attendance, Fleet, FleetNode
-from stallwart.findings import Finding, exit_status, unknown
+from stallwart.findings import Check, Finding, exit_status
 from stallwart.util.hostlist import brief_hosts
 from stallwart.util.text import duration
 
@@ -37,21 +37,20 @@ def fleet_status(fleet: Fleet, findings: list[Finding]) -> int:
 
 
 def _check_attendance(fleet: Fleet) -> Iterator[Finding]:
+    check = Check("nodes.present")
     attendance, hosts = fleet.attendance, [node.host for node in fleet.nodes]
     if attendance is None:
         return
     if attendance.trouble:
-        yield unknown("nodes.present", f"The nodes could not use {attendance.folder}: {attendance.trouble}.", _SHARE)
+        yield check.unknown(f"The nodes could not use {attendance.folder}: {attendance.trouble}.", _SHARE)
     elif not attendance.is_complete:
         yield _absent(attendance, hosts)
     else:
         summary = f"Every node answered: {brief_hosts(hosts)}."
-        yield Finding(check="nodes.present", status="ok", summary=summary, details={"hosts": hosts})
+        yield check.ok(summary, details={"hosts": hosts})
     if lost := [node.host for node in fleet.nodes if node.lost]:
-        yield Finding(
-            check="nodes.present",
-            status="fail",
-            summary=f"{brief_hosts(lost)} stopped answering during the tests.",
+        yield check.fail(
+            f"{brief_hosts(lost)} stopped answering during the tests.",
             why="The task was ended, or the node froze or lost the shared directory.",
             remedy=f"Read the kernel log there. {how_to_exclude(lost)}",
             details={"hosts": lost},
@@ -71,10 +70,8 @@ def _absent(attendance: Attendance, present: list[str]) -> Finding:
         why = f"A node is silent when it is down, its task did not start, or it does not see {attendance.folder}."
         remedy = "Run `stallwart doctor` there, and look for that directory."
         remedy += f" {how_to_exclude(attendance.absent_hosts)}" if attendance.absent_hosts else ""
-    return Finding(
-        check="nodes.present",
-        status="fail",
-        summary=f"{who} did not answer within {duration(attendance.waited)}; {brief_hosts(present)} did.",
+    return Check("nodes.present").fail(
+        f"{who} did not answer within {duration(attendance.waited)}; {brief_hosts(present)} did.",
         why=why,
         remedy=f"{remedy} If the nodes are only slow to start, raise `--wait`.",
         details={"hosts": attendance.absent_hosts, "tasks": attendance.absent_tasks, "unnamed": attendance.unnamed},

@@ -14,7 +14,7 @@ from stallwart.diagnose.machine.p2p import PASSTHROUGH, check_p2p
 from stallwart.diagnose.weigh import weigh
 from stallwart.diagnosis import Citation
 from stallwart.evidence.machine import ActiveCheck, Machine, Retry, TrialKind
-from stallwart.findings import Finding, unknown
+from stallwart.findings import Check, Finding
 from stallwart.util.text import shorten
 
 NAMES: dict[TrialKind, str] = {
@@ -50,7 +50,7 @@ def check_trials(machine: Machine, knowledge: Knowledge) -> Iterator[Finding]:
             remedy = "Wait until it is idle, or pass `--force`." if "in use" in "".join(reasons) else None
             if not any(trial.gpus for trial in first_tries):
                 remedy = _to_find_gpus(machine)
-            yield unknown(f"active.{kind}", f"{name} was left out: {listed(reasons)}.", remedy)
+            yield Check(f"active.{kind}").unknown(f"{name} was left out: {listed(reasons)}.", remedy)
 
 
 def _to_find_gpus(machine: Machine) -> str:
@@ -95,10 +95,8 @@ def _passed(trials: list[ActiveCheck]) -> Finding:
     kind, rate = trials[0].kind, _rate(trials)
     transports = listed(transport for trial in trials for transport in trial.transports)
     alone = kind != "compute" and all(len(set(trial.gpus)) == 1 for trial in trials)
-    return Finding(
-        check=f"active.{kind}",
-        status="ok",
-        summary=f"{NAMES[kind]} is right on {_groups(trials)}"
+    return Check(f"active.{kind}").ok(
+        f"{NAMES[kind]} is right on {_groups(trials)}"
         f"{f', at {rate:.1f} GB/s' if rate else ''}{f' over {transports}' if transports else ''}.",
         why="With one GPU this shows that NCCL works, and nothing about links between GPUs." if alone else None,
         details={"gpus": [trial.gpus for trial in trials], "gigabytes_per_second": rate},
@@ -109,10 +107,8 @@ def _failure(machine: Machine, trials: list[ActiveCheck], knowledge: Knowledge) 
     first = trials[0]
     cures = [cure for trial in trials if (cure := cure_of(machine, trial))]
     verbs = " or ".join(dict.fromkeys(VERBS[trial.outcome] for trial in trials))
-    finding = Finding(
-        check=f"active.{first.kind}",
-        status="fail",
-        summary=f"{NAMES[first.kind]} {verbs} on {_groups(trials)}.",
+    finding = Check(f"active.{first.kind}").fail(
+        f"{NAMES[first.kind]} {verbs} on {_groups(trials)}.",
         evidence=[_cite(trial) for trial in (first, *_retries(machine, first), *trials[1:])],
         details={"gpus": [trial.gpus for trial in trials], "cure": cures[0].retry if cures else None},
     )

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from stallwart.diagnose.machine.facts import capability, cite_driver, cite_gpu, how_to_include, label, listed, version
 from stallwart.diagnosis import Citation
 from stallwart.evidence.machine import PCI_DEVICES, Machine, NvmlFailure, is_wsl
-from stallwart.findings import Finding, ok, unknown
+from stallwart.findings import Check, Finding
 from stallwart.util.text import count
 
 _VERSION_MISMATCH, _NO_POWER, _GPU_LOST = 18, 8, 15
@@ -24,20 +24,18 @@ def check_driver(machine: Machine) -> Iterator[Finding]:
 
 
 def _state(machine: Machine) -> Finding:
+    check = Check("driver.state", "platform.container")
     failure = machine.nvml_failure
     if failure and failure.state != "absent":
         return _failed(machine, failure)
     if machine.gpus and not failure:
         names = listed(gpu.name or "unnamed" for gpu in machine.gpus)
         found = count(len(machine.gpus), "GPU")
-        return ok("driver.state", f"Driver {machine.driver or '(unknown)'} has {found}: {names}.")
+        return check.ok(f"Driver {machine.driver or '(unknown)'} has {found}: {names}.")
     cards = [device for device in machine.pci if device.role == "gpu"]
     if failure and machine.container and machine.module_versions:
-        return Finding(
-            check="driver.state",
-            status="warn",
-            cause="platform.container",
-            summary=f"The host runs driver {machine.driver}, but this container has no access to it.",
+        return check.warn(
+            f"The host runs driver {machine.driver}, but this container has no access to it.",
             evidence=[Citation(source="NVML", text=failure.reason), cite_driver(machine)],
             remedy="Start the container with `docker run --gpus all` (Apptainer: `--nv`). That needs the NVIDIA "
             "Container Toolkit on the host.",
@@ -45,23 +43,20 @@ def _state(machine: Machine) -> Finding:
     if cards or machine.driver or machine.origin != "live":
         summary = failure.reason if failure else "No GPU is listed by an NVIDIA driver."
         remedy = "Install the driver's tools, so that `nvidia-smi` works." if failure else None
-        return unknown("driver.state", summary, remedy or how_to_include(machine, "/proc/driver/nvidia"))
-    return unknown(
-        "driver.state",
+        return check.unknown(summary, remedy or how_to_include(machine, "/proc/driver/nvidia"))
+    return check.unknown(
         "No NVIDIA GPU or driver was found, so no GPU was checked.",
         "Install NVIDIA's Windows driver, in Windows." if is_wsl(machine) else None,
     )
 
 
 def _failed(machine: Machine, failure: NvmlFailure) -> Finding:
+    check = Check("driver.state", "platform.driver_bug")
     if failure.state == "failed" and failure.code in _NO_FAULT_OF_THE_DRIVER:
         remedy = "See whether `nvidia-smi` works for this user, who must be allowed to open /dev/nvidia*."
-        return unknown("driver.state", f"{failure.reason}.", remedy)
-    finding = Finding(
-        check="driver.state",
-        status="fail",
-        cause="platform.driver_bug",
-        summary=f"The driver does not work. {failure.reason}.",
+        return check.unknown(f"{failure.reason}.", remedy)
+    finding = check.fail(
+        f"The driver does not work. {failure.reason}.",
         evidence=[Citation(source="NVML", text=failure.reason)],
         remedy="Look for Xid lines in `sudo dmesg`, then reboot.",
     )
@@ -83,6 +78,7 @@ def _failed(machine: Machine, failure: NvmlFailure) -> Finding:
 
 
 def _libraries(machine: Machine) -> Finding | None:
+    check = Check("driver.libraries", "install.driver_mismatch")
     if not machine.module_versions:
         return None
     modules = [Citation(source=path, text=f"kernel module {text}") for path, text in machine.module_versions.items()]
@@ -92,20 +88,16 @@ def _libraries(machine: Machine) -> Finding | None:
     others = [library for library in libraries if library.name not in matched and "compat" not in library.path]
     if len(loaded) == 1 and not others:
         if not libraries and (machine.origin != "live" or machine.nvml_failure):
-            return unknown(
-                "driver.libraries",
-                "The driver's libraries were not found.",
-                how_to_include(machine, "/usr/lib/*/libcuda.so.*"),
+            return check.unknown(
+                "The driver's libraries were not found.", how_to_include(machine, "/usr/lib/*/libcuda.so.*")
             )
-        return ok("driver.libraries", "The driver's libraries match its kernel module.")
+        return check.ok("The driver's libraries match its kernel module.")
     versions = listed([*machine.module_versions.values(), *(library.version for library in others)])
     # NVML would have refused to start on a library of another version, so then the loader uses other files.
     works = machine.origin == "live" and not machine.nvml_failure and all(each.name != "cuda" for each in others)
-    return Finding(
-        check="driver.libraries",
-        status="info" if works else "warn",
-        cause="install.driver_mismatch",
-        summary=f"The driver's kernel module and libraries differ in version: {versions}.",
+    return check.finding(
+        "info" if works else "warn",
+        f"The driver's kernel module and libraries differ in version: {versions}.",
         why="CUDA does not start in that state. It usually follows a driver update without a reboot.",
         evidence=[*modules, *(Citation(source=library.path, text=library.version) for library in others)],
         remedy=_RELOAD,
@@ -117,11 +109,8 @@ def _architecture(machine: Machine) -> Finding | None:
     for gpu in machine.gpus if driver else []:
         first = next((branch for since, branch in _FIRST_BRANCH if capability(gpu) >= since), 0)
         if driver[0] < first:
-            return Finding(
-                check="driver.architecture",
-                status="warn",
-                cause="install.driver_mismatch",
-                summary=f"Driver {machine.driver} is older than {label(gpu)}, which needs {first} or later.",
+            return Check("driver.architecture", "install.driver_mismatch").warn(
+                f"Driver {machine.driver} is older than {label(gpu)}, which needs {first} or later.",
                 evidence=[cite_driver(machine), cite_gpu(machine, gpu, f"needs driver {first}")],
                 remedy="Install a current driver (on Ubuntu, `sudo ubuntu-drivers install`) and reboot.",
             )
@@ -139,11 +128,9 @@ def _undriven(machine: Machine) -> Finding | None:
         return None
     # An archive may have dropped the links that name each card's driver.
     certain = not machine.gpus and (machine.origin == "live" or any(device.driver for device in idle))
-    return Finding(
-        check="driver.binding",
-        status="warn" if certain else "info",
-        cause="install.driver_mismatch",
-        summary=f"NVIDIA's driver does not run the card at {listed(device.address for device in idle)}.",
+    return Check("driver.binding", "install.driver_mismatch").finding(
+        "warn" if certain else "info",
+        f"NVIDIA's driver does not run the card at {listed(device.address for device in idle)}.",
         why="The driver may be missing, not built for this kernel, refused by Secure Boot, or too old or too new for "
         "the card. RTX 50 and other Blackwell cards need its open kernel module.",
         evidence=[
@@ -155,11 +142,12 @@ def _undriven(machine: Machine) -> Finding | None:
 
 
 def _fabric(machine: Machine) -> Finding | None:
+    check = Check("fabric_manager", "platform.fabric_manager")
     ready = {gpu.fabric_ready for gpu in machine.gpus} - {None}
     if not machine.nvswitch and not ready:
         return None
     if ready == {True} or (machine.fabric_manager_running and not ready):
-        return ok("fabric_manager", "Fabric Manager is running.")
+        return check.ok("Fabric Manager is running.")
     packages = {name: text for name, text in (machine.system_packages or {}).items() if "fabricmanager" in name}
     installed = [text for name, text in packages.items() if "-dev" not in name and not machine.container]
     if machine.driver and installed and version(machine.driver) not in map(version, installed):
@@ -171,14 +159,10 @@ def _fabric(machine: Machine) -> Finding | None:
         problem, source = "This machine has NVSwitches, but Fabric Manager is not running", "/proc"
     else:
         remedy = "On the host, run `systemctl status nvidia-fabricmanager`."
-        return unknown(
-            "fabric_manager", "This machine has NVSwitches. Whether Fabric Manager runs is not known.", remedy
-        )
-    return Finding(
-        check="fabric_manager",
-        status="fail" if machine.nvswitch else "warn",
-        cause="platform.fabric_manager",
-        summary=f"{problem}.",
+        return check.unknown("This machine has NVSwitches. Whether Fabric Manager runs is not known.", remedy)
+    return check.finding(
+        "fail" if machine.nvswitch else "warn",
+        f"{problem}.",
         why="Until it runs, CUDA fails with error 802, `system not yet initialized`.",
         evidence=[Citation(source=source, text=problem)],
         remedy=f"Install the nvidia-fabricmanager package of exactly the driver's version ({machine.driver}), then run "

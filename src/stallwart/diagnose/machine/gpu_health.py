@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from stallwart.diagnose.machine.facts import ON_THE_MACHINE, cite_gpu, label, listed
 from stallwart.evidence.machine import Gpu, Machine
-from stallwart.findings import Finding, Status, ok, unknown
+from stallwart.findings import Check, Finding, Status
 from stallwart.util.text import size
 
 MANY_CORRECTED = 1000
@@ -38,8 +38,7 @@ def check_gpus(machine: Machine) -> Iterator[Finding]:
     if not machine.gpus:
         return
     if machine.origin == "root" or machine.nvml_failure:
-        yield unknown(
-            "gpu.health",
+        yield Check("gpu.health").unknown(
             "ECC, row remapping, NVLink, throttling, clock offsets and leftover processes were not checked: only "
             "NVML shows them.",
             "Get `nvidia-smi` to work." if machine.nvml_failure else ON_THE_MACHINE,
@@ -54,11 +53,11 @@ def check_gpus(machine: Machine) -> Iterator[Finding]:
             summary = f"NVML shows no {check.subject} for GPU {listed(gpu.index for gpu in unreported)}."
             switched_off = check.field == "ecc_uncorrected" and any(gpu.ecc_enabled is False for gpu in unreported)
             if switched_off:
-                yield unknown(check.name, summary, _TURN_ON_ECC)
+                yield Check(check.name).unknown(summary, _TURN_ON_ECC)
             else:  # nothing would allow it
-                yield unknown(check.name, f"{summary} {check.instead}")
+                yield Check(check.name).unknown(f"{summary} {check.instead}")
         elif not found:
-            yield ok(check.name, check.passed)
+            yield Check(check.name).ok(check.passed)
 
 
 def busy_reason(gpu: Gpu) -> str | None:
@@ -80,11 +79,9 @@ def busy_reason(gpu: Gpu) -> str | None:
 def gpu_finding(
     machine: Machine, gpu: Gpu, check: str, status: Status, cause: str, *, fact: str, why: str, remedy: str
 ) -> Finding:
-    return Finding(
-        check=check,
-        status=status,
-        cause=cause,
-        summary=f"{label(gpu)}: {fact}.",
+    return Check(check, cause).finding(
+        status,
+        f"{label(gpu)}: {fact}.",
         why=why,
         evidence=[cite_gpu(machine, gpu, fact)],
         remedy=remedy,

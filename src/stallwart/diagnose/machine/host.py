@@ -7,7 +7,7 @@ from datetime import datetime, timezone
 from stallwart.diagnose.machine.facts import cite, how_to_include, is_guest, version
 from stallwart.diagnosis import Citation
 from stallwart.evidence.machine import Cpu, Machine, is_wsl
-from stallwart.findings import Finding, ok, unknown
+from stallwart.findings import Check, Finding
 from stallwart.util.text import size
 
 VOLTAGE_FIXED = 0x12B
@@ -46,17 +46,15 @@ def _ages_by_voltage(cpu: Cpu) -> bool:
 
 
 def _microcode(machine: Machine) -> Finding:
+    check = Check("host.microcode", "hardware.host")
     cpu = machine.cpu
     if cpu is None:
-        return unknown("host.microcode", "The CPU is not known.", how_to_include(machine, "/proc/cpuinfo"))
+        return check.unknown("The CPU is not known.", how_to_include(machine, "/proc/cpuinfo"))
     if not _ages_by_voltage(cpu):
-        return ok("host.microcode", f"No microcode fault that breaks GPU jobs is known for {cpu.name or 'this CPU'}.")
+        return check.ok(f"No microcode fault that breaks GPU jobs is known for {cpu.name or 'this CPU'}.")
     revision = None if is_guest(machine) or not cpu.microcode or cpu.microcode > 0xFFF else cpu.microcode
-    finding = Finding(
-        check="host.microcode",
-        status="warn",
-        cause="hardware.host",
-        summary=f"{cpu.name} runs microcode {revision or 0:#x}, from before Intel's voltage fix in 0x12b.",
+    finding = check.warn(
+        f"{cpu.name} runs microcode {revision or 0:#x}, from before Intel's voltage fix in 0x12b.",
         why="High voltage ages these CPUs until they compute wrongly: CUDA errors at random, and segfaults in any "
         "program. The fix stops the ageing but repairs nothing.",
         evidence=[cite(machine, "cpu", "/proc/cpuinfo", f"{cpu.name}, microcode {cpu.microcode or 0:#x}")],
@@ -76,21 +74,19 @@ def _microcode(machine: Machine) -> Finding:
 
 
 def _memory_errors(machine: Machine) -> Finding:
+    check = Check("host.memory", "hardware.host")
     if not machine.memory_controllers:
-        return unknown(
-            "host.memory",
+        return check.unknown(
             "The host reports no memory error counts (EDAC), as is usual without ECC memory. `stallwart stress "
             "--only host-memory` tests the memory instead.",
         )
     faulty = [each for each in machine.memory_controllers if each.corrected or each.uncorrected]
     corrected, uncorrected = sum(each.corrected for each in faulty), sum(each.uncorrected for each in faulty)
     if not faulty:
-        return ok("host.memory", "Host memory has had no ECC errors since boot.")
-    return Finding(
-        check="host.memory",
-        status="fail" if uncorrected else "warn" if corrected >= MANY_CORRECTED else "info",
-        cause="hardware.host",
-        summary=f"Host memory has had {corrected} corrected and {uncorrected} uncorrected errors since boot.",
+        return check.ok("Host memory has had no ECC errors since boot.")
+    return check.finding(
+        "fail" if uncorrected else "warn" if corrected >= MANY_CORRECTED else "info",
+        f"Host memory has had {corrected} corrected and {uncorrected} uncorrected errors since boot.",
         why="A few corrected errors are normal. Many point to a failing module, and an uncorrected one corrupts data.",
         evidence=[
             Citation(
@@ -104,13 +100,12 @@ def _memory_errors(machine: Machine) -> Finding:
 
 
 def _bios(machine: Machine) -> Finding:
+    check = Check("host.bios")
     if is_guest(machine):
-        return unknown(
-            "host.bios", "A virtual machine cannot see the host's BIOS.", "Run `stallwart doctor` on the host."
-        )
+        return check.unknown("A virtual machine cannot see the host's BIOS.", "Run `stallwart doctor` on the host.")
     bios = machine.bios
     if bios is None:
-        return unknown("host.bios", "The BIOS version is not known.", how_to_include(machine, "/sys/class/dmi/id"))
+        return check.unknown("The BIOS version is not known.", how_to_include(machine, "/sys/class/dmi/id"))
     try:
         released = datetime.strptime(bios.date or "", "%m/%d/%Y").replace(tzinfo=timezone.utc).timestamp()
         years = (machine.taken_at - released) / _YEAR if machine.taken_at else None
@@ -118,11 +113,8 @@ def _bios(machine: Machine) -> Finding:
         years = None
     name = " ".join(filter(None, (bios.vendor, bios.version, bios.date and f"of {bios.date}")))
     old = years is not None and years >= OLD_BIOS_YEARS
-    return Finding(
-        check="host.bios",
-        status="info",
-        cause="hardware.host" if old else None,
-        summary=f"BIOS {name}{f' on {bios.board}' if bios.board else ''}{f', {years:.1f} years old' if years else ''}.",
+    return check.info(
+        f"BIOS {name}{f' on {bios.board}' if bios.board else ''}{f', {years:.1f} years old' if years else ''}.",
         why="Age is no fault, but a BIOS update has often ended crashes that come at random." if old else None,
         evidence=[Citation(source="/sys/class/dmi/id", text=f"BIOS {name}")] if old else [],
     )
@@ -136,19 +128,17 @@ def check_wsl(machine: Machine) -> Iterator[Finding]:
 
 
 def _wsl_kernel(machine: Machine) -> Finding:
+    check = Check("wsl.kernel", "platform.wsl")
     release = version(machine.kernel)
-    finding = Finding(
-        check="wsl.kernel",
-        status="warn",
-        cause="platform.wsl",
-        summary=f"WSL kernel {machine.kernel} is older than 5.10.60.1, and GPU jobs freeze on it at random.",
+    finding = check.warn(
+        f"WSL kernel {machine.kernel} is older than 5.10.60.1, and GPU jobs freeze on it at random.",
         why="The job stops without an error while the GPU idles with its memory held. Kernel 5.10.60.1 renewed the "
         "GPU driver of WSL, and users found the freeze gone.",
         evidence=[cite(machine, "kernel", "/proc/sys/kernel/osrelease", str(machine.kernel))],
         remedy=_UPDATE_WSL,
     )
     if not release:
-        return unknown("wsl.kernel", f"The WSL kernel's name, {machine.kernel}, holds no version.")
+        return check.unknown(f"The WSL kernel's name, {machine.kernel}, holds no version.")
     if release < (4, 19):
         finding.summary, finding.why = "This is WSL 1, which has no GPU access.", None
         finding.remedy = "In Windows, run `wsl --update` and `wsl --set-version DISTRIBUTION 2`."
@@ -164,6 +154,7 @@ def _wsl_kernel(machine: Machine) -> Finding:
 
 
 def _wsl_driver(machine: Machine) -> Finding:
+    check = Check("wsl.driver", "platform.wsl")
     evidence = [
         Citation(source=library.path, text=f"version {library.version}")
         for library in machine.libraries
@@ -176,12 +167,9 @@ def _wsl_driver(machine: Machine) -> Finding:
         if name.startswith(_DRIVER_PACKAGES)
     ]
     if not evidence:
-        return ok("wsl.driver", "No Linux NVIDIA driver is installed beside the Windows one.")
-    return Finding(
-        check="wsl.driver",
-        status="warn",
-        cause="platform.wsl",
-        summary="A Linux NVIDIA driver is installed inside WSL.",
+        return check.ok("No Linux NVIDIA driver is installed beside the Windows one.")
+    return check.warn(
+        "A Linux NVIDIA driver is installed inside WSL.",
         why="Only the Windows driver works here. The Linux one's libcuda.so can hide that in /usr/lib/wsl/lib.",
         evidence=evidence,
         remedy="Run `sudo apt purge 'nvidia-driver-*' 'libnvidia-compute-*' 'cuda-drivers*'` (or `sudo "
@@ -191,15 +179,14 @@ def _wsl_driver(machine: Machine) -> Finding:
 
 
 def _wsl_memory(machine: Machine) -> Finding:
+    check = Check("wsl.memory", "resource.host_memory")
     if machine.memory_total is None:
-        return unknown("wsl.memory", "The memory that WSL may use is not known: /proc/meminfo could not be read.")
+        return check.unknown("The memory that WSL may use is not known: /proc/meminfo could not be read.")
     little = machine.memory_total < LITTLE_MEMORY
     setting = machine.wsl_memory_setting or "by default, a share of what Windows has"
-    return Finding(
-        check="wsl.memory",
-        status="warn" if little else "info",
-        cause="resource.host_memory",
-        summary=f"WSL may use {size(machine.memory_total)} of memory ({setting}).",
+    return check.finding(
+        "warn" if little else "info",
+        f"WSL may use {size(machine.memory_total)} of memory ({setting}).",
         why="A job that needs more is killed, however much Windows has free.",
         evidence=[Citation(source="/proc/meminfo", text=f"MemTotal {size(machine.memory_total)}")],
         remedy="To raise it, set `memory=` (such as `memory=24GB`) under `[wsl2]` in %UserProfile%\\.wslconfig, and "

@@ -12,7 +12,7 @@ from stallwart.diagnose.machine.p2p import check_p2p
 from stallwart.diagnose.machine.resources import check_resources
 from stallwart.diagnose.machine.software import check_software
 from stallwart.evidence.machine import Machine
-from stallwart.findings import Finding, unknown
+from stallwart.findings import Check, Finding
 
 _RULES = (
     check_wsl,
@@ -32,7 +32,7 @@ def judge_machine(machine: Machine, knowledge: Knowledge) -> list[Finding]:
     findings += [*check_kernel_log(machine, knowledge), *check_trials(machine, knowledge)]
     suspect_the_bios(findings)
     findings += [
-        unknown("snapshot", f"Reading {part} failed: {reason}.", "Look for a stalled file system, or a sandbox.")
+        Check("snapshot").unknown(f"Reading {part} failed: {reason}.", "Look for a stalled file system, or a sandbox.")
         for part, reason in machine.unfinished.items()
     ]
     return findings

@@ -11,7 +11,7 @@ from stallwart.diagnose.logs.kernel import Fault, count_faults, find_faults
 from stallwart.diagnose.machine.facts import has_one_gpu, how_to_include
 from stallwart.diagnose.weigh import weigh
 from stallwart.evidence.machine import Machine, is_wsl
-from stallwart.findings import Finding, Status, ok, unknown
+from stallwart.findings import Check, Finding, Status
 
 CONCLUSIVE = 2.5
 """The weight from which a rule names its cause without help."""
@@ -34,15 +34,16 @@ _CHECKS = {"hardware.host": "kernel_log.host", "resource.host_memory": "kernel_l
 
 
 def check_kernel_log(machine: Machine, knowledge: Knowledge) -> Iterator[Finding]:
+    check = Check("kernel_log")
     if reason := machine.unread.get("kernel_logs"):
         allow = (
             "Run `sudo sysctl kernel.dmesg_restrict=0` or join the group `adm`. In a container, run this on the host."
             if machine.origin == "live"
             else "Run this as root, or as a user who can read the file."
         )
-        yield unknown("kernel_log", f"The kernel log could not be read ({reason}).", allow)
+        yield check.unknown(f"The kernel log could not be read ({reason}).", allow)
     elif not machine.kernel_logs:
-        yield unknown("kernel_log", "No kernel log was found.", how_to_include(machine, "/var/log/kern.log"))
+        yield check.unknown("No kernel log was found.", how_to_include(machine, "/var/log/kern.log"))
         return
     faults = _distinct([fault for fault in find_faults(machine.kernel_logs, knowledge) if fault.rule.weights])
     conclusive = _on_the_gpus_path(machine, [fault for fault in faults if _is_conclusive(machine, fault)])
@@ -159,11 +160,9 @@ def _finding(machine: Machine, cause: str, faults: list[Fault], knowledge: Knowl
 def _from_clues(clues: list[Clue], status: Status, knowledge: Knowledge) -> Finding:
     cause = weigh(clues, knowledge)[0]
     entry = knowledge.causes.get(cause.id)
-    return Finding(
-        check=_CHECKS.get(cause.id, "kernel_log.gpu"),
-        status=status,
-        cause=cause.id,
-        summary=cause.summary,
+    return Check(_CHECKS.get(cause.id, "kernel_log.gpu"), cause.id).finding(
+        status,
+        cause.summary,
         why=entry.explanation or None if entry else None,
         evidence=cause.evidence,
         remedy=cause.remedy,
@@ -185,14 +184,13 @@ def _patterns(faults: list[Fault], knowledge: Knowledge) -> Iterator[Finding]:
 
 
 def _nothing_conclusive(machine: Machine, faults: list[Fault]) -> Finding:
+    check = Check("kernel_log")
     if xids := [fault for fault in faults if "Xid" in fault.event.text]:
-        return Finding(
-            check="kernel_log",
-            status="info",
-            summary=f"These Xids alone do not show a fault of the machine. The last: {xids[-1].event.text}",
+        return check.info(
+            f"These Xids alone do not show a fault of the machine. The last: {xids[-1].event.text}",
             why="A job's own bug, or its end, can cause them. `stallwart explain` weighs them with the job's log.",
             evidence=[fault.citation() for fault in xids[-3:]],
         )
     if is_wsl(machine):
-        return unknown("kernel_log", "No Xid reaches the kernel log of WSL: GPU faults show only in Windows.")
-    return ok("kernel_log", "The kernel log shows no fault of a GPU, its link, the CPU or memory, and no OOM kill.")
+        return check.unknown("No Xid reaches the kernel log of WSL: GPU faults show only in Windows.")
+    return check.ok("The kernel log shows no fault of a GPU, its link, the CPU or memory, and no OOM kill.")

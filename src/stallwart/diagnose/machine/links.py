@@ -6,7 +6,7 @@ from stallwart.diagnose.machine.facts import cite_gpu, how_to_include, is_guest,
 from stallwart.diagnose.machine.gpu_health import gpu_finding
 from stallwart.diagnosis import Citation
 from stallwart.evidence.machine import PCI_DEVICES, Gpu, Machine, PciDevice, is_wsl
-from stallwart.findings import Finding, ok, unknown
+from stallwart.findings import Check, Finding
 
 MANY_RETRIES = 100
 RETRIES_AN_HOUR = 10
@@ -41,9 +41,9 @@ def _gather(
     yield from (result for result in results if isinstance(result, Finding))
     if any(result is False for result in results):
         remedy = how_to_include(machine, PCI_DEVICES) if machine.origin == "root" and not is_wsl(machine) else None
-        yield unknown(check, f"The {subject} of {results.count(False)} of the GPUs could not be read.", remedy)
+        yield Check(check).unknown(f"The {subject} of {results.count(False)} of the GPUs could not be read.", remedy)
     elif results and all(result is True for result in results):
-        yield ok(check, passed)
+        yield Check(check).ok(passed)
 
 
 def _many(machine: Machine, count: int | None) -> bool:
@@ -91,11 +91,9 @@ def _errors(machine: Machine, gpu: Gpu, path: list[PciDevice]) -> Finding | bool
     if not evidence:
         return gpu.pcie_replays is not None or any(device.errors for device in path)
     broken = path[0].unreachable or any(device.errors.get("fatal") for device in path)
-    return Finding(
-        check="pcie.errors",
-        status="fail" if broken else "warn",
-        cause="hardware.gpu_lost",
-        summary=f"The PCIe link of {label(gpu)} is unreliable: {listed(citation.text for citation in evidence)}.",
+    return Check("pcie.errors", "hardware.gpu_lost").finding(
+        "fail" if broken else "warn",
+        f"The PCIe link of {label(gpu)} is unreliable: {listed(citation.text for citation in evidence)}.",
         why="Such a link slows transfers, and is how a GPU comes to fall off the bus.",
         evidence=evidence,
         remedy=_RESEAT,

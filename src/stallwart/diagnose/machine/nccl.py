@@ -20,7 +20,7 @@ from stallwart.diagnose.machine.nccl_settings import (
 from stallwart.diagnose.machine.p2p import lacks_p2p
 from stallwart.diagnosis import Citation
 from stallwart.evidence.machine import Machine
-from stallwart.findings import Finding, ok, unknown
+from stallwart.findings import Check, Finding
 
 _MEANT = re.compile(
     r"""(?!\s*(?:;|//))\W*(?:(?:export|set|setenv)\s+)?(NCCL_\w+)[\s=:]*["']?([^\s"'#]*)""", re.IGNORECASE
@@ -42,11 +42,12 @@ _LABELS = ("NCCL_VERSION", "NCCL_HOME", "NCCL_ROOT", "NCCL_INCLUDE_DIR", "NCCL_L
 
 
 def check_nccl(machine: Machine) -> Iterator[Finding]:
+    check = Check("nccl.settings")
     if machine.nccl_files is None and not machine.environment:
-        yield unknown("nccl.settings", "NCCL's settings are not known.", how_to_include(machine, "/etc/nccl.conf"))
+        yield check.unknown("NCCL's settings are not known.", how_to_include(machine, "/etc/nccl.conf"))
         return
     if reason := machine.unread.get("nccl_files"):
-        yield unknown("nccl.settings", f"{reason}, so NCCL's settings may differ.", "Let this user read the file.")
+        yield check.unknown(f"{reason}, so NCCL's settings may differ.", "Let this user read the file.")
     found: list[Finding] = []
     for settings in resolve(machine):
         findings = (
@@ -78,9 +79,10 @@ def undo(settings: list[NcclSetting]) -> str:
 
 
 def _effective(machine: Machine, settings: NcclSettings) -> Finding:
+    check = Check("nccl.settings")
     shown = [setting for name, setting in settings.effective.items() if name not in _LABELS]
     if not shown:
-        return ok("nccl.settings", "NCCL runs with its defaults.")
+        return check.ok("NCCL runs with its defaults.")
     notes = []
     if any(setting.in_file for setting in shown):
         notes.append("Settings from a file apply to every job, yet no shell shows them.")
@@ -88,10 +90,8 @@ def _effective(machine: Machine, settings: NcclSettings) -> Finding:
         notes.append("From NCCL 2.28 the plugin in NCCL_ENV_PLUGIN can supply other values.")
     if machine.origin == "root":
         notes.append("A job's own environment overrides them.")
-    return Finding(
-        check="nccl.settings",
-        status="info",
-        summary="; ".join(f"{setting.name}={setting.value} from {setting.place}" for setting in shown),
+    return check.info(
+        "; ".join(f"{setting.name}={setting.value} from {setting.place}" for setting in shown),
         why=" ".join(notes) or None,
         details={setting.name: {"value": setting.value, "from": setting.place} for setting in shown},
     )
@@ -102,10 +102,8 @@ def _transports(machine: Machine, settings: NcclSettings) -> Finding | None:
     culprits = [setting for setting in (shm, p2p) if setting]
     if not culprits:
         return None
-    finding = Finding(
-        check="nccl.transports",
-        status="info",
-        summary=f"NCCL may not use {' or '.join(['shared memory'] * bool(shm) + ['P2P'] * bool(p2p))} "
+    finding = Check("nccl.transports").info(
+        f"NCCL may not use {' or '.join(['shared memory'] * bool(shm) + ['P2P'] * bool(p2p))} "
         f"({listed(setting.place for setting in culprits)}).",
         evidence=[setting.origin for setting in culprits],
     )
@@ -181,11 +179,10 @@ def _ineffective(machine: Machine, settings: NcclSettings) -> Iterator[Finding]:
     remedy = f"Write exactly {written}, with nothing before or after, or delete the line." if written else ""
     if any(repair.name == "NCCL_CONF_FILE" for repair in repairs):
         remedy = f"{remedy} Set NCCL_CONF_FILE in the environment: it has no effect in a file.".strip()
-    yield Finding(
-        check="nccl.ineffective",
-        status="warn" if matters and not better_ignored else "info",
+    yield Check("nccl.ineffective").finding(
+        "warn" if matters and not better_ignored else "info",
+        f"NCCL settings do not do what they seem to: {listed((how for _, how in faults), 4)}.",
         cause="config.nccl" if matters and not better_ignored else None,
-        summary=f"NCCL settings do not do what they seem to: {listed((how for _, how in faults), 4)}.",
         why="NCCL ignores a name that it does not know. It trims nothing, so `export`, blanks and quotes spoil a line "
         "in its files, and a word where it wants a number reads as 0.",
         evidence=[origin for origin, _ in faults],
@@ -198,10 +195,8 @@ def _overridden(settings: NcclSettings) -> Finding | None:
     if not losers:
         return None
     outcomes = (f"{loser.name} in {loser.place} loses to {settings.effective[loser.name].place}" for loser in losers)
-    return Finding(
-        check="nccl.overridden",
-        status="info",
-        summary=f"{listed(outcomes, 4)}.",
+    return Check("nccl.overridden").info(
+        f"{listed(outcomes, 4)}.",
         why="The first assignment wins: the environment, even an empty value, then the user's file, then /etc.",
         evidence=[loser.origin for loser in losers],
     )
@@ -213,11 +208,8 @@ def _forced(settings: NcclSettings) -> Finding | None:
         forced.append(settings.effective["NCCL_P2P_LEVEL"])
     if not forced:
         return None
-    return Finding(
-        check="nccl.forced",
-        status="info",
-        cause="config.nccl",
-        summary=f"NCCL's own choice is overridden by {listed(f'{each.name}={each.value}' for each in forced)}.",
+    return Check("nccl.forced", "config.nccl").info(
+        f"NCCL's own choice is overridden by {listed(f'{each.name}={each.value}' for each in forced)}.",
         why="A value that suited one machine or NCCL release can fail on the next, and ranks that differ in it hang.",
         evidence=[setting.origin for setting in forced],
         remedy=f"Unless you measured a gain here: {undo(forced)}",
@@ -229,11 +221,8 @@ def _host_allocations(machine: Machine, settings: NcclSettings) -> Finding | Non
     exposed = machine.container and (2, 24) <= release < (2, 26, 5) and not has_one_gpu(machine)
     if not exposed or settings.value("NCCL_CUMEM_HOST_ENABLE") == "0":
         return None
-    return Finding(
-        check="nccl.host_allocations",
-        status="info",
-        cause="config.nccl",
-        summary=f"NCCL {dotted(release)} allocates shared memory in a way that can fail in a container.",
+    return Check("nccl.host_allocations", "config.nccl").info(
+        f"NCCL {dotted(release)} allocates shared memory in a way that can fail in a container.",
         why="It needs NUMA support, which Docker withholds by default. NCCL 2.26.5 tests for that and falls back.",
         evidence=[Citation(source="installed libraries", text=f"NCCL {dotted(release)}, in a container")],
         remedy="Set NCCL_CUMEM_HOST_ENABLE=0, or upgrade NCCL.",
@@ -253,11 +242,8 @@ def _named_file(machine: Machine) -> Iterator[Finding]:
             remedy = "Give the file's full path, or run `unset NCCL_CONF_FILE`."
         else:
             continue
-        yield Finding(
-            check="nccl.ineffective",
-            status="warn",
-            cause="config.nccl",
-            summary=f"NCCL_CONF_FILE names {file.path}, which {problem}.",
+        yield Check("nccl.ineffective", "config.nccl").warn(
+            f"NCCL_CONF_FILE names {file.path}, which {problem}.",
             why=why,
             evidence=[Citation(source="environment", text=f"NCCL_CONF_FILE={file.path}")],
             remedy=remedy,
@@ -265,19 +251,20 @@ def _named_file(machine: Machine) -> Iterator[Finding]:
 
 
 def check_interface(machine: Machine, settings: NcclSettings) -> Finding:
+    check = Check("nccl.interface")
     setting = interface_setting(settings)
     if machine.interfaces is None:
         if setting and all(name.startswith(HOST_ONLY) for name in setting.value.removeprefix("=").split(",")):
             return _unreachable(setting.value, setting, [])
         remedy = how_to_include(machine, "/sys/class/net")
-        return unknown("nccl.interface", "The network interfaces are not known.", remedy)
+        return check.unknown("The network interfaces are not known.", remedy)
     usable, chosen = usable_interfaces(machine), chosen_interface(machine, settings)
     outward = [name for name in usable if not name.startswith(HOST_ONLY)]
     if chosen is None:
         return _no_interface(setting, outward or usable)
     if outward and chosen not in outward:
         return _unreachable(chosen, setting, outward)
-    return ok("nccl.interface", f"NCCL would use {chosen}" + (f", as {setting.place} asks." if setting else "."))
+    return check.ok(f"NCCL would use {chosen}" + (f", as {setting.place} asks." if setting else "."))
 
 
 def _how_to_choose(setting: NcclSetting | None, candidates: list[str]) -> str:
@@ -286,11 +273,8 @@ def _how_to_choose(setting: NcclSetting | None, candidates: list[str]) -> str:
 
 
 def _unreachable(chosen: str, setting: NcclSetting | None, outward: list[str]) -> Finding:
-    return Finding(
-        check="nccl.interface",
-        status="info",
-        cause="config.network_interface",
-        summary=f"NCCL would use {chosen}, which other machines cannot reach.",
+    return Check("nccl.interface", "config.network_interface").info(
+        f"NCCL would use {chosen}, which other machines cannot reach.",
         why="That works on one machine, and hangs or fails a job that spans several.",
         evidence=[setting.origin if setting else Citation(source="interfaces", text=f"{chosen} comes first")],
         remedy=_how_to_choose(setting, outward),
@@ -300,11 +284,8 @@ def _unreachable(chosen: str, setting: NcclSetting | None, outward: list[str]) -
 def _no_interface(setting: NcclSetting | None, usable: list[str]) -> Finding:
     asked = f"that matches NCCL_SOCKET_IFNAME={setting.value} " if setting else ""
     present = Citation(source="interfaces", text=f"up: {listed(usable) or 'none'}")
-    return Finding(
-        check="nccl.interface",
-        status="warn",
-        cause="config.network_interface",
-        summary=f"No network interface {asked}is up.",
+    return Check("nccl.interface", "config.network_interface").warn(
+        f"No network interface {asked}is up.",
         why="NCCL needs one to start, even on a single machine.",
         evidence=[setting.origin, present] if setting else [present],
         remedy=_how_to_choose(setting, usable)
@@ -314,13 +295,11 @@ def _no_interface(setting: NcclSetting | None, usable: list[str]) -> Finding:
 
 
 def check_rdma(machine: Machine, settings: NcclSettings) -> Finding | None:
+    check = Check("nccl.network", "config.nccl")
     disabled, adapters = settings.switched_on("NCCL_IB_DISABLE"), settings.effective.get("NCCL_IB_HCA")
     if disabled and (settings.value("NCCL_NET") or "").upper() == "IB":
-        return Finding(
-            check="nccl.network",
-            status="warn",
-            cause="config.nccl",
-            summary="NCCL_NET=IB demands the transport that NCCL_IB_DISABLE=1 turns off.",
+        return check.warn(
+            "NCCL_NET=IB demands the transport that NCCL_IB_DISABLE=1 turns off.",
             why="NCCL finds no network and fails to start.",
             evidence=[settings.effective["NCCL_NET"].origin, disabled.origin],
             remedy=f"Remove NCCL_NET from {settings.effective['NCCL_NET'].place}, or NCCL_IB_DISABLE from "
@@ -330,11 +309,9 @@ def check_rdma(machine: Machine, settings: NcclSettings) -> Finding | None:
     culprit = disabled or (adapters if adapters and not matching(present, adapters.value) else None)
     if not present or culprit is None:
         return None
-    return Finding(
-        check="nccl.network",
-        status="info" if disabled else "warn",
-        cause="config.nccl",
-        summary=f"{culprit.name}={culprit.value} leaves the RDMA adapters unused: {listed(present)}.",
+    return check.finding(
+        "info" if disabled else "warn",
+        f"{culprit.name}={culprit.value} leaves the RDMA adapters unused: {listed(present)}.",
         why="Traffic between machines falls back to sockets, which are far slower.",
         evidence=[culprit.origin],
         remedy=f"To use them, remove {culprit.name} from {culprit.place}.",

@@ -17,7 +17,7 @@ from stallwart.diagnose.machine.facts import (
 )
 from stallwart.diagnosis import Citation
 from stallwart.evidence.machine import PCI_DEVICES, Gpu, Machine, PciDevice, is_wsl
-from stallwart.findings import Finding, ok, unknown
+from stallwart.findings import Check, Finding
 
 WORKAROUND = "Until then, NCCL_P2P_DISABLE=1 gets NCCL past it, at a cost in bandwidth."
 PASSTHROUGH = (
@@ -78,18 +78,14 @@ def _false_claim(machine: Machine, gpus: list[Gpu]) -> list[Gpu]:
 
 
 def _driver(machine: Machine) -> Finding:
+    check = Check("p2p.driver", "platform.p2p")
     driver = version(machine.driver)
     if not driver:
-        return unknown(
-            "p2p.driver", "The driver's version is not known.", how_to_include(machine, "/proc/driver/nvidia")
-        )
+        return check.unknown("The driver's version is not known.", how_to_include(machine, "/proc/driver/nvidia"))
     suspects = _false_claim(machine, machine.gpus)
     pairs = [pair for pair in itertools.combinations(suspects, 2) if _may_use_pcie_p2p(machine, *pair)]
-    finding = Finding(
-        check="p2p.driver",
-        status="warn",
-        cause="platform.p2p",
-        summary=f"Driver {machine.driver} claims P2P between {listed(gpu.name for gpu in suspects) or 'GeForce'} "
+    finding = check.warn(
+        f"Driver {machine.driver} claims P2P between {listed(gpu.name for gpu in suspects) or 'GeForce'} "
         "cards, and it does not work.",
         why=f"The first collective hangs with the GPUs at 100%, or copies between GPUs arrive wrong. {_HOW_TO_TEST}",
         evidence=[cite_driver(machine), *(cite_gpu(machine, gpu, gpu.pci_address or "present") for gpu in suspects)],
@@ -113,42 +109,39 @@ def _driver(machine: Machine) -> Finding:
             f"Early drivers falsely claimed P2P on the RTX 4090. Whether {machine.driver} does is unclear."
         )
         return finding
-    return ok("p2p.driver", f"Driver {machine.driver} is not known to break P2P on these cards.")
+    return check.ok(f"Driver {machine.driver} is not known to break P2P on these cards.")
 
 
 def _iommu(machine: Machine) -> Finding:
+    check = Check("p2p.iommu", "platform.p2p")
     if is_guest(machine):
-        return Finding(
-            check="p2p.iommu",
-            status="info",
-            summary=f"In a virtual machine the IOMMU and ACS are the host's business, and are needed. {_HOW_TO_TEST}",
+        return check.info(
+            f"In a virtual machine the IOMMU and ACS are the host's business, and are needed. {_HOW_TO_TEST}",
+            cause=None,
         )
     cards = pci_gpus(machine)
     translating = [card for card in cards if card.iommu_type in _TRANSLATING]
     if translating:
         return _translating(machine, translating)
     if cards and all(card.iommu_type == "identity" for card in cards):
-        return ok("p2p.iommu", "The IOMMU passes the GPUs' traffic through.")
+        return check.ok("The IOMMU passes the GPUs' traffic through.")
     options = _boot_choices(machine)
     asked_off = options & {"intel_iommu=off", "amd_iommu=off", "iommu=off"}
     if machine.iommu_active is False or (asked_off and not machine.iommu_active):
-        return ok("p2p.iommu", "No IOMMU is active.")
+        return check.ok("No IOMMU is active.")
     if options & {"iommu=pt", "iommu.passthrough=1", "iommu.passthrough=on"}:
-        return ok("p2p.iommu", "The kernel was started with the IOMMU in passthrough mode.")
+        return check.ok("The kernel was started with the IOMMU in passthrough mode.")
     if options & {"intel_iommu=on", "amd_iommu=on"}:
         # Old kernels show the groups, but not their mode.
         seen = machine.iommu_active and _peers(machine) and not any(card.iommu_type for card in cards)
-        return Finding(
-            check="p2p.iommu",
-            status="warn" if seen else "info",
-            cause="platform.p2p",
-            summary="The kernel was started with the IOMMU on and without `iommu=pt`, so it probably translates.",
+        return check.finding(
+            "warn" if seen else "info",
+            "The kernel was started with the IOMMU on and without `iommu=pt`, so it probably translates.",
             why=f"That can hang or corrupt copies between GPUs. {_HOW_TO_TEST}",
             evidence=[cite(machine, "boot_options", "/proc/cmdline", " ".join(machine.boot_options or []))],
             remedy=PASSTHROUGH,
         )
-    return unknown(
-        "p2p.iommu",
+    return check.unknown(
         "The IOMMU's mode is not known.",
         "Linux shows it from 5.11 on, in /sys/kernel/iommu_groups/*/type. Or see `sudo dmesg | grep -i iommu`.",
     )
@@ -161,17 +154,15 @@ def _boot_choices(machine: Machine) -> set[str]:
 
 
 def _translating(machine: Machine, cards: list[PciDevice]) -> Finding:
+    check = Check("p2p.iommu", "platform.p2p")
     evidence = [
         Citation(source=f"{PCI_DEVICES}/{card.address}/iommu_group/type", text=str(card.iommu_type)) for card in cards
     ]
     if not any(first in cards or second in cards for first, second in _peers(machine)):
         summary = "The IOMMU translates, but these GPUs do not use P2P over PCIe, so that does no harm."
-        return Finding(check="p2p.iommu", status="info", summary=summary, evidence=evidence[:1])
-    return Finding(
-        check="p2p.iommu",
-        status="warn",
-        cause="platform.p2p",
-        summary=f"The IOMMU translates the addresses of {len(cards)} of the GPUs.",
+        return check.info(summary, cause=None, evidence=evidence[:1])
+    return check.warn(
+        f"The IOMMU translates the addresses of {len(cards)} of the GPUs.",
         why=f"On bare metal, copies between GPUs can then hang or arrive as zeros. {_HOW_TO_TEST}",
         evidence=evidence,
         remedy=PASSTHROUGH,
@@ -179,10 +170,11 @@ def _translating(machine: Machine, cards: list[PciDevice]) -> Finding:
 
 
 def _acs(machine: Machine) -> Finding:
+    check = Check("p2p.acs", "platform.p2p")
     if is_guest(machine):
-        return ok("p2p.acs", "ACS is no fault in a virtual machine.")
+        return check.ok("ACS is no fault in a virtual machine.")
     if len(pci_gpus(machine)) > 1 and not _peers(machine):
-        return ok("p2p.acs", "These GPUs do not use P2P over PCIe, so ACS cannot redirect it.")
+        return check.ok("These GPUs do not use P2P over PCIe, so ACS cannot redirect it.")
     between = {address for first, second in _peers(machine) for address in _bridges_between(first, second)}
     known_topology = any(card.bridges for card in pci_gpus(machine))
     bridges = [
@@ -192,11 +184,8 @@ def _acs(machine: Machine) -> Finding:
     switches = [bridge for bridge in bridges if not bridge.root_port]
     if redirecting := [bridge for bridge in switches if (bridge.acs_control or 0) & _REDIRECTS]:
         commands = "; ".join(f"sudo setpci -s {bridge.address} ECAP_ACS+0x6.w=0000" for bridge in redirecting)
-        return Finding(
-            check="p2p.acs",
-            status="warn",
-            cause="platform.p2p",
-            summary=f"ACS redirects peer traffic on {listed(bridge.address for bridge in redirecting)}.",
+        return check.warn(
+            f"ACS redirects peer traffic on {listed(bridge.address for bridge in redirecting)}.",
             why=f"Copies between GPUs must then go round through the CPU, which slows or hangs them. {_HOW_TO_TEST}",
             evidence=[
                 cite(machine, each.address, f"{PCI_DEVICES}/{each.address}/config", f"ACSCtl {each.acs_control:#06x}")
@@ -205,14 +194,13 @@ def _acs(machine: Machine) -> Finding:
             remedy=f"Turn off ACS in the BIOS or, until the next boot, run `{commands}`. {WORKAROUND}",
         )
     if any(bridge.acs_control is None for bridge in switches):
-        return unknown(
-            "p2p.acs",
+        return check.unknown(
             "Whether ACS redirects peer traffic is not known: only root on the host can read it.",
             "Run `stallwart doctor` as root, or look for `ReqRedir+` in `sudo lspci -vvv | grep ACSCtl`.",
         )
     if not known_topology:
-        return unknown("p2p.acs", "The bridges above the GPUs are not known.", how_to_include(machine, "/sys/devices"))
-    return ok("p2p.acs", "No bridge redirects peer traffic between the GPUs.")
+        return check.unknown("The bridges above the GPUs are not known.", how_to_include(machine, "/sys/devices"))
+    return check.ok("No bridge redirects peer traffic between the GPUs.")
 
 
 def _bridges_between(first: PciDevice, second: PciDevice) -> set[str]:

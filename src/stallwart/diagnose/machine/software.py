@@ -21,7 +21,7 @@ from stallwart.diagnose.machine.facts import (
 )
 from stallwart.diagnosis import Citation
 from stallwart.evidence.machine import Machine, PythonInstall, is_wsl
-from stallwart.findings import Finding, ok, unknown
+from stallwart.findings import Check, Finding
 
 _MINIMUM_DRIVER = (  # CUDA release, Linux, Windows
     ((13,), (580,), (580,)),
@@ -44,14 +44,13 @@ def check_software(machine: Machine) -> Iterator[Finding]:
     for python in builds:
         yield from filter(None, (_build(machine, python), _architecture(machine, python)))
         if python.cuda:
-            yield from list(_conflicts(machine, python)) or [ok("libraries", "No CUDA libraries clash.")]
+            yield from list(_conflicts(machine, python)) or [Check("libraries").ok("No CUDA libraries clash.")]
     if not builds and machine.cuda_toolkit and machine.driver:
         origin = Citation(source="/usr/local/cuda", text=f"CUDA {machine.cuda_toolkit}")
         yield _runtime(machine, "The CUDA toolkit", machine.cuda_toolkit, origin)
     elif not builds:
         where = f" in {machine.pythons[0].path}" if machine.pythons else ""
-        yield unknown(
-            "cuda.runtime",
+        yield Check("cuda.runtime").unknown(
             machine.unread.get("python") or f"No PyTorch was found{where}, so the job's CUDA release is not known.",
             "Name the job's interpreter with `--python`." if machine.origin == "live" else ON_THE_MACHINE,
         )
@@ -65,30 +64,27 @@ def _origin(machine: Machine, python: PythonInstall) -> Citation:
 def _build(machine: Machine, python: PythonInstall) -> Finding:
     if python.cuda:
         return _runtime(machine, f"PyTorch {python.torch or ''}".strip(), python.cuda, _origin(machine, python))
-    return Finding(
-        check="cuda.runtime",
-        status="info",
-        summary=f"PyTorch {python.torch} in {python.path} is built without CUDA.",
+    return Check("cuda.runtime").info(
+        f"PyTorch {python.torch} in {python.path} is built without CUDA.",
         remedy=f"To use the GPU, install a CUDA build: {_PICK_BUILD}." if machine.gpus else None,
     )
 
 
 def _runtime(machine: Machine, what: str, cuda: str, origin: Citation) -> Finding:
+    check = Check("cuda.runtime", "install.driver_mismatch")
     driver, release = version(machine.driver), version(cuda)
     needed = next((row[2 if is_wsl(machine) else 1] for row in _MINIMUM_DRIVER if release >= row[0]), ())
     if not driver:
-        return unknown("cuda.runtime", f"{what} uses CUDA {cuda}. There is no driver to compare that with.")
+        return check.unknown(f"{what} uses CUDA {cuda}. There is no driver to compare that with.")
     bridged = [each for each in machine.libraries if each.name == "cuda" and version(each.version) >= needed]
     if driver >= needed or any("compat" in library.path for library in bridged):
-        finding = ok("cuda.runtime", f"{what} uses CUDA {cuda}, which runs on driver {machine.driver}.")
+        finding = check.ok(f"{what} uses CUDA {cuda}, which runs on driver {machine.driver}.")
         if machine.driver_cuda and version(machine.driver_cuda) < release[:2]:
             finding.why = f"The driver itself is for CUDA {machine.driver_cuda}, so newer PTX code can still fail."
         return finding
-    return Finding(
-        check="cuda.runtime",
-        status="fail" if machine.pythons and machine.origin == "live" and what.startswith("PyTorch") else "warn",
-        cause="install.driver_mismatch",
-        summary=f"{what} uses CUDA {cuda}, which needs driver {dotted(needed)} or later. This is {machine.driver}.",
+    return check.finding(
+        "fail" if machine.pythons and machine.origin == "live" and what.startswith("PyTorch") else "warn",
+        f"{what} uses CUDA {cuda}, which needs driver {dotted(needed)} or later. This is {machine.driver}.",
         evidence=[origin, cite_driver(machine)],
         remedy=f"Upgrade the driver to {dotted(needed)} or later, or install a build for an older CUDA: {_PICK_BUILD}.",
     )
@@ -114,11 +110,8 @@ def _architecture(machine: Machine, python: PythonInstall) -> Finding | None:
         if release < first or dropped:
             last = "11.8" if card < (5, 0) else "12.6"
             wanted = f"CUDA {last} or earlier" if dropped else f"CUDA {dotted(first)} or later"
-            return Finding(
-                check="cuda.architecture",
-                status="warn",
-                cause="install.arch_unsupported",
-                summary=f"This PyTorch, built for CUDA {python.cuda}, has no kernels compiled for {label(gpu)}.",
+            return Check("cuda.architecture", "install.arch_unsupported").warn(
+                f"This PyTorch, built for CUDA {python.cuda}, has no kernels compiled for {label(gpu)}.",
                 why="The first kernel fails with `no kernel image is available`, or start-up spends minutes compiling.",
                 evidence=[_origin(machine, python), cite_gpu(machine, gpu, f"compute capability {dotted(card)}")],
                 remedy=f"Install a PyTorch build for {wanted}: {_PICK_BUILD}.",
@@ -127,15 +120,7 @@ def _architecture(machine: Machine, python: PythonInstall) -> Finding | None:
 
 
 def _conflict(summary: str, why: str, evidence: list[Citation], remedy: str) -> Finding:
-    return Finding(
-        check="libraries",
-        status="warn",
-        cause="install.library_conflict",
-        summary=summary,
-        why=why,
-        evidence=evidence,
-        remedy=remedy,
-    )
+    return Check("libraries", "install.library_conflict").warn(summary, why=why, evidence=evidence, remedy=remedy)
 
 
 def _conflicts(machine: Machine, python: PythonInstall) -> Iterator[Finding]:

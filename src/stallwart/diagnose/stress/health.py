@@ -8,7 +8,7 @@ from stallwart.assessment import HINT
 from stallwart.diagnose.knowledge import Knowledge
 from stallwart.diagnose.stress.blame import about_gpu
 from stallwart.evidence.stress import GpuRecord, HostRecord, StressEvidence
-from stallwart.findings import Finding, Status, unknown
+from stallwart.findings import Check, Finding, Status
 from stallwart.util.text import count, duration
 
 POWER_CAP = "power cap"
@@ -32,49 +32,38 @@ def health_findings(stress: StressEvidence, knowledge: Knowledge) -> list[Findin
         findings += [*_host_heat(stress.host), *_ecc(stress.host, "hardware.host", "the host's RAM")]
     if stress.driver_hang:
         findings.append(
-            Finding(
-                check="driver",
-                status="fail",
-                cause="platform.driver_bug",
-                summary=f"the driver stopped answering: {stress.driver_hang}",
+            Check("driver", "platform.driver_bug").fail(
+                f"the driver stopped answering: {stress.driver_hang}",
                 why="A wedged driver and a GPU that has dropped off the bus both do this.",
                 remedy="Read the kernel log for an Xid, then reboot.",
             )
         )
     elif stress.nvml_trouble and stress.gpus:
         summary = f"temperature, Xids, ECC counts and PCIe replays were not watched to the end: {stress.nvml_trouble}"
-        findings.append(unknown("sensors", summary))
+        findings.append(Check("sensors").unknown(summary))
     return findings
 
 
 def _earlier_run(stress: StressEvidence) -> Iterator[Finding]:
     if earlier := stress.unfinished:
         when = time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(earlier.phase_began_at))
-        yield Finding(
-            check="earlier run",
-            status="warn",
+        yield Check("earlier run").warn(
+            f"it never ended, and the machine has restarted since; it was in `{earlier.phase}`, begun {when}",
             cause="hardware.host" if earlier.phase == "host-memory" else "hardware.thermal_power",
-            summary=f"it never ended, and the machine has restarted since; it was in `{earlier.phase}`, begun {when}",
             why="If the machine froze or switched off by itself, that was the test's result.",
         )
 
 
 def _heat(gpu: GpuRecord) -> Iterator[Finding]:
     if gpu.overheated_at is not None:
-        yield Finding(
-            check="temperature",
-            status="fail",
-            # The user may have set a limit that a healthy card passes.
+        yield Check("temperature").fail(
+            f"reached {gpu.peak_temperature} C, and the run stops at {gpu.overheated_at} C",
             cause="hardware.thermal_power" if (gpu.peak_temperature or 0) >= ORDINARY_HEAT else None,
-            summary=f"reached {gpu.peak_temperature} C, and the run stops at {gpu.overheated_at} C",
             remedy=_COOLING,
         )
     if reasons := {reason: seconds for reason, seconds in gpu.throttled_seconds.items() if reason != POWER_CAP}:
-        yield Finding(
-            check="throttling",
-            status="warn",
-            cause="hardware.thermal_power",
-            summary=", ".join(f"{reason} for {duration(seconds)}" for reason, seconds in reasons.items()),
+        yield Check("throttling", "hardware.thermal_power").warn(
+            ", ".join(f"{reason} for {duration(seconds)}" for reason, seconds in reasons.items()),
             why="The card cut its clocks to protect itself from heat or from a sagging power supply.",
             remedy=_COOLING if all("thermal" in reason for reason in reasons) else "Check power cables and cooling.",
             details={"seconds": reasons},
@@ -91,11 +80,10 @@ def _xids(gpu: GpuRecord, knowledge: Knowledge) -> Iterator[Finding]:
         is_severe = not maybe_theirs and (rule is None or rule.role == "error")
         causes = {} if maybe_theirs else ours or ({"hardware.gpu": HINT} if is_severe else {})
         why = rule.says if rule and len(ours) == len(weights) else None
-        yield Finding(
-            check="xid",
-            status="fail" if is_severe else "warn",
+        yield Check("xid").finding(
+            "fail" if is_severe else "warn",
+            f"the driver reported Xid {xid}, {count(times, 'time')}",
             cause=max(causes, key=causes.__getitem__, default=None),
-            summary=f"the driver reported Xid {xid}, {count(times, 'time')}",
             why="Another process was using this GPU, and may have caused it." if maybe_theirs else why,
             details={"xid": xid, "count": times, "weights": causes},
         )
@@ -108,11 +96,9 @@ def _ecc(record: GpuRecord | HostRecord, cause: str, memory: str) -> Iterator[Fi
     )
     for kind, rise, status in rises:
         if rise:
-            yield Finding(
-                check="ecc",
-                status=status,
-                cause=cause,
-                summary=f"{count(rise, f'{kind} error')} in {memory} during the run",
+            yield Check("ecc", cause).finding(
+                status,
+                f"{count(rise, f'{kind} error')} in {memory} during the run",
                 why="ECC hid them from the tests; memory that keeps needing it is failing."
                 if status == "warn"
                 else None,
@@ -124,13 +110,10 @@ def _link(gpu: GpuRecord, seconds: float) -> Iterator[Finding]:
     if gpu.fault:
         causes = {"lost": "hardware.gpu_lost", "power": "hardware.thermal_power"}
         cause = next((cause for word, cause in causes.items() if word in gpu.fault.lower()), "hardware.gpu")
-        yield Finding(check="driver", status="fail", cause=cause, summary=f"NVML: {gpu.fault}")
+        yield Check("driver", cause).fail(f"NVML: {gpu.fault}")
     if gpu.pcie_replays and gpu.pcie_replays > MANY_REPLAYS_A_MINUTE * max(1.0, seconds / 60):
-        yield Finding(
-            check="pcie",
-            status="warn",
-            cause="hardware.gpu_lost",
-            summary=f"{count(gpu.pcie_replays, 'PCIe replay')} in {duration(seconds)}",
+        yield Check("pcie", "hardware.gpu_lost").warn(
+            f"{count(gpu.pcie_replays, 'PCIe replay')} in {duration(seconds)}",
             why="The link resends damaged packets. This many mean a poor signal, which can end in a lost GPU.",
             remedy="Reseat the card, remove any riser, or set the slot one PCIe generation lower in the BIOS.",
             details={"pcie_replays": gpu.pcie_replays},
@@ -152,19 +135,15 @@ def _readings(gpu: GpuRecord) -> Iterator[Finding]:
     }
     shown = ", ".join(text for text in readings.values() if text)
     missing = ", ".join(name for name, text in readings.items() if text is None)
-    yield Finding(
-        check="sensors",
-        status="info" if shown else "unknown",
-        summary="; ".join(filter(None, [gpu.identity.name, shown, missing and f"not reported: {missing}"])),
+    yield Check("sensors").finding(
+        "info" if shown else "unknown",
+        "; ".join(filter(None, [gpu.identity.name, shown, missing and f"not reported: {missing}"])),
     )
 
 
 def _host_heat(host: HostRecord) -> Iterator[Finding]:
     if host.overheated_at is not None:
-        yield Finding(
-            check="temperature",
-            status="fail",
-            cause="hardware.thermal_power",
-            summary=f"the CPU reached {host.peak_temperature} C, and the run stops above {host.overheated_at} C",
+        yield Check("temperature", "hardware.thermal_power").fail(
+            f"the CPU reached {host.peak_temperature} C, and the run stops above {host.overheated_at} C",
             remedy=_COOLING,
         )

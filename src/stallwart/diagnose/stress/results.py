@@ -25,7 +25,7 @@ from stallwart.diagnose.stress.blame import (
 from stallwart.diagnose.stress.health import health_findings
 from stallwart.diagnosis import Citation, Culprit, Symptom
 from stallwart.evidence.stress import StressEvidence, StressResult, StressRun, StressTest, Work
-from stallwart.findings import Finding, unknown
+from stallwart.findings import Check, Finding
 from stallwart.util.text import count, duration, size
 
 TOGETHER = "together"
@@ -57,14 +57,14 @@ def stress_findings(stress: StressEvidence, knowledge: Knowledge) -> list[Findin
         findings.append(about_gpu(summed.failure(own, causes[gpu]) if own else summed.verdict(), gpu))
     never_run = [skip for skip in stress.skipped if (skip.test, skip.gpu) not in groups]
     for skip in never_run:
-        findings.append(about_gpu(unknown(skip.test, skip.reason, skip.remedy), skip.gpu))
+        findings.append(about_gpu(Check(skip.test).unknown(skip.reason, skip.remedy), skip.gpu))
     findings.sort(key=lambda finding: (CHECKS.index(finding.check), finding.details.get("gpu", -1)))
     listed = {skip.gpu for skip in never_run}
     for gpu, reason in dict.fromkeys((skip.gpu, skip.reason) for skip in stress.skipped if skip.gpu not in listed):
-        findings.append(about_gpu(Finding(check="run", status="warn", summary=f"later phases: {reason}"), gpu))
+        findings.append(about_gpu(Check("run").warn(f"later phases: {reason}"), gpu))
     if stress.stopped:
         summary = f"stopped after {duration(stress.seconds)} by {stress.stopped}; these are the results so far"
-        findings.append(Finding(check="run", status="warn", summary=summary))
+        findings.append(Check("run").warn(summary))
     return findings + health_findings(stress, knowledge)
 
 
@@ -115,11 +115,8 @@ class _CheckRuns:
         parts += [f"the test {kind}" for kind in ("crashed", "hung") if kind in kinds]
         parts += ["its products differ from those of another GPU of its model"] * ("disagrees" in kinds)
         steps = ", ".join(sorted(set().union(*(failure.steps for failure in failures))))
-        return Finding(
-            check=self.check,
-            status="fail",
-            cause=cause,
-            summary="; ".join(parts) + (f" ({steps})" if steps else ""),
+        return Check(self.check, cause).fail(
+            "; ".join(parts) + (f" ({steps})" if steps else ""),
             why=" ".join(self.notes) or None,
             evidence=[citation for failure in failures for citation in failure.citations][:MOST_CITATIONS],
             details=self._details(),
@@ -131,14 +128,13 @@ class _CheckRuns:
         spared_ram = self.check == "host-memory" and not any(t.bytes_verified for t in self.largest.values())
         if spared_ram or not self.total.bytes_verified:
             reason = reasons[0] if reasons else "it ended before it had verified anything"
-            return Finding(check=self.check, status="unknown", summary=reason, details=self._details())
+            return Check(self.check).unknown(reason, details=self._details())
         if self.stress.self_test:
             return self._self_test()
         gaps = [*(f"cut short: {reason}" for reason in reasons[:1]), *self._gaps()]
-        return Finding(
-            check=self.check,
-            status="warn" if gaps else "ok",
-            summary="; ".join([f"no errors in {self._work_done()}", *gaps]),
+        return Check(self.check).finding(
+            "warn" if gaps else "ok",
+            "; ".join([f"no errors in {self._work_done()}", *gaps]),
             why=" ".join([*self.notes, f"Does not rule out {_NOT_RULED_OUT[self.check]}."]),
             details=self._details(),
         )
@@ -150,10 +146,9 @@ class _CheckRuns:
         must_catch = [t for run in self.runs if run.ending == "finished" for t in run.tests.values() if t.planted]
         missed = [result for result in must_catch if not any(is_planted(word, result) for word in result.wrong)]
         summary = f"caught and located {len(caught)} of {count(len(planted), 'planted bit')}"
-        return Finding(
-            check=self.check,
-            status="fail" if missed else "ok" if caught else "unknown",
-            summary=f"{summary}; {describe_word(caught[0])}" if caught else summary,
+        return Check(self.check).finding(
+            "fail" if missed else "ok" if caught else "unknown",
+            f"{summary}; {describe_word(caught[0])}" if caught else summary,
             why="The test cannot be trusted on this machine." if missed else None,
             evidence=[Citation(source=word.step, text=describe_word(word)) for word in caught[:MOST_CITATIONS]],
             details={**self._details(), "planted": [result.planted for result in planted]},
