@@ -1,7 +1,6 @@
 """The result of checking a machine: the JSON of `doctor` and `stress`."""
 
 from collections.abc import Iterable
-from functools import partialmethod
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -42,10 +41,17 @@ class Check(Struct, frozen=True):
     def unknown(self, summary: str, remedy: str | None = None, **fields: Any) -> Finding:
         return self.finding("unknown", summary, remedy=remedy, **fields)
 
-    ok = partialmethod(finding, "ok")
-    info = partialmethod(finding, "info")
-    warn = partialmethod(finding, "warn")
-    fail = partialmethod(finding, "fail")
+    def ok(self, summary: str, **fields: Any) -> Finding:
+        return self.finding("ok", summary, **fields)
+
+    def info(self, summary: str, **fields: Any) -> Finding:
+        return self.finding("info", summary, **fields)
+
+    def warn(self, summary: str, **fields: Any) -> Finding:
+        return self.finding("warn", summary, **fields)
+
+    def fail(self, summary: str, **fields: Any) -> Finding:
+        return self.finding("fail", summary, **fields)
 
 
 def exit_status(findings: Iterable[Finding]) -> int:

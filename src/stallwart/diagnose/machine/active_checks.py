@@ -2,12 +2,11 @@
 
 import shlex
 import statistics
-from collections import defaultdict
 from collections.abc import Iterator
 
 from stallwart.diagnose.knowledge import Knowledge
 from stallwart.diagnose.logs import read_error
-from stallwart.diagnose.machine.facts import listed
+from stallwart.diagnose.machine.facts import grouped, listed
 from stallwart.diagnose.machine.nccl import undo
 from stallwart.diagnose.machine.nccl_settings import resolve
 from stallwart.diagnose.machine.p2p import PASSTHROUGH, check_p2p
@@ -37,20 +36,18 @@ _CURES: dict[Retry, tuple[str, str]] = {  # the most specific first
 
 def check_trials(machine: Machine, knowledge: Knowledge) -> Iterator[Finding]:
     for kind, name in NAMES.items():
+        check = Check(f"active.{kind}")
         first_tries = [trial for trial in machine.trials if trial.kind == kind and trial.retry is None]
-        failures: dict[Retry | None, list[ActiveCheck]] = defaultdict(list)
-        for trial in first_tries:
-            if trial.outcome in VERBS:
-                cure = cure_of(machine, trial)
-                failures[cure.retry if cure else None].append(trial)
-        yield from (_failure(machine, trials, knowledge) for trials in failures.values())
+        failed = [trial for trial in first_tries if trial.outcome in VERBS]
+        by_cure = grouped(failed, lambda trial: cure.retry if (cure := cure_of(machine, trial)) else None)
+        yield from (_failure(check, machine, trials, knowledge) for trials in by_cure.values())
         if passed := [trial for trial in first_tries if trial.outcome == "ok"]:
-            yield _passed(passed)
+            yield _passed(check, passed)
         if reasons := [_summary(trial) for trial in first_tries if trial.outcome == "skipped"]:
             remedy = "Wait until it is idle, or pass `--force`." if "in use" in "".join(reasons) else None
             if not any(trial.gpus for trial in first_tries):
                 remedy = _to_find_gpus(machine)
-            yield Check(f"active.{kind}").unknown(f"{name} was left out: {listed(reasons)}.", remedy)
+            yield check.unknown(f"{name} was left out: {listed(reasons)}.", remedy)
 
 
 def _to_find_gpus(machine: Machine) -> str:
@@ -73,10 +70,9 @@ def _retries(machine: Machine, failure: ActiveCheck) -> list[ActiveCheck]:
 
 
 def _summary(trial: ActiveCheck) -> str:
-    lines = (trial.detail or trial.outcome).strip().split("\n")
-    return shorten(
-        " ... ".join(dict.fromkeys([lines[0], *(line for line in lines[-1:] if "WARN" in line)])), 400
-    ).rstrip(".")
+    first, *rest = (trial.detail or trial.outcome).strip().split("\n")
+    warnings = [line for line in rest[-1:] if "WARN" in line and line != first]
+    return shorten(" ... ".join([first, *warnings]), 400).rstrip(".")
 
 
 def _groups(trials: list[ActiveCheck]) -> str:
@@ -91,11 +87,11 @@ def _rate(trials: list[ActiveCheck]) -> float | None:
     return statistics.median(trial.gigabytes_per_second or 0 for trial in timed) if timed else None
 
 
-def _passed(trials: list[ActiveCheck]) -> Finding:
+def _passed(check: Check, trials: list[ActiveCheck]) -> Finding:
     kind, rate = trials[0].kind, _rate(trials)
     transports = listed(transport for trial in trials for transport in trial.transports)
     alone = kind != "compute" and all(len(set(trial.gpus)) == 1 for trial in trials)
-    return Check(f"active.{kind}").ok(
+    return check.ok(
         f"{NAMES[kind]} is right on {_groups(trials)}"
         f"{f', at {rate:.1f} GB/s' if rate else ''}{f' over {transports}' if transports else ''}.",
         why="With one GPU this shows that NCCL works, and nothing about links between GPUs." if alone else None,
@@ -103,11 +99,11 @@ def _passed(trials: list[ActiveCheck]) -> Finding:
     )
 
 
-def _failure(machine: Machine, trials: list[ActiveCheck], knowledge: Knowledge) -> Finding:
+def _failure(check: Check, machine: Machine, trials: list[ActiveCheck], knowledge: Knowledge) -> Finding:
     first = trials[0]
     cures = [cure for trial in trials if (cure := cure_of(machine, trial))]
     verbs = " or ".join(dict.fromkeys(VERBS[trial.outcome] for trial in trials))
-    finding = Check(f"active.{first.kind}").fail(
+    finding = check.fail(
         f"{NAMES[first.kind]} {verbs} on {_groups(trials)}.",
         evidence=[_cite(trial) for trial in (first, *_retries(machine, first), *trials[1:])],
         details={"gpus": [trial.gpus for trial in trials], "cure": cures[0].retry if cures else None},
@@ -119,9 +115,8 @@ def _failure(machine: Machine, trials: list[ActiveCheck], knowledge: Knowledge) 
         finding.details |= {"settings": cures[0].settings, "gigabytes_per_second": _rate(cures)}
         return finding
     if outcomes := {retry.outcome for retry in _retries(machine, first)}:
-        finding.summary += (
-            " Unrelated retries passed, so it comes and goes." if "ok" in outcomes else " No retry cured it."
-        )
+        verdict = "Unrelated retries passed, so it comes and goes." if "ok" in outcomes else "No retry cured it."
+        finding.summary += f" {verdict}"
     finding.cause, finding.remedy = _uncured(machine, first, knowledge)
     return finding
 

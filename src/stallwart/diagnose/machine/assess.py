@@ -1,6 +1,4 @@
-"""Turns the findings about a machine into clues, for one failure on it or where no log shows any."""
-
-from collections import defaultdict
+"""Runs every rule over a machine, and turns the findings into clues: for a failure, or where no log shows any."""
 
 from stallwart.assessment import (
     ALL_IN_COLLECTIVE,
@@ -17,16 +15,24 @@ from stallwart.assessment import (
 )
 from stallwart.diagnose.knowledge import Knowledge
 from stallwart.diagnose.logs.wording import headline
-from stallwart.diagnose.machine.facts import cite
-from stallwart.diagnose.machine.judge import judge_machine
+from stallwart.diagnose.machine.active_checks import check_trials
+from stallwart.diagnose.machine.driver import check_driver
+from stallwart.diagnose.machine.facts import cite, grouped
+from stallwart.diagnose.machine.gpu_health import check_gpus
+from stallwart.diagnose.machine.host import check_host, check_wsl, suspect_the_bios
+from stallwart.diagnose.machine.kernel import check_kernel_log
+from stallwart.diagnose.machine.links import check_links
+from stallwart.diagnose.machine.nccl import check_nccl
 from stallwart.diagnose.machine.nccl_settings import resolve
-from stallwart.diagnose.machine.p2p import WORKAROUND
+from stallwart.diagnose.machine.p2p import WORKAROUND, check_p2p
 from stallwart.diagnose.machine.relevance import FAIR, RELEVANCE
+from stallwart.diagnose.machine.resources import check_resources
+from stallwart.diagnose.machine.software import check_software
 from stallwart.diagnosis import Symptom
 from stallwart.evidence.bundle import Evidence
 from stallwart.evidence.gpu import GpuSample
 from stallwart.evidence.machine import Machine
-from stallwart.findings import Finding
+from stallwart.findings import Check, Finding
 
 HOT = 90
 _COLLECTIVE_TAGS = {MULTI_GPU, FIRST_COLLECTIVE, ALL_IN_COLLECTIVE}
@@ -38,12 +44,33 @@ _NEXT_TESTS = {
 _KEEPS_JOBS_FROM_STARTING = ("install.", "platform.")
 
 
+def judge_machine(machine: Machine, knowledge: Knowledge) -> list[Finding]:
+    findings = [
+        *check_wsl(machine),
+        *check_driver(machine),
+        *check_software(machine),
+        *check_gpus(machine),
+        *check_links(machine),
+        *check_p2p(machine),
+        *check_nccl(machine),
+        *check_host(machine),
+        *check_resources(machine),
+        *check_kernel_log(machine, knowledge),
+        *check_trials(machine, knowledge),
+    ]
+    suspect_the_bios(findings)
+    remedy = "Look for a stalled file system, or a sandbox."
+    for part, reason in machine.unfinished.items():
+        findings.append(Check("snapshot").unknown(f"Reading {part} failed: {reason}.", remedy))
+    return findings
+
+
 def assess_machine(machine: Machine, situation: Assessment, knowledge: Knowledge) -> Assessment:
     """A flaw of the machine was there before the failure too, so only an active check can prove it the cause."""
     symptom = situation.symptom
     if symptom in (None, "none"):
         return Assessment()
-    readings = _readings(machine)
+    readings = list(grouped(machine.samples, lambda sample: sample.index).values())
     tags = situation.tags | _activity(readings)
     is_proven = any(clue.proof and clue.weight > 0 for clue in situation.clues)
     supported = {clue.cause for clue in situation.clues if clue.weight > 0}
@@ -97,13 +124,6 @@ def _clue(finding: Finding, cause: str, weight: float, tags: set[str]) -> Clue:
         remedy=finding.remedy.removesuffix(WORKAROUND).strip() if is_problem and finding.remedy else None,
         next_test=None if tested else _NEXT_TESTS.get(cause),
     )
-
-
-def _readings(machine: Machine) -> list[list[GpuSample]]:
-    by_gpu = defaultdict(list)
-    for sample in machine.samples:
-        by_gpu[sample.index].append(sample)
-    return list(by_gpu.values())
 
 
 def _activity(readings: list[list[GpuSample]]) -> set[str]:

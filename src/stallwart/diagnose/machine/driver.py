@@ -24,34 +24,31 @@ def check_driver(machine: Machine) -> Iterator[Finding]:
 
 
 def _state(machine: Machine) -> Finding:
-    check = Check("driver.state", "platform.container")
+    check = Check("driver.state", "platform.driver_bug")
     failure = machine.nvml_failure
     if failure and failure.state != "absent":
-        return _failed(machine, failure)
+        return _failed(check, machine, failure)
     if machine.gpus and not failure:
         names = listed(gpu.name or "unnamed" for gpu in machine.gpus)
         found = count(len(machine.gpus), "GPU")
         return check.ok(f"Driver {machine.driver or '(unknown)'} has {found}: {names}.")
-    cards = [device for device in machine.pci if device.role == "gpu"]
     if failure and machine.container and machine.module_versions:
         return check.warn(
             f"The host runs driver {machine.driver}, but this container has no access to it.",
+            cause="platform.container",
             evidence=[Citation(source="NVML", text=failure.reason), cite_driver(machine)],
             remedy="Start the container with `docker run --gpus all` (Apptainer: `--nv`). That needs the NVIDIA "
             "Container Toolkit on the host.",
         )
-    if cards or machine.driver or machine.origin != "live":
+    if any(device.role == "gpu" for device in machine.pci) or machine.driver or machine.origin != "live":
         summary = failure.reason if failure else "No GPU is listed by an NVIDIA driver."
         remedy = "Install the driver's tools, so that `nvidia-smi` works." if failure else None
         return check.unknown(summary, remedy or how_to_include(machine, "/proc/driver/nvidia"))
-    return check.unknown(
-        "No NVIDIA GPU or driver was found, so no GPU was checked.",
-        "Install NVIDIA's Windows driver, in Windows." if is_wsl(machine) else None,
-    )
+    remedy = "Install NVIDIA's Windows driver, in Windows." if is_wsl(machine) else None
+    return check.unknown("No NVIDIA GPU or driver was found, so no GPU was checked.", remedy)
 
 
-def _failed(machine: Machine, failure: NvmlFailure) -> Finding:
-    check = Check("driver.state", "platform.driver_bug")
+def _failed(check: Check, machine: Machine, failure: NvmlFailure) -> Finding:
     if failure.state == "failed" and failure.code in _NO_FAULT_OF_THE_DRIVER:
         remedy = "See whether `nvidia-smi` works for this user, who must be allowed to open /dev/nvidia*."
         return check.unknown(f"{failure.reason}.", remedy)
@@ -88,9 +85,8 @@ def _libraries(machine: Machine) -> Finding | None:
     others = [library for library in libraries if library.name not in matched and "compat" not in library.path]
     if len(loaded) == 1 and not others:
         if not libraries and (machine.origin != "live" or machine.nvml_failure):
-            return check.unknown(
-                "The driver's libraries were not found.", how_to_include(machine, "/usr/lib/*/libcuda.so.*")
-            )
+            remedy = how_to_include(machine, "/usr/lib/*/libcuda.so.*")
+            return check.unknown("The driver's libraries were not found.", remedy)
         return check.ok("The driver's libraries match its kernel module.")
     versions = listed([*machine.module_versions.values(), *(library.version for library in others)])
     # NVML would have refused to start on a library of another version, so then the loader uses other files.
@@ -118,12 +114,9 @@ def _architecture(machine: Machine) -> Finding | None:
 
 
 def _undriven(machine: Machine) -> Finding | None:
+    cards = [device for device in machine.pci if device.role == "gpu"]
     driven = {gpu.pci_address for gpu in machine.gpus}
-    idle = [
-        device
-        for device in machine.pci
-        if device.role == "gpu" and device.address not in driven and device.driver in (None, "nouveau")
-    ]
+    idle = [card for card in cards if card.address not in driven and card.driver in (None, "nouveau")]
     if not idle or machine.origin == "reports" or (machine.nvml_failure and machine.nvml_failure.state != "absent"):
         return None
     # An archive may have dropped the links that name each card's driver.

@@ -1,11 +1,14 @@
 """Helpers that several rules share: versions, GPUs, and citations of where a fact came from."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import TypeVar
 
 from stallwart.diagnosis import Citation
 from stallwart.evidence.machine import Gpu, Machine, PciDevice, is_wsl
 
+Item = TypeVar("Item")
+Key = TypeVar("Key")
 Version = tuple[int, ...]
 ON_THE_MACHINE = "Run `stallwart doctor` on the machine itself."
 
@@ -78,6 +81,13 @@ def label(gpu: Gpu) -> str:
 def listed(items: Iterable[object], most: int = 8) -> str:
     names = list(dict.fromkeys(map(str, items)))
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+
+
+def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
+    groups: dict[Key, list[Item]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return groups
 
 
 def cite(machine: Machine, field: str, source: str, text: str) -> Citation:

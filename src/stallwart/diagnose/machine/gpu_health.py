@@ -21,12 +21,10 @@ _LEFT_OVER = {
     "gone": "it has ended",
 }
 
-_TURN_ON_ECC = "Turn ECC on with `sudo nvidia-smi -e 1`, and reboot."
 
-
-class _Check(NamedTuple):
-    name: str
-    rule: Callable[[Machine, Gpu], Finding | None]
+class _GpuRule(NamedTuple):
+    check: Check
+    judge: Callable[[Check, Gpu], Finding | None]
     field: str
     """Where this is None, the GPU gave the rule nothing to judge."""
     subject: str
@@ -44,20 +42,18 @@ def check_gpus(machine: Machine) -> Iterator[Finding]:
             "Get `nvidia-smi` to work." if machine.nvml_failure else ON_THE_MACHINE,
         )
         return
-    yield from filter(None, (_state(machine, gpu) for gpu in machine.gpus))
-    for check in _CHECKS:
-        found = [finding for gpu in machine.gpus if (finding := check.rule(machine, gpu))]
-        unreported = [gpu for gpu in machine.gpus if getattr(gpu, check.field) is None]
+    yield from (of_gpu(machine, gpu, finding) for gpu in machine.gpus if (finding := _state(gpu)))
+    for check, judge, field, subject, passed, instead in _RULES:
+        found = [of_gpu(machine, gpu, finding) for gpu in machine.gpus if (finding := judge(check, gpu))]
         yield from found
-        if unreported:
-            summary = f"NVML shows no {check.subject} for GPU {listed(gpu.index for gpu in unreported)}."
-            switched_off = check.field == "ecc_uncorrected" and any(gpu.ecc_enabled is False for gpu in unreported)
-            if switched_off:
-                yield Check(check.name).unknown(summary, _TURN_ON_ECC)
+        if unreported := [gpu for gpu in machine.gpus if getattr(gpu, field) is None]:
+            summary = f"NVML shows no {subject} for GPU {listed(gpu.index for gpu in unreported)}."
+            if field == "ecc_uncorrected" and any(gpu.ecc_enabled is False for gpu in unreported):
+                yield check.unknown(summary, "Turn ECC on with `sudo nvidia-smi -e 1`, and reboot.")
             else:  # nothing would allow it
-                yield Check(check.name).unknown(f"{summary} {check.instead}")
+                yield check.unknown(f"{summary} {instead}")
         elif not found:
-            yield Check(check.name).ok(check.passed)
+            yield check.ok(passed)
 
 
 def busy_reason(gpu: Gpu) -> str | None:
@@ -67,33 +63,28 @@ def busy_reason(gpu: Gpu) -> str | None:
     if gpu.users is None and gpu.utilisation is None and gpu.memory_used is None:
         return "possibly in use: NVML does not tell"
     # Containers and WSL do not list the processes of others.
-    if (gpu.memory_used or 0) >= max(2 * BUSY_BYTES, (gpu.memory_total or 0) // 8):
-        return f"in use: {size(gpu.memory_used or 0)} of its memory is taken"
-    if (gpu.utilisation or 0) >= 50 or (
-        (gpu.utilisation or 0) >= BUSY_PERCENT and (gpu.memory_used or 0) >= BUSY_BYTES
-    ):
-        return f"in use: {gpu.utilisation}% busy"
+    used, load = gpu.memory_used or 0, gpu.utilisation or 0
+    if used >= max(2 * BUSY_BYTES, (gpu.memory_total or 0) // 8):
+        return f"in use: {size(used)} of its memory is taken"
+    if load >= 50 or (load >= BUSY_PERCENT and used >= BUSY_BYTES):
+        return f"in use: {load}% busy"
     return None
 
 
-def gpu_finding(
-    machine: Machine, gpu: Gpu, check: str, status: Status, cause: str, *, fact: str, why: str, remedy: str
-) -> Finding:
-    return Check(check, cause).finding(
-        status,
-        f"{label(gpu)}: {fact}.",
-        why=why,
-        evidence=[cite_gpu(machine, gpu, fact)],
-        remedy=remedy,
-        details={"gpu": gpu.index, "uuid": gpu.uuid},
-    )
+def of_gpu(machine: Machine, gpu: Gpu, finding: Finding) -> Finding:
+    """Complete a finding whose summary is a bare fact about this GPU."""
+    fact = finding.summary
+    finding.summary = f"{label(gpu)}: {fact}."
+    finding.evidence = finding.evidence or [cite_gpu(machine, gpu, fact)]
+    finding.details = {"gpu": gpu.index, "uuid": gpu.uuid, **finding.details}
+    return finding
 
 
 def _reset(gpu: Gpu) -> str:
     return f"End its jobs and run `sudo nvidia-smi --gpu-reset -i {gpu.index}`, or reboot."
 
 
-def _state(machine: Machine, gpu: Gpu) -> Finding | None:
+def _state(gpu: Gpu) -> Finding | None:
     action = _RECOVERY.get(gpu.recovery_action or 0)
     if gpu.fault is None and action is None:
         return None
@@ -105,11 +96,11 @@ def _state(machine: Machine, gpu: Gpu) -> Finding | None:
         cause, remedy = "hardware.thermal_power", "Power off, and connect each of the card's power sockets firmly."
     elif "inforom" in fact.lower():
         why, remedy = "The card can no longer record its memory errors.", "Ask the vendor to reflash or replace it."
-        return gpu_finding(machine, gpu, "gpu.inforom", "warn", cause, fact=fact, why=why, remedy=remedy)
-    return gpu_finding(machine, gpu, "gpu.state", "fail", cause, fact=fact, why="No job can rely on it.", remedy=remedy)
+        return Check("gpu.inforom", cause).warn(fact, why=why, remedy=remedy)
+    return Check("gpu.state", cause).fail(fact, why="No job can rely on it.", remedy=remedy)
 
 
-def _memory(machine: Machine, gpu: Gpu) -> Finding | None:
+def _memory(check: Check, gpu: Gpu) -> Finding | None:
     replace = "Take it out of service, and send the output of `sudo nvidia-bug-report.sh` to the vendor."
     reset = _reset(gpu)
     cases: list[tuple[object, Status, str, str]] = [
@@ -125,51 +116,38 @@ def _memory(machine: Machine, gpu: Gpu) -> Finding | None:
         ),
     ]
     why = "Corrected errors do no harm by themselves. An uncorrectable one ends the job that touches it."
-    for applies, status, fact, remedy in cases:
-        if applies:
-            return gpu_finding(
-                machine, gpu, "gpu.memory", status, "hardware.gpu_memory", fact=fact, why=why, remedy=remedy
-            )
-    return None
+    found = (check.finding(status, fact, why=why, remedy=remedy) for applies, status, fact, remedy in cases if applies)
+    return next(found, None)
 
 
-def _throttling(machine: Machine, gpu: Gpu) -> Finding | None:
+def _throttling(check: Check, gpu: Gpu) -> Finding | None:
     reasons = gpu.clock_event_reasons or 0
     severe = [name for bit, name in _SLOWDOWNS.items() if reasons & bit]
     if not severe and not reasons & _SOFT_THERMAL:
         return None
     heat = "" if gpu.temperature is None else f", at {gpu.temperature} °C"
-    return gpu_finding(
-        machine,
-        gpu,
-        "gpu.throttling",
+    return check.finding(
         "warn" if severe else "info",
-        "hardware.thermal_power",
-        fact=f"clocks are held down by {listed(severe) or 'its temperature limit'}{heat}",
+        f"clocks are held down by {listed(severe) or 'its temperature limit'}{heat}",
         why="The card is protecting itself from heat or a weak supply, and every other rank waits for it.",
         remedy="Check its fans, airflow and power cables. Meanwhile, lower its limit with "
         f"`sudo nvidia-smi -i {gpu.index} -pl WATTS`.",
     )
 
 
-def _offsets(machine: Machine, gpu: Gpu) -> Finding | None:
+def _offsets(check: Check, gpu: Gpu) -> Finding | None:
     offsets = {"core": gpu.core_offset_mhz or 0, "memory": gpu.memory_offset_mhz or 0}
     if max(offsets.values()) <= 0:
         return None
-    return gpu_finding(
-        machine,
-        gpu,
-        "gpu.clock_offsets",
-        "warn",
-        "hardware.overclock",
-        fact=listed(f"{clock} clock offset {offset:+d} MHz" for clock, offset in offsets.items() if offset),
+    return check.warn(
+        listed(f"{clock} clock offset {offset:+d} MHz" for clock, offset in offsets.items() if offset),
         why="An overclock or undervolt that is stable in games can crash training once in hours.",
         remedy="Set both offsets to 0 in the tool that made them (nvidia-settings, LACT, Afterburner), and keep it "
         "from restoring them at start.",
     )
 
 
-def _leftovers(machine: Machine, gpu: Gpu) -> Finding | None:
+def _leftovers(check: Check, gpu: Gpu) -> Finding | None:
     users = [user for user in gpu.users or [] if user.state in _LEFT_OVER]
     if not users:
         return None
@@ -179,48 +157,42 @@ def _leftovers(machine: Machine, gpu: Gpu) -> Finding | None:
         for user in users
     )
     pids = " ".join(str(user.pid) for user in users)
-    finding = gpu_finding(
-        machine,
-        gpu,
-        "gpu.processes",
-        "warn",
-        "resource.gpu_memory",
-        fact=listed(facts),
+    return check.warn(
+        listed(facts),
         why="The next job has that much less memory.",
         remedy=f"If `ps -fp {pids.replace(' ', ',')}` shows nothing that you need, run `kill -9 {pids}`. "
         "If the memory stays taken, `sudo fuser -v /dev/nvidia*` lists the children that hold it.",
+        details={"all_dead": all(user.state in ("zombie", "gone") for user in users)},
     )
-    finding.details["all_dead"] = all(user.state in ("zombie", "gone") for user in users)
-    return finding
 
 
-_CHECKS = (
-    _Check(
-        "gpu.memory",
+_RULES = (
+    _GpuRule(
+        Check("gpu.memory", "hardware.gpu_memory"),
         _memory,
         "ecc_uncorrected",
         "memory error counts",
         "No memory error is outstanding.",
         "That takes ECC, which most GeForce cards lack. `stallwart stress --only gpu-memory` tests them.",
     ),
-    _Check(
-        "gpu.throttling",
+    _GpuRule(
+        Check("gpu.throttling", "hardware.thermal_power"),
         _throttling,
         "clock_event_reasons",
         "reasons for low clocks",
         "Neither heat nor power slows the clocks now.",
         "Watch `nvidia-smi dmon` under load.",
     ),
-    _Check(
-        "gpu.clock_offsets",
+    _GpuRule(
+        Check("gpu.clock_offsets", "hardware.overclock"),
         _offsets,
         "core_offset_mhz",
         "clock offsets",
         "No overclock is set by an offset.",
         "Look in the tool that would set them, such as nvidia-settings or Afterburner.",
     ),
-    _Check(
-        "gpu.processes",
+    _GpuRule(
+        Check("gpu.processes", "resource.gpu_memory"),
         _leftovers,
         "users",
         "processes",

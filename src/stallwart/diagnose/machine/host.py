@@ -115,6 +115,7 @@ def _bios(machine: Machine) -> Finding:
     old = years is not None and years >= OLD_BIOS_YEARS
     return check.info(
         f"BIOS {name}{f' on {bios.board}' if bios.board else ''}{f', {years:.1f} years old' if years else ''}.",
+        cause="hardware.host" if old else None,
         why="Age is no fault, but a BIOS update has often ended crashes that come at random." if old else None,
         evidence=[Citation(source="/sys/class/dmi/id", text=f"BIOS {name}")] if old else [],
     )

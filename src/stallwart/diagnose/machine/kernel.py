@@ -1,14 +1,13 @@
 """Judges the kernel log by the rules of `explain`. With no failure to explain, only conclusive lines count."""
 
 import re
-from collections import defaultdict
 from collections.abc import Iterator
 
 from stallwart.assessment import DECISIVE, Clue
 from stallwart.diagnose.knowledge import Knowledge
 from stallwart.diagnose.logs.failures import ClueCounter
 from stallwart.diagnose.logs.kernel import Fault, count_faults, find_faults
-from stallwart.diagnose.machine.facts import has_one_gpu, how_to_include
+from stallwart.diagnose.machine.facts import grouped, has_one_gpu, how_to_include
 from stallwart.diagnose.weigh import weigh
 from stallwart.evidence.machine import Machine, is_wsl
 from stallwart.findings import Check, Finding, Status
@@ -47,26 +46,21 @@ def check_kernel_log(machine: Machine, knowledge: Knowledge) -> Iterator[Finding
         return
     faults = _distinct([fault for fault in find_faults(machine.kernel_logs, knowledge) if fault.rule.weights])
     conclusive = _on_the_gpus_path(machine, [fault for fault in faults if _is_conclusive(machine, fault)])
-    by_cause: dict[str, list[Fault]] = defaultdict(list)
-    for fault in sorted(_without_consequences(conclusive), key=lambda fault: -fault.rule.strength):
-        by_cause[str(fault.rule.favourite)].append(fault)
+    strongest_first = sorted(_without_consequences(conclusive), key=lambda fault: -fault.rule.strength)
+    by_cause = grouped(strongest_first, lambda fault: str(fault.rule.favourite))
     findings = [
         _finding(machine, cause, own, knowledge) for cause, own in by_cause.items() if not _are_few_retries(own)
     ]
     findings += [finding for finding in _patterns(faults, knowledge) if finding.cause not in by_cause]
     yield from findings
     if not findings and not reason:
-        yield _nothing_conclusive(machine, faults)
+        yield _nothing_conclusive(check, machine, faults)
 
 
 def _distinct(faults: list[Fault]) -> list[Fault]:
     """Syslog writes each line of the kernel to several files."""
-    first: dict[tuple[str, float | None], str] = {}
-    return [
-        fault
-        for fault in faults
-        if first.setdefault((fault.event.text, fault.event.time), fault.log.source) == fault.log.source
-    ]
+    copies = grouped(faults, lambda fault: (fault.event.text, fault.event.time))
+    return [fault for fault in faults if fault.log.source == copies[fault.event.text, fault.event.time][0].log.source]
 
 
 def _is_conclusive(machine: Machine, fault: Fault) -> bool:
@@ -107,14 +101,10 @@ def _on_the_gpus_path(machine: Machine, faults: list[Fault]) -> list[Fault]:
         ours = cards if fault.rule.favourite == "platform.p2p" else path  # a bridge does no DMA
         return named[-1] in ours if named else None
 
-    verdicts = [is_ours(fault) for fault in faults]
+    verdicts = [(fault, is_ours(fault)) for fault in faults]
     # A line without an address belongs with the lines of its rule that have one.
-    foreign = {fault.rule.id for fault, verdict in zip(faults, verdicts, strict=True) if verdict is False}
-    return [
-        fault
-        for fault, verdict in zip(faults, verdicts, strict=True)
-        if verdict or (verdict is None and fault.rule.id not in foreign)
-    ]
+    foreign = {fault.rule.id for fault, verdict in verdicts if verdict is False}
+    return [fault for fault, verdict in verdicts if verdict or (verdict is None and fault.rule.id not in foreign)]
 
 
 def _without_consequences(faults: list[Fault]) -> list[Fault]:
@@ -183,8 +173,7 @@ def _patterns(faults: list[Fault], knowledge: Knowledge) -> Iterator[Finding]:
             yield _from_clues(clues, "warn", knowledge)
 
 
-def _nothing_conclusive(machine: Machine, faults: list[Fault]) -> Finding:
-    check = Check("kernel_log")
+def _nothing_conclusive(check: Check, machine: Machine, faults: list[Fault]) -> Finding:
     if xids := [fault for fault in faults if "Xid" in fault.event.text]:
         return check.info(
             f"These Xids alone do not show a fault of the machine. The last: {xids[-1].event.text}",

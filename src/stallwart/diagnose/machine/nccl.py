@@ -51,7 +51,7 @@ def check_nccl(machine: Machine) -> Iterator[Finding]:
     found: list[Finding] = []
     for settings in resolve(machine):
         findings = (
-            _effective(machine, settings),
+            _effective(check, machine, settings),
             _transports(machine, settings),
             *_ineffective(machine, settings),
             _overridden(settings),
@@ -78,8 +78,7 @@ def undo(settings: list[NcclSetting]) -> str:
     return f"{text[0].upper()}{text[1:]}."
 
 
-def _effective(machine: Machine, settings: NcclSettings) -> Finding:
-    check = Check("nccl.settings")
+def _effective(check: Check, machine: Machine, settings: NcclSettings) -> Finding:
     shown = [setting for name, setting in settings.effective.items() if name not in _LABELS]
     if not shown:
         return check.ok("NCCL runs with its defaults.")
@@ -120,10 +119,8 @@ def _transports(machine: Machine, settings: NcclSettings) -> Finding | None:
             "editing anything, start the job with NCCL_SHM_DISABLE=0."
         )
     elif shm:
-        finding.cause, finding.why = (
-            "config.nccl",
-            "GPUs without P2P between them must communicate through the network.",
-        )
+        finding.cause = "config.nccl"
+        finding.why = "GPUs without P2P between them must communicate through the network."
     else:
         finding.why = "That is the usual way around broken P2P. Where P2P works, it only costs bandwidth."
     return finding
@@ -158,9 +155,8 @@ def _ineffective(machine: Machine, settings: NcclSettings) -> Iterator[Finding]:
     faults += [(setting.origin, how) for setting in settings.effective.values() if (how := _misread(setting))]
     if not faults:
         return
-    meant = NcclSettings(
-        effective={name: setting for name, setting in settings.effective.items() if not _misread(setting)}
-    )
+    sound = {name: setting for name, setting in settings.effective.items() if not _misread(setting)}
+    meant = NcclSettings(effective=sound)
     repairs = []
     for origin, _ in faults:
         for name, value in _MEANT.findall(origin.text[max(0, origin.text.upper().find("NCCL_")) :])[:1]:
@@ -230,9 +226,7 @@ def _host_allocations(machine: Machine, settings: NcclSettings) -> Finding | Non
 
 
 def _named_file(machine: Machine) -> Iterator[Finding]:
-    for file in machine.nccl_files or []:
-        if file.role != "named":
-            continue
+    for file in (file for file in machine.nccl_files or [] if file.role == "named"):
         if not honours_named_file(machine):
             problem, why = "NCCL ignores before 2.23", None
             remedy = f"Run `cat {shlex.quote(file.path)} >> ~/.nccl.conf`."
@@ -251,46 +245,35 @@ def _named_file(machine: Machine) -> Iterator[Finding]:
 
 
 def check_interface(machine: Machine, settings: NcclSettings) -> Finding:
-    check = Check("nccl.interface")
-    setting = interface_setting(settings)
-    if machine.interfaces is None:
-        if setting and all(name.startswith(HOST_ONLY) for name in setting.value.removeprefix("=").split(",")):
-            return _unreachable(setting.value, setting, [])
-        remedy = how_to_include(machine, "/sys/class/net")
-        return check.unknown("The network interfaces are not known.", remedy)
-    usable, chosen = usable_interfaces(machine), chosen_interface(machine, settings)
+    check = Check("nccl.interface", "config.network_interface")
+    setting, usable, chosen = (
+        interface_setting(settings),
+        usable_interfaces(machine),
+        chosen_interface(machine, settings),
+    )
     outward = [name for name in usable if not name.startswith(HOST_ONLY)]
-    if chosen is None:
-        return _no_interface(setting, outward or usable)
-    if outward and chosen not in outward:
-        return _unreachable(chosen, setting, outward)
-    return check.ok(f"NCCL would use {chosen}" + (f", as {setting.place} asks." if setting else "."))
-
-
-def _how_to_choose(setting: NcclSetting | None, candidates: list[str]) -> str:
-    name = candidates[0] if candidates else "NAME"
-    return f"Set NCCL_SOCKET_IFNAME={name}{f' in {setting.place}' if setting else ''}. `ip -br address` lists them."
-
-
-def _unreachable(chosen: str, setting: NcclSetting | None, outward: list[str]) -> Finding:
-    return Check("nccl.interface", "config.network_interface").info(
+    best, place = (outward or usable or ["NAME"])[0], f" in {setting.place}" if setting else ""
+    remedy = f"Set NCCL_SOCKET_IFNAME={best}{place}. `ip -br address` lists them."
+    if machine.interfaces is None:
+        if not setting or not all(name.startswith(HOST_ONLY) for name in setting.value.removeprefix("=").split(",")):
+            return check.unknown("The network interfaces are not known.", how_to_include(machine, "/sys/class/net"))
+        chosen = setting.value
+    elif chosen is None:
+        asked = f"that matches NCCL_SOCKET_IFNAME={setting.value} " if setting else ""
+        present = Citation(source="interfaces", text=f"up: {listed(outward or usable) or 'none'}")
+        return check.warn(
+            f"No network interface {asked}is up.",
+            why="NCCL needs one to start, even on a single machine.",
+            evidence=[setting.origin, present] if setting else [present],
+            remedy=remedy if usable else "Run `sudo ip link set lo up`, or give the container a network.",
+        )
+    elif chosen in outward or not outward:
+        return check.ok(f"NCCL would use {chosen}" + (f", as {setting.place} asks." if setting else "."))
+    return check.info(
         f"NCCL would use {chosen}, which other machines cannot reach.",
         why="That works on one machine, and hangs or fails a job that spans several.",
         evidence=[setting.origin if setting else Citation(source="interfaces", text=f"{chosen} comes first")],
-        remedy=_how_to_choose(setting, outward),
-    )
-
-
-def _no_interface(setting: NcclSetting | None, usable: list[str]) -> Finding:
-    asked = f"that matches NCCL_SOCKET_IFNAME={setting.value} " if setting else ""
-    present = Citation(source="interfaces", text=f"up: {listed(usable) or 'none'}")
-    return Check("nccl.interface", "config.network_interface").warn(
-        f"No network interface {asked}is up.",
-        why="NCCL needs one to start, even on a single machine.",
-        evidence=[setting.origin, present] if setting else [present],
-        remedy=_how_to_choose(setting, usable)
-        if usable
-        else "Run `sudo ip link set lo up`, or give the container a network.",
+        remedy=remedy,
     )
 
 

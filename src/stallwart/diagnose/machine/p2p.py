@@ -33,9 +33,7 @@ _FIRST_FIXED_4090_DRIVER = (525, 105, 17)
 
 
 def check_p2p(machine: Machine) -> Iterator[Finding]:
-    if is_wsl(machine):
-        return
-    if gpu_count(machine) >= 2 or machine.origin == "reports":
+    if not is_wsl(machine) and (gpu_count(machine) >= 2 or machine.origin == "reports"):
         yield from (_driver(machine), _iommu(machine), _acs(machine))
 
 
@@ -79,13 +77,13 @@ def _false_claim(machine: Machine, gpus: list[Gpu]) -> list[Gpu]:
 
 def _driver(machine: Machine) -> Finding:
     check = Check("p2p.driver", "platform.p2p")
-    driver = version(machine.driver)
+    number, driver = machine.driver, version(machine.driver)
     if not driver:
         return check.unknown("The driver's version is not known.", how_to_include(machine, "/proc/driver/nvidia"))
     suspects = _false_claim(machine, machine.gpus)
     pairs = [pair for pair in itertools.combinations(suspects, 2) if _may_use_pcie_p2p(machine, *pair)]
     finding = check.warn(
-        f"Driver {machine.driver} claims P2P between {listed(gpu.name for gpu in suspects) or 'GeForce'} "
+        f"Driver {number} claims P2P between {listed(gpu.name for gpu in suspects) or 'GeForce'} "
         "cards, and it does not work.",
         why=f"The first collective hangs with the GPUs at 100%, or copies between GPUs arrive wrong. {_HOW_TO_TEST}",
         evidence=[cite_driver(machine), *(cite_gpu(machine, gpu, gpu.pci_address or "present") for gpu in suspects)],
@@ -99,33 +97,28 @@ def _driver(machine: Machine) -> Finding:
         return finding
     consumer = [gpu for gpu in machine.gpus if _WITHOUT_PCIE_P2P.search(gpu.name or "")]
     if any(_may_use_pcie_p2p(machine, *pair) for pair in itertools.combinations(consumer, 2)):
-        finding.summary = (
-            f"Driver {machine.driver} claims P2P between GeForce cards, as only faulty or patched ones do."
-        )
+        finding.summary = f"Driver {number} claims P2P between GeForce cards, as only faulty or patched ones do."
         finding.remedy = f"If the test fails, install a current stock driver. {WORKAROUND}"
-        return finding
-    if driver[0] in (520, 530) and sum("RTX 4090" in (gpu.name or "") for gpu in consumer) >= 2 and not machine.pairs:
-        finding.summary = (
-            f"Early drivers falsely claimed P2P on the RTX 4090. Whether {machine.driver} does is unclear."
-        )
-        return finding
-    return check.ok(f"Driver {machine.driver} is not known to break P2P on these cards.")
+    elif driver[0] in (520, 530) and sum("RTX 4090" in (gpu.name or "") for gpu in consumer) >= 2 and not machine.pairs:
+        finding.summary = f"Early drivers falsely claimed P2P on the RTX 4090. Whether {number} does is unclear."
+    else:
+        return check.ok(f"Driver {number} is not known to break P2P on these cards.")
+    return finding
 
 
 def _iommu(machine: Machine) -> Finding:
     check = Check("p2p.iommu", "platform.p2p")
     if is_guest(machine):
-        return check.info(
-            f"In a virtual machine the IOMMU and ACS are the host's business, and are needed. {_HOW_TO_TEST}",
-            cause=None,
-        )
+        summary = f"In a virtual machine the IOMMU and ACS are the host's business, and are needed. {_HOW_TO_TEST}"
+        return check.info(summary, cause=None)
     cards = pci_gpus(machine)
-    translating = [card for card in cards if card.iommu_type in _TRANSLATING]
-    if translating:
-        return _translating(machine, translating)
+    if translating := [card for card in cards if card.iommu_type in _TRANSLATING]:
+        return _translating(check, machine, translating)
     if cards and all(card.iommu_type == "identity" for card in cards):
         return check.ok("The IOMMU passes the GPUs' traffic through.")
-    options = _boot_choices(machine)
+    # An option can hold a list, such as `intel_iommu=on,sm_on`.
+    lists = (option.partition("=") for option in machine.boot_options or [])
+    options = {f"{name}={value}" for name, _, values in lists for value in values.split(",")}
     asked_off = options & {"intel_iommu=off", "amd_iommu=off", "iommu=off"}
     if machine.iommu_active is False or (asked_off and not machine.iommu_active):
         return check.ok("No IOMMU is active.")
@@ -147,14 +140,7 @@ def _iommu(machine: Machine) -> Finding:
     )
 
 
-def _boot_choices(machine: Machine) -> set[str]:
-    """Split lists such as `intel_iommu=on,sm_on`."""
-    options = (option.partition("=") for option in machine.boot_options or [])
-    return {f"{name}={value}" for name, _, values in options for value in values.split(",")}
-
-
-def _translating(machine: Machine, cards: list[PciDevice]) -> Finding:
-    check = Check("p2p.iommu", "platform.p2p")
+def _translating(check: Check, machine: Machine, cards: list[PciDevice]) -> Finding:
     evidence = [
         Citation(source=f"{PCI_DEVICES}/{card.address}/iommu_group/type", text=str(card.iommu_type)) for card in cards
     ]
@@ -173,15 +159,14 @@ def _acs(machine: Machine) -> Finding:
     check = Check("p2p.acs", "platform.p2p")
     if is_guest(machine):
         return check.ok("ACS is no fault in a virtual machine.")
-    if len(pci_gpus(machine)) > 1 and not _peers(machine):
+    cards, peers = pci_gpus(machine), _peers(machine)
+    if len(cards) > 1 and not peers:
         return check.ok("These GPUs do not use P2P over PCIe, so ACS cannot redirect it.")
-    between = {address for first, second in _peers(machine) for address in _bridges_between(first, second)}
-    known_topology = any(card.bridges for card in pci_gpus(machine))
-    bridges = [
-        each for each in machine.pci if each.role == "bridge" and (each.address in between or not known_topology)
-    ]
+    between = {address for first, second in peers for address in set(first.bridges) ^ set(second.bridges)}
+    known_topology = any(card.bridges for card in cards)
     # Traffic between two root ports crosses the root complex anyway, so redirecting it there changes nothing.
-    switches = [bridge for bridge in bridges if not bridge.root_port]
+    switches = [each for each in machine.pci if each.role == "bridge" and not each.root_port]
+    switches = [each for each in switches if each.address in between or not known_topology]
     if redirecting := [bridge for bridge in switches if (bridge.acs_control or 0) & _REDIRECTS]:
         commands = "; ".join(f"sudo setpci -s {bridge.address} ECAP_ACS+0x6.w=0000" for bridge in redirecting)
         return check.warn(
@@ -201,7 +186,3 @@ def _acs(machine: Machine) -> Finding:
     if not known_topology:
         return check.unknown("The bridges above the GPUs are not known.", how_to_include(machine, "/sys/devices"))
     return check.ok("No bridge redirects peer traffic between the GPUs.")
-
-
-def _bridges_between(first: PciDevice, second: PciDevice) -> set[str]:
-    return set(first.bridges) ^ set(second.bridges)

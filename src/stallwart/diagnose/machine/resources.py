@@ -90,16 +90,10 @@ def _disk(machine: Machine) -> Finding:
     check = Check("limits.disk", "resource.storage")
     if not machine.disks:
         return check.unknown("Free disk space is not known.", _to_allow(machine))
-    full = {
-        disk.path: f"{size(disk.free or 0)} free"
-        for disk in machine.disks
-        if (disk.free or 0) < min(LITTLE_DISK, disk.total / 2)
-    }
-    full |= {
-        disk.path: f"room for {disk.free_inodes} more files"
-        for disk in machine.disks
-        if disk.free_inodes is not None and disk.free_inodes < FEW_INODES
-    }
+    short = [disk for disk in machine.disks if (disk.free or 0) < min(LITTLE_DISK, disk.total / 2)]
+    crowded = [disk for disk in machine.disks if disk.free_inodes is not None and disk.free_inodes < FEW_INODES]
+    full = {disk.path: f"{size(disk.free or 0)} free" for disk in short}
+    full |= {disk.path: f"room for {disk.free_inodes} more files" for disk in crowded}
     if not full:
         return check.ok(f"Free: {listed(f'{size(disk.free or 0)} in {disk.path}' for disk in machine.disks)}.")
     return check.warn(
@@ -111,13 +105,10 @@ def _disk(machine: Machine) -> Finding:
 
 
 def _build_locks(machine: Machine) -> Finding:
-    # With a shared home directory the build may be running on another machine, so a young lock is left alone.
     check = Check("build_locks", "code.deadlock")
-    stale = [
-        lock
-        for lock in machine.build_locks or []
-        if not lock.held and lock.age >= (LONGEST_BUILD if lock.held is None else SHORT_BUILD)
-    ]
+    unheld = [lock for lock in machine.build_locks or [] if not lock.held]
+    # With a shared home directory the build may be running on another machine, so a young lock is left alone.
+    stale = [lock for lock in unheld if lock.age >= (LONGEST_BUILD if lock.held is None else SHORT_BUILD)]
     if not stale:
         return check.ok("No stale lock of a PyTorch extension build was found.")
     return check.warn(
