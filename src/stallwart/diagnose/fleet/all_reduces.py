@@ -86,7 +86,7 @@ def _symptom(pairs: list[Pair], links: LinkResults) -> str:
     return " or ".join(words)
 
 
-def _finding(check: str, pairs: list[Pair], links: LinkResults, hosts: list[str], **words: Any) -> Finding:
+def _finding(check: Check, pairs: list[Pair], links: LinkResults, summary: str, **words: Any) -> Finding:
     tests = [test for pair in pairs for test in links.tests[pair]]
     fault = _worst(pairs, links)
     failed = fault == "broken" or any(test.outcome == "wrong" for test in tests)
@@ -94,13 +94,9 @@ def _finding(check: str, pairs: list[Pair], links: LinkResults, hosts: list[str]
         (_named(test.hosts), shorten(test.detail or f"right, at {rate(test.gigabytes_per_second or 0)} GB/s", 400))
         for test in tests
     )
-    return Finding(
-        check=check,
-        status="fail" if failed else "warn",
-        evidence=[Citation(source=source, text=text) for source, text in dict.fromkeys(notes)],
-        details={"hosts": hosts, "links": pairs, "fault": fault, "tests": tests},
-        **words,
-    )
+    evidence = [Citation(source=source, text=text) for source, text in dict.fromkeys(notes)]
+    details = {"hosts": [], "links": pairs, "fault": fault, "tests": tests} | words.pop("details", {})
+    return check.finding("fail" if failed else "warn", summary, evidence=evidence, details=details, **words)
 
 
 def _bad_node(host: str, links: LinkResults) -> Finding:
@@ -108,25 +104,21 @@ def _bad_node(host: str, links: LinkResults) -> Finding:
     pairs = [pair_of(host, other) for other in sorted(partners, key=host_order)]
     only_network = all(test.outcome in ("ok", "hung") for pair in pairs for test in links.tests[pair])
     return _finding(
-        "active.bad_node",
+        Check("active.bad_node", "network.fabric" if only_network else None),
         pairs,
         links,
-        [host],
-        cause="network.fabric" if only_network else None,
-        summary=f"{host} is at fault: its all-reduce {_symptom(pairs, links)} with {brief_hosts(partners)}, "
+        f"{host} is at fault: its all-reduce {_symptom(pairs, links)} with {brief_hosts(partners)}, "
         "which pass with other nodes.",
         why="The fault is in the node, its settings, its cable or its switch port.",
         remedy=f"Run `stallwart doctor --active` on {host} to test its own GPUs. If they pass and it does not differ "
         f"from the rest, check its network. {how_to_exclude([host])}",
+        details={"hosts": [host]},
     )
 
 
 def _bad_links(pairs: list[Pair], links: LinkResults) -> Iterator[Finding]:
     """Both ends of each are good nodes."""
-
-    def finding(some: list[Pair], summary: str, remedy: str = _PATH) -> Finding:
-        return _finding("active.bad_link", some, links, [], cause="network.fabric", summary=summary, remedy=remedy)
-
+    check = Check("active.bad_link", "network.fabric")
     groups = links.groups()
     home = {host: number for number, group in enumerate(groups) for host in group}
     across = [pair for pair in pairs if home[pair[0]] != home[pair[1]]]
@@ -136,23 +128,20 @@ def _bad_links(pairs: list[Pair], links: LinkResults) -> Iterator[Finding]:
         )
         symptom = _symptom(across, links)
         summary = f"The nodes fall into groups: {names}. The all-reduce passes within each, and {symptom} between."
-        yield finding(across, summary, "Check the links between the groups' switches, and their subnets and routes.")
+        remedy = "Check the links between the groups' switches, and their subnets and routes."
+        yield _finding(check, across, links, summary, remedy=remedy)
         pairs = [pair for pair in pairs if home[pair[0]] == home[pair[1]]]
     for fault in FAULTS:
         alike = [pair for pair in pairs if links.faults[pair] == fault]
         if len(alike) > _MOST_LINKS:
             host, count = Counter(host for pair in alike for host in pair).most_common(1)[0]
-            summary = (
-                f"The all-reduce {_symptom(alike, links)} on {len(alike)} links between nodes that pass with others"
-            )
-            yield finding(alike, summary + (f"; {count} of them end at {host}." if count > 2 else "."))
+            summary = f"The all-reduce {_symptom(alike, links)} on {len(alike)} links between nodes that pass with "
+            summary += f"others; {count} of them end at {host}." if count > 2 else "others."
+            yield _finding(check, alike, links, summary, remedy=_PATH)
             continue
         for pair in alike:
-            yield finding(
-                [pair],
-                f"The link between {_named(pair)} is at fault: their all-reduce {_symptom([pair], links)}, "
-                "and each passes with another node.",
-            )
+            summary = f"The link between {_named(pair)} is at fault: their all-reduce {_symptom([pair], links)}"
+            yield _finding(check, [pair], links, f"{summary}, and each passes with another node.", remedy=_PATH)
 
 
 def _undecided(pairs: list[Pair], links: LinkResults) -> Finding:
@@ -168,9 +157,8 @@ def _undecided(pairs: list[Pair], links: LinkResults) -> Finding:
         summary = f"The all-reduce {symptom} in every pair that was tested."
         why = "With no good node to compare with, none can be blamed. The cause is probably one that they share."
         remedy = "Check NCCL_SOCKET_IFNAME, and that no firewall closes the ports between the nodes."
-    finding = _finding("active.undecided", pairs, links, [], summary=summary, why=why, remedy=remedy)
-    finding.details["suspects"] = hosts
-    return finding
+    details = {"suspects": hosts}
+    return _finding(Check("active.undecided"), pairs, links, summary, why=why, remedy=remedy, details=details)
 
 
 def _untested(fleet: Fleet, links: LinkResults) -> Iterator[Finding]:
@@ -184,15 +172,13 @@ def _untested(fleet: Fleet, links: LinkResults) -> Iterator[Finding]:
         return
     pairs = (pair for pair in itertools.combinations(hosts, 2) if pair_of(*pair) not in links.tests)
     which = f": {'; '.join(map(_named, pairs))}" if left <= _MOST_LINKS else ""
-    usable = sum(
-        can_test(node, fleet.backend) and not node.lost and not links.is_bad(node.host) for node in fleet.nodes
-    )
+    testable = [node for node in fleet.nodes if can_test(node, fleet.backend)]
+    usable = sum(not node.lost and not links.is_bad(node.host) for node in testable)
     among_good = sum(links.good.issuperset(pair) for pair in links.tests)
     more = links.good and among_good < usable * (usable - 1) // 2
-    finding = check.unknown(
+    yield check.unknown(
         f"{left:,} of {total:,} links {'was' if left == 1 else 'were'} not tested{which}.",
         f"`--rounds {len(hosts)}` tests every link between nodes that work." if more else None,
+        why=listed((test.detail for test in fleet.tests if test.outcome == "skipped" and test.detail), 3) or None,
+        details={"untested": left, "tested": list(links.tests)},
     )
-    finding.why = listed((test.detail for test in fleet.tests if test.outcome == "skipped" and test.detail), 3) or None
-    finding.details = {"untested": left, "tested": list(links.tests)}
-    yield finding

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from stallwart.diagnose.machine.facts import dotted, listed, nccl_version
+from stallwart.diagnose.machine.facts import dotted, grouped, listed, nccl_version
 from stallwart.diagnose.machine.nccl_settings import chosen_interface, resolve
 from stallwart.diagnosis import Citation
 from stallwart.evidence.fleet import Adapter, FleetNode, RdmaPort
@@ -23,12 +23,11 @@ _MAY_DIFFER = re.compile(r"DEBUG|DUMP|TRACE|^NCCL_(HOSTID|CONF_FILE|VERSION)$")
 class Trait(NamedTuple):
     """A property that should be the same on all nodes, and what to say when it is not."""
 
-    check: str
+    check: Check
     name: str
     read: Callable[[FleetNode], str | None]
     why: str
     remedy: str
-    cause: str | None = None
     status: Status = "warn"
     explain: Callable[[FleetNode], str | None] = lambda _: None
     """Gives details of a node that differs."""
@@ -45,10 +44,6 @@ def _counted(values: Iterable[str]) -> str:
 def _sees_gpus(machine: Machine) -> bool:
     failure = machine.nvml_failure
     return "the GPUs" not in machine.unfinished and (failure is None or failure.state == "absent")
-
-
-def _driver(node: FleetNode) -> str | None:
-    return node.machine.driver or (NONE if _sees_gpus(node.machine) else None)
 
 
 def _gpus(node: FleetNode) -> str | None:
@@ -72,20 +67,8 @@ def _nccl(node: FleetNode) -> str | None:
     return dotted(nccl_version(machine)) or (None if unclear else NONE)
 
 
-def _interface(node: FleetNode) -> str | None:
-    return None if node.machine.interfaces is None else nccl_interface(node.machine) or NONE
-
-
 def _adapter(node: FleetNode) -> Adapter:
     return node.adapters.get(nccl_interface(node.machine) or "", Adapter())
-
-
-def _mtu(node: FleetNode) -> str | None:
-    return str(mtu) if (mtu := _adapter(node).mtu) else None
-
-
-def _speed(node: FleetNode) -> str | None:
-    return f"{megabits / 1000:g} Gb/s" if (megabits := _adapter(node).megabits) else None
 
 
 def _active_ports(node: FleetNode) -> list[RdmaPort]:
@@ -112,86 +95,79 @@ def _firmware(node: FleetNode) -> str | None:
 _ONE_IMAGE = "Start every node from the same environment or image, or name its Python with `--python`."
 TRAITS = (
     Trait(
-        "nodes.driver",
+        Check("nodes.driver"),
         "The NVIDIA driver",
-        _driver,
+        lambda node: node.machine.driver or (NONE if _sees_gpus(node.machine) else None),
         "A node that missed an update, or got one early, has faults and limits that the others lack.",
         "Install one driver on all nodes, and reboot those that change.",
     ),
     Trait(
-        "nodes.kernel",
+        Check("nodes.kernel"),
         "The kernel",
         lambda node: node.machine.kernel,
         "The network and RDMA drivers come with the kernel.",
         "Boot all nodes into one kernel.",
     ),
     Trait(
-        "nodes.gpus",
+        Check("nodes.gpus"),
         "The set of GPUs",
         _gpus,
         "A launcher starts as many ranks on each node, and every step waits for the slowest GPU.",
         "Ask for the same GPUs on every node. Where one is missing, look for Xid 79 in the kernel log.",
     ),
-    Trait("nodes.python", "Python", _of_python("version"), "Ranks exchange pickled objects.", _ONE_IMAGE),
+    Trait(Check("nodes.python"), "Python", _of_python("version"), "Ranks exchange pickled objects.", _ONE_IMAGE),
     Trait(
-        "nodes.pytorch",
+        Check("nodes.pytorch", "install.library_conflict"),
         "PyTorch",
         _of_python("torch"),
         "Releases differ in the collectives that they issue, and in their rendezvous.",
         _ONE_IMAGE,
-        "install.library_conflict",
     ),
     Trait(
-        "nodes.cuda",
+        Check("nodes.cuda", "install.library_conflict"),
         "PyTorch's CUDA release",
         _of_python("cuda"),
         "Each build brings its own kernels and its own NCCL.",
         _ONE_IMAGE,
-        "install.library_conflict",
     ),
     Trait(
-        "nodes.nccl",
+        Check("nodes.nccl", "install.library_conflict"),
         "NCCL",
         _nccl,
         "Ranks with different releases of NCCL fail to connect, or hang.",
         _ONE_IMAGE,
-        "install.library_conflict",
     ),
     Trait(
-        "nodes.interface",
+        Check("nodes.interface", "config.network_interface"),
         "The interface that NCCL would choose",
-        _interface,
+        lambda node: None if node.machine.interfaces is None else nccl_interface(node.machine) or NONE,
         "Unless these are names for one network, the ranks cannot reach each other.",
         "Set NCCL_SOCKET_IFNAME to the network that all nodes share. `ip -br address` lists the interfaces.",
-        "config.network_interface",
     ),
     Trait(
-        "nodes.mtu",
+        Check("nodes.mtu", "network.fabric"),
         "The MTU of NCCL's interface",
-        _mtu,
+        lambda node: str(mtu) if (mtu := _adapter(node).mtu) else None,
         "Small messages pass and large ones can be lost, so a job starts and then hangs.",
         "Give the interfaces, and the switch between them, one MTU.",
-        "network.fabric",
     ),
     Trait(
-        "nodes.speed",
+        Check("nodes.speed", "network.fabric"),
         "The speed of NCCL's interface",
-        _speed,
+        lambda node: f"{megabits / 1000:g} Gb/s" if (megabits := _adapter(node).megabits) else None,
         "Over sockets, the slowest link sets the pace of every all-reduce.",
         "Check the cable and the switch port. `ethtool INTERFACE` shows what was negotiated.",
-        "network.fabric",
     ),
     Trait(
-        "nodes.rdma",
+        Check("nodes.rdma", "network.fabric"),
         "The set of active RDMA ports",
         _ports,
         "A port that is down or slow slows the whole job, or keeps NCCL from connecting.",
         "Check the cable and the switch port. `ibstat` shows each port.",
-        "network.fabric",
         explain=_odd_ports,
     ),
     Trait(
-        "nodes.rdma_firmware",
+        Check("nodes.rdma_firmware"),
         "The RDMA adapters' firmware",
         _firmware,
         "Mixed firmware usually works. It is a lead if one of these nodes is slow or fails.",
@@ -211,19 +187,15 @@ def check_differences(nodes: list[FleetNode]) -> Iterator[Finding]:
 
 
 def _compare(trait: Trait, nodes: list[FleetNode]) -> Iterator[Finding]:
-    groups: dict[str | None, list[FleetNode]] = {}
-    for node in nodes:
-        groups.setdefault(trait.read(node), []).append(node)
+    groups = grouped(nodes, trait.read)
     unread = [node.host for node in groups.pop(None, [])]
     if len(groups) > 1:
         yield _difference(trait, sorted(groups.items(), key=lambda group: -len(group[1])))
     elif len(nodes) - len(unread) > 1 and NONE not in groups:
         ((value, alike),) = groups.items()
-        yield Check(trait.check).ok(f"{trait.name} is {value} on {_names(alike)}.")
+        yield trait.check.ok(f"{trait.name} is {value} on {_names(alike)}.")
     if unread:
-        finding = Check(trait.check).unknown(f"{trait.name} is not known for {brief_hosts(unread)}.")
-        finding.details = {"hosts": unread}
-        yield finding
+        yield trait.check.unknown(f"{trait.name} is not known for {brief_hosts(unread)}.", details={"hosts": unread})
 
 
 def _names(nodes: list[FleetNode]) -> str:
@@ -241,7 +213,7 @@ def _difference(trait: Trait, groups: list[tuple[str | None, list[FleetNode]]]) 
     else:
         summary = f"The nodes differ, and there is no majority. {trait.name} is {listed(values, _MOST_VALUES)}."
     notes = ((node.host, trait.explain(node)) for node in odd or [*groups[0][1], *rest])
-    return Check(trait.check, trait.cause).finding(
+    return trait.check.finding(
         trait.status,
         summary,
         why=trait.why,
@@ -263,7 +235,7 @@ def _settings(node: FleetNode) -> dict[str, tuple[str, str]]:
 
 
 def _compare_settings(nodes: list[FleetNode]) -> Iterator[Finding]:
-    check = "nodes.nccl_settings"
+    check = Check("nodes.nccl_settings", "config.nccl")
     known = [node for node in nodes if node.machine.nccl_files is not None and "nccl_files" not in node.machine.unread]
     settings = {node.host: _settings(node) for node in known}
 
@@ -274,7 +246,6 @@ def _compare_settings(nodes: list[FleetNode]) -> Iterator[Finding]:
             lambda node: settings[node.host].get(name, ("unset",))[0],
             "Ranks that disagree on a transport, an algorithm or a buffer's size fail to connect, or hang.",
             f"Give {name} one value on all nodes, unless their hardware calls for different ones.",
-            "config.nccl",
             explain=lambda node: f"set in {entry[1]}" if (entry := settings[node.host].get(name)) else None,
         )
 
@@ -282,6 +253,6 @@ def _compare_settings(nodes: list[FleetNode]) -> Iterator[Finding]:
     differences = [finding for name in names for finding in _compare(trait(name), known) if finding.status != "ok"]
     yield from differences
     if not differences and len(known) > 1:
-        yield Check(check).ok(f"NCCL's effective settings are the same on {_names(known)}.")
+        yield check.ok(f"NCCL's effective settings are the same on {_names(known)}.")
     if unread := [node for node in nodes if node.host not in settings]:
-        yield Check(check).unknown(f"NCCL's files could not be read on {_names(unread)}.")
+        yield check.unknown(f"NCCL's files could not be read on {_names(unread)}.")
