@@ -1,14 +1,16 @@
 """Finds the failures of a stress run, and works out from them which part is at fault."""
 
 import collections
+import functools
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from typing import Literal
 
-from msgspec.structs import replace
+from msgspec import Struct
 
-from stallwart.assessment import DECISIVE, HINT, STRONG, Clue
-from stallwart.diagnosis import Citation
+from stallwart.assessment import DECISIVE, HINT, STRONG, USES_GPU, Assessment, Clue
+from stallwart.diagnose.knowledge import Knowledge
+from stallwart.diagnose.stress.health import health_findings
+from stallwart.diagnosis import Citation, Culprit, Symptom
 from stallwart.evidence.stress import StressEvidence, StressResult, StressRun, StressTest, WrongWord
 from stallwart.findings import Finding
 from stallwart.util.text import count
@@ -31,10 +33,11 @@ _NEXT_TESTS = {
     LINK: "Move the card to another slot and run `stallwart stress --only transfer`.",
 }
 _MOST_CITATIONS = 8
+_VERBS = {"wrong": "got wrong data", "crashed": "crashed", "hung": "hung", "disagrees": "differed from other GPUs"}
+_MOST_NAMED = 3
 
 
-@dataclass(frozen=True, kw_only=True)
-class StressFailure:
+class StressFailure(Struct, frozen=True, kw_only=True):
     """One way in which one test failed on a GPU or on the host."""
 
     test: StressTest | None
@@ -44,7 +47,7 @@ class StressFailure:
     together: bool = False
     steps: frozenset[str] = frozenset()
     wrong_words: int = 0
-    citations: list[Citation] = field(default_factory=list)
+    citations: list[Citation] = []
 
 
 def find_failures(stress: StressEvidence) -> list[StressFailure]:
@@ -60,12 +63,6 @@ def check_name(test: str, gpu: int | None) -> str:
     return test if gpu is None else f"{test} (GPU {gpu})"
 
 
-def about_gpu(finding: Finding, gpu: int | None) -> Finding:
-    if gpu is None:
-        return finding
-    return replace(finding, summary=f"GPU {gpu}: {finding.summary}", details={"gpu": gpu, **finding.details})
-
-
 def describe_word(word: WrongWord) -> str:
     bits = word.flipped_bits
     flipped = count(len(bits), "bit")
@@ -79,6 +76,7 @@ def describe_word(word: WrongWord) -> str:
 
 
 def _failures_of(run: StressRun) -> Iterator[StressFailure]:
+    failure = functools.partial(StressFailure, gpu=run.gpu, together=run.together)
     for test, result in run.tests.items():
         planted = next((word for word in result.wrong if is_planted(word, result)), None)
         counts = collections.Counter({step: work.wrong_words for step, work in result.work.items()})
@@ -88,26 +86,14 @@ def _failures_of(run: StressRun) -> Iterator[StressFailure]:
             if word is not planted:
                 distinct.setdefault((word.offset, word.expected ^ word.actual, word.place), word)
         if counts:
-            yield StressFailure(
-                test=test,
-                gpu=run.gpu,
-                kind="wrong",
-                together=run.together,
-                steps=frozenset(counts),
-                wrong_words=counts.total(),
-                citations=[_cite(run, test, word.step, describe_word(word)) for word in distinct.values()],
-            )
+            citations = [_cite(run, test, word.step, describe_word(word)) for word in distinct.values()]
+            words = counts.total()
+            yield failure(test=test, kind="wrong", steps=frozenset(counts), wrong_words=words, citations=citations)
     if run.ending == "crashed" or run.ending == "hung":
         only = next(iter(run.tests)) if len(run.tests) == 1 else None
         step = run.tests[only].step if only else None
-        yield StressFailure(
-            test=only,
-            gpu=run.gpu,
-            kind=run.ending,
-            together=run.together,
-            steps=frozenset([step] if step else []),
-            citations=[_cite(run, only, step, f"{run.ending}: {run.reason}")],
-        )
+        citations = [_cite(run, only, step, f"{run.ending}: {run.reason}")]
+        yield failure(test=only, kind=run.ending, steps=frozenset([step] if step else []), citations=citations)
 
 
 def _cite(run: StressRun, test: StressTest | None, step: str | None, text: str) -> Citation:
@@ -261,3 +247,63 @@ class _FailingGpu:
         results = [run.tests.get(test) for run in self.stress.runs if run.gpu == gpu and not run.together]
         worked = any(result.bytes_verified for result in results if result)
         return worked and not any((f.test, f.gpu, f.together) == (test, gpu, False) for f in self.all_failures)
+
+
+def assess_stress(stress: StressEvidence, knowledge: Knowledge) -> Assessment:
+    failures = find_failures(stress)
+    alarms = [finding for finding in health_findings(stress, knowledge) if finding.status in ("warn", "fail")]
+    severe = [finding for finding in alarms if finding.status == "fail"]
+    blamed = blame(stress, failures)
+    clues = [clue for own in blamed.values() for clue in own]
+    return Assessment(
+        symptom=_symptom(stress, failures, severe),
+        headline=_headline(stress, failures, alarms),
+        culprit=_culprit(stress, blamed, severe),
+        clues=clues + [clue for alarm in alarms for clue in _sensor_clues(alarm)],
+        tags={USES_GPU} if stress.gpus else set(),
+    )
+
+
+def _sensor_clues(alarm: Finding) -> list[Clue]:
+    # A driver that hangs, or a GPU that is merely "faulty", may only be the consequence of what the tests show.
+    is_specific = alarm.status == "fail" and alarm.cause not in (GPU, DRIVER)
+    weights = alarm.details.get("weights") or {alarm.cause: DECISIVE if is_specific else 1.5 * HINT}
+    evidence = [Citation(source=alarm.check, text=alarm.summary)]
+    return [Clue(cause=cause, weight=weight, evidence=evidence) for cause, weight in weights.items() if cause]
+
+
+def _symptom(stress: StressEvidence, failures: list[StressFailure], severe: list[Finding]) -> Symptom | None:
+    if failures:
+        first = failures[0]
+        if first.kind == "crashed":
+            return "native_crash" if first.gpu is None else "cuda_fault"
+        return "hang" if first.kind == "hung" else "wrong_result"
+    if severe:
+        return "hang" if stress.driver_hang else "cuda_fault"
+    return None
+
+
+def _headline(stress: StressEvidence, failures: list[StressFailure], alarms: list[Finding]) -> str:
+    severe = [alarm for alarm in alarms if alarm.status == "fail"]
+    events = [f"{check_name(f.test or 'the combined load', f.gpu)} {_VERBS[f.kind]}" for f in failures]
+    events = list(dict.fromkeys(events or (f"{finding.check}: {finding.summary}" for finding in severe)))
+    if events:
+        more = f", and {len(events) - _MOST_NAMED} more" if len(events) > _MOST_NAMED else ""
+        return f"Stress test failed: {', '.join(events[:_MOST_NAMED])}{more}"
+    if warnings := ", ".join(dict.fromkeys(alarm.check for alarm in alarms)):
+        return f"No stress test failed, but there are warnings: {warnings}"
+    if any(result.bytes_verified for run in stress.runs for result in run.tests.values()):
+        return f"The stress tests that ran found no fault{' of the machine' * stress.self_test}"
+    return "No stress test could be run"
+
+
+def _culprit(stress: StressEvidence, blamed: dict[int | None, list[Clue]], severe: list[Finding]) -> Culprit | None:
+    suspects = {gpu for gpu, clues in blamed.items() if clues[0].cause in GPU_CAUSES}
+    host_is_bad = any(clues[0].cause == HOST for clues in blamed.values())
+    if not host_is_bad:
+        suspects |= {finding.details.get("gpu") for finding in severe}
+    gpus = [record.identity for record in stress.gpus if record.identity.index in suspects]
+    host = stress.host.name if stress.host else None
+    if len(gpus) == 1:
+        return Culprit(host=host, gpu=gpus[0].uuid or f"GPU {gpus[0].index}")
+    return Culprit(host=host) if host and (blamed or severe) else None

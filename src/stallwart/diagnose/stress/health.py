@@ -4,22 +4,36 @@ import collections
 import time
 from collections.abc import Iterator
 
+from msgspec.structs import replace
+
 from stallwart.assessment import HINT
 from stallwart.diagnose.knowledge import Knowledge
-from stallwart.diagnose.stress.blame import about_gpu
 from stallwart.evidence.stress import GpuRecord, HostRecord, StressEvidence
-from stallwart.findings import Check, Finding, Status
+from stallwart.findings import Check, Finding
 from stallwart.util.text import count, duration
 
 POWER_CAP = "power cap"
 """The one reason for low clocks that every healthy card shows under full load."""
 MANY_REPLAYS_A_MINUTE = 60
 ORDINARY_HEAT = 85
+_HEAT = Check("temperature", "hardware.thermal_power")
 _COOLING = "Check the fans, the dust filters and the airflow, then run the test again."
 
 
+def about_gpu(finding: Finding, gpu: int | None) -> Finding:
+    if gpu is None:
+        return finding
+    return replace(finding, summary=f"GPU {gpu}: {finding.summary}", details={"gpu": gpu, **finding.details})
+
+
 def health_findings(stress: StressEvidence, knowledge: Knowledge) -> list[Finding]:
-    findings = list(_earlier_run(stress))
+    findings = []
+    if earlier := stress.unfinished:
+        when = time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(earlier.phase_began_at))
+        check = Check("earlier run", "hardware.host" if earlier.phase == "host-memory" else _HEAT.cause)
+        summary = f"it never ended, and the machine has restarted since; it was in `{earlier.phase}`, begun {when}"
+        why = "If the machine froze or switched off by itself, that was the test's result."
+        findings.append(check.warn(summary, why=why))
     for gpu in stress.gpus:
         troubles = [
             *_heat(gpu),
@@ -28,39 +42,28 @@ def health_findings(stress: StressEvidence, knowledge: Knowledge) -> list[Findin
             *_link(gpu, stress.seconds),
         ]
         findings += [about_gpu(finding, gpu.identity.index) for finding in (*troubles, *_readings(gpu))]
-    if stress.host:
-        findings += [*_host_heat(stress.host), *_ecc(stress.host, "hardware.host", "the host's RAM")]
+    if host := stress.host:
+        if host.overheated_at is not None:
+            summary = f"the CPU reached {host.peak_temperature} C, and the run stops above {host.overheated_at} C"
+            findings.append(_HEAT.fail(summary, remedy=_COOLING))
+        findings += _ecc(host, "hardware.host", "the host's RAM")
     if stress.driver_hang:
-        findings.append(
-            Check("driver", "platform.driver_bug").fail(
-                f"the driver stopped answering: {stress.driver_hang}",
-                why="A wedged driver and a GPU that has dropped off the bus both do this.",
-                remedy="Read the kernel log for an Xid, then reboot.",
-            )
-        )
+        summary = f"the driver stopped answering: {stress.driver_hang}"
+        why = "A wedged driver and a GPU that has dropped off the bus both do this."
+        remedy = "Read the kernel log for an Xid, then reboot."
+        findings.append(Check("driver", "platform.driver_bug").fail(summary, why=why, remedy=remedy))
     elif stress.nvml_trouble and stress.gpus:
         summary = f"temperature, Xids, ECC counts and PCIe replays were not watched to the end: {stress.nvml_trouble}"
         findings.append(Check("sensors").unknown(summary))
     return findings
 
 
-def _earlier_run(stress: StressEvidence) -> Iterator[Finding]:
-    if earlier := stress.unfinished:
-        when = time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(earlier.phase_began_at))
-        yield Check("earlier run").warn(
-            f"it never ended, and the machine has restarted since; it was in `{earlier.phase}`, begun {when}",
-            cause="hardware.host" if earlier.phase == "host-memory" else "hardware.thermal_power",
-            why="If the machine froze or switched off by itself, that was the test's result.",
-        )
-
-
 def _heat(gpu: GpuRecord) -> Iterator[Finding]:
     if gpu.overheated_at is not None:
-        yield Check("temperature").fail(
-            f"reached {gpu.peak_temperature} C, and the run stops at {gpu.overheated_at} C",
-            cause="hardware.thermal_power" if (gpu.peak_temperature or 0) >= ORDINARY_HEAT else None,
-            remedy=_COOLING,
-        )
+        # The user may have set a limit that a healthy card passes.
+        cause = _HEAT.cause if (gpu.peak_temperature or 0) >= ORDINARY_HEAT else None
+        summary = f"reached {gpu.peak_temperature} C, and the run stops at {gpu.overheated_at} C"
+        yield _HEAT.fail(summary, cause=cause, remedy=_COOLING)
     if reasons := {reason: seconds for reason, seconds in gpu.throttled_seconds.items() if reason != POWER_CAP}:
         yield Check("throttling", "hardware.thermal_power").warn(
             ", ".join(f"{reason} for {duration(seconds)}" for reason, seconds in reasons.items()),
@@ -90,20 +93,12 @@ def _xids(gpu: GpuRecord, knowledge: Knowledge) -> Iterator[Finding]:
 
 
 def _ecc(record: GpuRecord | HostRecord, cause: str, memory: str) -> Iterator[Finding]:
-    rises: tuple[tuple[str, int | None, Status], ...] = (
-        ("uncorrected", record.ecc_uncorrected, "fail"),
-        ("corrected", record.ecc_corrected, "warn"),
-    )
-    for kind, rise, status in rises:
-        if rise:
-            yield Check("ecc", cause).finding(
-                status,
-                f"{count(rise, f'{kind} error')} in {memory} during the run",
-                why="ECC hid them from the tests; memory that keeps needing it is failing."
-                if status == "warn"
-                else None,
-                details={kind: rise},
-            )
+    check, where = Check("ecc", cause), f"in {memory} during the run"
+    if rise := record.ecc_uncorrected:
+        yield check.fail(f"{count(rise, 'uncorrected error')} {where}", details={"uncorrected": rise})
+    if rise := record.ecc_corrected:
+        why = "ECC hid them from the tests; memory that keeps needing it is failing."
+        yield check.warn(f"{count(rise, 'corrected error')} {where}", why=why, details={"corrected": rise})
 
 
 def _link(gpu: GpuRecord, seconds: float) -> Iterator[Finding]:
@@ -124,26 +119,15 @@ def _readings(gpu: GpuRecord) -> Iterator[Finding]:
     if not gpu.samples:
         return
     limit = f" of {gpu.power_limit_watts:.0f} W" if gpu.power_limit_watts else ""
+    errors = None if gpu.ecc_corrected is None else gpu.ecc_corrected + (gpu.ecc_uncorrected or 0)
     readings = {
         "temperature": None if gpu.peak_temperature is None else f"at most {gpu.peak_temperature} C",
         "power": None if gpu.peak_power_watts is None else f"at most {gpu.peak_power_watts:.0f} W{limit}",
         "Xids": None if gpu.xids is None else count(len(gpu.xids), "Xid"),
-        "ECC": None
-        if gpu.ecc_corrected is None
-        else count(gpu.ecc_corrected + (gpu.ecc_uncorrected or 0), "ECC error"),
+        "ECC": None if errors is None else count(errors, "ECC error"),
         "PCIe replays": None if gpu.pcie_replays is None else count(gpu.pcie_replays, "PCIe replay"),
     }
     shown = ", ".join(text for text in readings.values() if text)
     missing = ", ".join(name for name, text in readings.items() if text is None)
-    yield Check("sensors").finding(
-        "info" if shown else "unknown",
-        "; ".join(filter(None, [gpu.identity.name, shown, missing and f"not reported: {missing}"])),
-    )
-
-
-def _host_heat(host: HostRecord) -> Iterator[Finding]:
-    if host.overheated_at is not None:
-        yield Check("temperature", "hardware.thermal_power").fail(
-            f"the CPU reached {host.peak_temperature} C, and the run stops above {host.overheated_at} C",
-            remedy=_COOLING,
-        )
+    summary = "; ".join(filter(None, [gpu.identity.name, shown, missing and f"not reported: {missing}"]))
+    yield Check("sensors").finding("info" if shown else "unknown", summary)

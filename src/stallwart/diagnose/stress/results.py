@@ -1,4 +1,4 @@
-"""The findings of a stress run, one for each test on each GPU or the host, and its clues for the diagnosis."""
+"""The findings of a stress run: one for each test on each GPU or the host."""
 
 import functools
 import operator
@@ -7,23 +7,10 @@ from typing import Any, get_args
 
 import msgspec
 
-from stallwart.assessment import DECISIVE, HINT, USES_GPU, Assessment, Clue
 from stallwart.diagnose.knowledge import Knowledge
-from stallwart.diagnose.stress.blame import (
-    DRIVER,
-    GPU,
-    GPU_CAUSES,
-    HOST,
-    StressFailure,
-    about_gpu,
-    blame,
-    check_name,
-    describe_word,
-    find_failures,
-    is_planted,
-)
-from stallwart.diagnose.stress.health import health_findings
-from stallwart.diagnosis import Citation, Culprit, Symptom
+from stallwart.diagnose.stress.blame import StressFailure, blame, describe_word, find_failures, is_planted
+from stallwart.diagnose.stress.health import about_gpu, health_findings
+from stallwart.diagnosis import Citation
 from stallwart.evidence.stress import StressEvidence, StressResult, StressRun, StressTest, Work
 from stallwart.findings import Check, Finding
 from stallwart.util.text import count, duration, size
@@ -33,6 +20,7 @@ CHECKS: tuple[str, ...] = (*get_args(StressTest), TOGETHER)
 LEAST_GPU_COVERAGE = 0.9
 LEAST_TIMES_THE_CACHE = 4
 MOST_CITATIONS = 32
+_NOT_FORMATS = ("reference", "bursts", "launches")
 _NOT_RULED_OUT = {
     "gpu-memory": "faults in memory that was in use, or that need hours of heat",
     "compute": "faults that take hours, or that only other kernels provoke",
@@ -40,8 +28,6 @@ _NOT_RULED_OUT = {
     "host-memory": "faults in RAM that was in use or not reached (a bootable tester covers all), or that take hours",
     TOGETHER: "a power supply or cooling that gives way only after hours",
 }
-_VERBS = {"wrong": "got wrong data", "crashed": "crashed", "hung": "hung", "disagrees": "differed from other GPUs"}
-_MOST_NAMED = 3
 
 
 def stress_findings(stress: StressEvidence, knowledge: Knowledge) -> list[Finding]:
@@ -54,7 +40,9 @@ def stress_findings(stress: StressEvidence, knowledge: Knowledge) -> list[Findin
     for (check, gpu), runs in groups.items():
         own = [f for f in failures if f.gpu == gpu and (TOGETHER if f.together else f.test) == check]
         summed = _CheckRuns(stress, check, runs)
-        findings.append(about_gpu(summed.failure(own, causes[gpu]) if own else summed.verdict(), gpu))
+        finding = summed.failure(own, causes[gpu]) if own else summed.verdict()
+        finding.details = summed.details() | finding.details
+        findings.append(about_gpu(finding, gpu))
     never_run = [skip for skip in stress.skipped if (skip.test, skip.gpu) not in groups]
     for skip in never_run:
         findings.append(about_gpu(Check(skip.test).unknown(skip.reason, skip.remedy), skip.gpu))
@@ -78,6 +66,10 @@ def _decimal(amount: float, unit: str) -> str:
         if amount >= 10**power:
             return f"{amount / 10**power:.1f} {prefix}{unit}"
     return f"{amount / 1000:.1f} k{unit}"
+
+
+def _rate(amount: int, work: Work, unit: str) -> str:
+    return _decimal(amount / work.seconds if work.seconds else 0, unit)
 
 
 def _in_words(number: int) -> str:
@@ -104,6 +96,7 @@ class _CheckRuns:
                     self.largest[run.core] = result
         self.buffer_bytes = sum(result.buffer_bytes for result in self.largest.values())
         self.free_bytes = next((result.free_bytes for result in self.largest.values()), None)
+        self.coverage = self.buffer_bytes / self.free_bytes if self.free_bytes else 0.0
         replays = [run.pcie_replays for run in runs if run.pcie_replays is not None]
         self.replays = sum(replays) if replays else None
         self.notes = list(dict.fromkeys(note for result in self.results for note in result.notes))
@@ -119,7 +112,6 @@ class _CheckRuns:
             "; ".join(parts) + (f" ({steps})" if steps else ""),
             why=" ".join(self.notes) or None,
             evidence=[citation for failure in failures for citation in failure.citations][:MOST_CITATIONS],
-            details=self._details(),
         )
 
     def verdict(self) -> Finding:
@@ -128,7 +120,7 @@ class _CheckRuns:
         spared_ram = self.check == "host-memory" and not any(t.bytes_verified for t in self.largest.values())
         if spared_ram or not self.total.bytes_verified:
             reason = reasons[0] if reasons else "it ended before it had verified anything"
-            return Check(self.check).unknown(reason, details=self._details())
+            return Check(self.check).unknown(reason)
         if self.stress.self_test:
             return self._self_test()
         gaps = [*(f"cut short: {reason}" for reason in reasons[:1]), *self._gaps()]
@@ -136,7 +128,6 @@ class _CheckRuns:
             "warn" if gaps else "ok",
             "; ".join([f"no errors in {self._work_done()}", *gaps]),
             why=" ".join([*self.notes, f"Does not rule out {_NOT_RULED_OUT[self.check]}."]),
-            details=self._details(),
         )
 
     def _self_test(self) -> Finding:
@@ -151,23 +142,21 @@ class _CheckRuns:
             f"{summary}; {describe_word(caught[0])}" if caught else summary,
             why="The test cannot be trusted on this machine." if missed else None,
             evidence=[Citation(source=word.step, text=describe_word(word)) for word in caught[:MOST_CITATIONS]],
-            details={**self._details(), "planted": [result.planted for result in planted]},
+            details={"planted": [result.planted for result in planted]},
         )
 
     def _work_done(self) -> str:
         verified = f"{_decimal(self.total.bytes_verified, 'B')} verified"
         operations = f"{_in_words(self.total.operations)} operations"
         if self.check == "gpu-memory":
-            return f"{verified} over {size(self.buffer_bytes)}, {self._coverage():.0%} of free memory"
+            return f"{verified} over {size(self.buffer_bytes)}, {self.coverage:.0%} of free memory"
         if self.check == "transfer":
-            rates = (f"{name} {self._rate(work.bytes_moved, work, 'B/s')}" for name, work in self.steps.items())
+            rates = (f"{name} {_rate(work.bytes_moved, work, 'B/s')}" for name, work in self.steps.items())
             replays = "" if self.replays is None else f", with {count(self.replays, 'PCIe replay')}"
             return f"{verified} after a round trip ({', '.join(rates)}, both ways added){replays}"
         if self.check == "compute":
-            formats = [name for name in self.steps if name not in ("reference", "bursts", "launches")]
-            rates = (
-                f"{name} {self._rate(self.steps[name].operations, self.steps[name], 'FLOP/s')}" for name in formats
-            )
+            formats = {name: work for name, work in self.steps.items() if name not in _NOT_FORMATS}
+            rates = (f"{name} {_rate(work.operations, work, 'FLOP/s')}" for name, work in formats.items())
             bursts = f", {duration(self.steps['bursts'].seconds)} of bursts" if "bursts" in self.steps else ""
             return (
                 f"{operations} ({', '.join(rates)}){bursts} and {self.total.launches:,} tiny launches; {verified} "
@@ -181,21 +170,14 @@ class _CheckRuns:
         cores = {core for result in self.results for core in result.cores}
         return f"{done}, and {operations} on {count(len(cores), 'core')} in turn" if cores else done
 
-    @staticmethod
-    def _rate(amount: int, work: Work, unit: str) -> str:
-        return _decimal(amount / work.seconds if work.seconds else 0, unit)
-
-    def _coverage(self) -> float:
-        return self.buffer_bytes / self.free_bytes if self.free_bytes else 0.0
-
     def _gaps(self) -> Iterator[str]:
-        if self.check == "gpu-memory" and self._coverage() < LEAST_GPU_COVERAGE:
+        if self.check == "gpu-memory" and self.coverage < LEAST_GPU_COVERAGE:
             yield f"that is less than the {LEAST_GPU_COVERAGE:.0%} that the test aims for"
         caches = sum(result.cache_bytes or 0 for result in self.largest.values())
         if self.check == "host-memory" and self.buffer_bytes < LEAST_TIMES_THE_CACHE * caches:
             yield f"the CPU's caches ({size(caches)}) can hold much of so small a buffer, which spares the RAM"
 
-    def _details(self) -> dict[str, Any]:
+    def details(self) -> dict[str, Any]:
         words = [word for result in self.results for word in result.wrong][:MOST_CITATIONS]
         return {
             "bytes_verified": self.total.bytes_verified,
@@ -213,63 +195,3 @@ class _CheckRuns:
                 for word in words
             ],
         }
-
-
-def assess_stress(stress: StressEvidence, knowledge: Knowledge) -> Assessment:
-    failures = find_failures(stress)
-    alarms = [finding for finding in health_findings(stress, knowledge) if finding.status in ("warn", "fail")]
-    severe = [finding for finding in alarms if finding.status == "fail"]
-    blamed = blame(stress, failures)
-    clues = [clue for own in blamed.values() for clue in own]
-    return Assessment(
-        symptom=_symptom(stress, failures, severe),
-        headline=_headline(stress, failures, alarms),
-        culprit=_culprit(stress, blamed, severe),
-        clues=clues + [clue for alarm in alarms for clue in _sensor_clues(alarm)],
-        tags={USES_GPU} if stress.gpus else set(),
-    )
-
-
-def _sensor_clues(alarm: Finding) -> list[Clue]:
-    # A driver that hangs, or a GPU that is merely "faulty", may only be the consequence of what the tests show.
-    is_specific = alarm.status == "fail" and alarm.cause not in (GPU, DRIVER)
-    weights = alarm.details.get("weights") or {alarm.cause: DECISIVE if is_specific else 1.5 * HINT}
-    evidence = [Citation(source=alarm.check, text=alarm.summary)]
-    return [Clue(cause=cause, weight=weight, evidence=evidence) for cause, weight in weights.items() if cause]
-
-
-def _symptom(stress: StressEvidence, failures: list[StressFailure], severe: list[Finding]) -> Symptom | None:
-    if failures:
-        first = failures[0]
-        if first.kind == "crashed":
-            return "native_crash" if first.gpu is None else "cuda_fault"
-        return "hang" if first.kind == "hung" else "wrong_result"
-    if severe:
-        return "hang" if stress.driver_hang else "cuda_fault"
-    return None
-
-
-def _headline(stress: StressEvidence, failures: list[StressFailure], alarms: list[Finding]) -> str:
-    severe = [alarm for alarm in alarms if alarm.status == "fail"]
-    events = [f"{check_name(f.test or 'the combined load', f.gpu)} {_VERBS[f.kind]}" for f in failures]
-    events = list(dict.fromkeys(events or (f"{finding.check}: {finding.summary}" for finding in severe)))
-    if events:
-        more = f", and {len(events) - _MOST_NAMED} more" if len(events) > _MOST_NAMED else ""
-        return f"Stress test failed: {', '.join(events[:_MOST_NAMED])}{more}"
-    if warnings := ", ".join(dict.fromkeys(alarm.check for alarm in alarms)):
-        return f"No stress test failed, but there are warnings: {warnings}"
-    if any(result.bytes_verified for run in stress.runs for result in run.tests.values()):
-        return f"The stress tests that ran found no fault{' of the machine' * stress.self_test}"
-    return "No stress test could be run"
-
-
-def _culprit(stress: StressEvidence, blamed: dict[int | None, list[Clue]], severe: list[Finding]) -> Culprit | None:
-    suspects = {gpu for gpu, clues in blamed.items() if clues[0].cause in GPU_CAUSES}
-    host_is_bad = any(clues[0].cause == HOST for clues in blamed.values())
-    if not host_is_bad:
-        suspects |= {finding.details.get("gpu") for finding in severe}
-    gpus = [record.identity for record in stress.gpus if record.identity.index in suspects]
-    host = stress.host.name if stress.host else None
-    if len(gpus) == 1:
-        return Culprit(host=host, gpu=gpus[0].uuid or f"GPU {gpus[0].index}")
-    return Culprit(host=host) if host and (blamed or severe) else None
