@@ -56,7 +56,7 @@ def test_a_thread_that_has_come_to_rest_is_read_once_more_and_then_left_alone(ob
     observer.meter.restart()
     assert place(observer.snapshot()) == "second"
     monkeypatch.setattr(pyspy, "dump", None)
-    assert place(observer.snapshot()) == place(observer.look(thorough=set())) == "second"
+    assert place(observer.snapshot()) == place(observer.snapshot(thorough=set())) == "second"
 
 
 def test_spinning_during_a_slow_stack_dump_is_not_taken_for_ended_threads(bench):
