@@ -59,7 +59,7 @@ class Party(Struct, kw_only=True):
     ranks: list[int] = []
     pids: list[int] = []
     name: str | None = None
-    """What to call a party that has no rank, such as "loader worker 0 of rank 1"."""
+    """What to call a party that has no rank, such as "DataLoader worker 0 of rank 1"."""
     place: str | None = None
     """Host and GPU."""
     state: str
