@@ -1,4 +1,4 @@
-"""Many supervisors in one process: the real links, files, leader and diagnosis, over made-up looks.
+"""Many supervisors in one process: the real clients, files, coordinator and diagnosis, over made-up snapshots.
 
 The job has 8 ranks a node. Each is in the default group, its node's group and a group across the nodes, with a full
 flight record of each. All wait in an all-reduce of the default group, but for what the fault makes of one.
@@ -106,7 +106,7 @@ class SimulatedNode:
                 self._speak(delivery.command, delivery.evidence)
         if (
             client.state.ask > client.status.answered and client.status.looked
-        ):  # a new look, for the leader to read anew
+        ):  # a new snapshot, for the coordinator to read anew
             client.status = structs.replace(client.status, looked=time.time())
         client.status = structs.replace(client.status, answered=client.state.ask, obeyed=obeyed)
 
