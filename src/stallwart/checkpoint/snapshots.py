@@ -1,7 +1,6 @@
 """Takes one rank's snapshots into two alternating buffers, and refuses those of a state that has diverged."""
 
 import contextlib
-import gc
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -15,6 +14,7 @@ from stallwart.checkpoint.holders import Holder
 from stallwart.checkpoint.memory import Buffer, has_room_for
 from stallwart.checkpoint.ranks import RankGroup
 from stallwart.checkpoint.store.snapshot import Mark, set_mark
+from stallwart.util.garbage import gc_paused
 
 _SPARE_SHARE = 1 / 64
 _SPARE_BYTES = 64 << 10
@@ -46,7 +46,7 @@ class Snapshotter:
     def take(self, step: int, *, sync: bool = True) -> bool:
         """Say whether it was taken. Without `sync` there is no collective, and there must be no later snapshot."""
         self.seconds = -time.monotonic()
-        with torch.inference_mode(False), torch.no_grad(), _without_gc():
+        with torch.inference_mode(False), torch.no_grad(), gc_paused():
             taken = self._take(step, sync)
         self.seconds += time.monotonic()
         return taken
@@ -127,18 +127,6 @@ class Snapshotter:
     def close(self, *, forked: bool = False) -> None:
         while self._buffers:
             self._buffers.popitem()[1].close(forked=forked)
-
-
-@contextlib.contextmanager
-def _without_gc() -> Iterator[None]:
-    """Pause the garbage collector: a snapshot's many objects would trigger a collection slower than the copy."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 class FiniteCheck:

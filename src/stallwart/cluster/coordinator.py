@@ -20,6 +20,7 @@ from stallwart.policy.nodes import ClusterFailure, LostNode, note_what_is_unseen
 from stallwart.policy.restart import RestartDecision, decide_restart
 from stallwart.policy.stop import TIMEOUT_TO_FAILURE_SECONDS, Action, Policy, Scope, Timing, time_left_in_group
 from stallwart.scheduler.placement import Placement
+from stallwart.util.garbage import gc_paused
 from stallwart.util.hostlist import brief_hosts
 
 _OWN_FAILURE_TIMEOUT = 4.0
@@ -83,6 +84,7 @@ class Coordinator:
         else:
             self._on_pause()
 
+    @gc_paused()
     def _follow_pause(self) -> None:
         policy, running = self._policy, [member for member in self._members if member.running]
         if not running:

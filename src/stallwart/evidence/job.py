@@ -13,7 +13,7 @@ REPORT_SECONDS = 0.6
 """The probe reports twice a second, so a process that is killed may have made steps for this long that nobody saw."""
 
 
-class Frame(Struct, frozen=True, omit_defaults=True):
+class Frame(Struct, frozen=True, omit_defaults=True, gc=False):
     """One frame of a live stack."""
 
     function: str
@@ -36,7 +36,7 @@ class Usage(Struct, omit_defaults=True):
     disk_bytes_read: int = 0
 
 
-class Thread(Struct, kw_only=True, omit_defaults=True):
+class Thread(Struct, kw_only=True, omit_defaults=True, gc=False):
     """One thread of a process in a snapshot."""
 
     tid: int

@@ -49,7 +49,7 @@ class HandledError(Struct, frozen=True, kw_only=True):
     stack: int
 
 
-class ProcessSummary(Struct, kw_only=True, omit_defaults=True):
+class ProcessSummary(Struct, kw_only=True, omit_defaults=True, gc=False):
     """A rank or, on a node that has none, whatever runs there. Numbers without a unit point into the tables."""
 
     pid: int

@@ -18,6 +18,7 @@ from stallwart.diagnose.live.nodes import blame_a_node
 from stallwart.diagnose.logs.wording import TITLES
 from stallwart.diagnosis import Citation, Culprit, Symptom
 from stallwart.evidence.job import JobEvidence, Process
+from stallwart.util.garbage import gc_paused
 from stallwart.util.text import duration, name_ranks, shorten
 
 _CRASH_SUSPECTS = {
@@ -27,6 +28,7 @@ _CRASH_SUSPECTS = {
 _USUAL_CRASH_SUSPECTS = {"code.exception": 1.5 * HINT, "install.library_conflict": HINT, "hardware.host": 0.6 * HINT}
 
 
+@gc_paused()
 def assess_job(job: JobEvidence, knowledge: Knowledge) -> Assessment:
     graph = analyse(job.look, job.nodes)
     job = structs.replace(job, look=graph.snapshot)
