@@ -2,8 +2,9 @@
 
 import collections
 import functools
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from stallwart.analysis.frames import location, users_frame
 from stallwart.evidence.job import Collective, Frame, Group, Process
@@ -19,6 +20,7 @@ _ELEMENT_BYTES = {
     "Bool": 1, "Byte": 1, "Char": 1, "Short": 2, "Half": 2, "BFloat16": 2, "Int": 4, "Float": 4, "Long": 8, "Double": 8,
 }  # fmt: skip
 _MOST_CALLS_SINCE_EXTRA = 8
+Member = TypeVar("Member")
 
 
 @dataclass(eq=False)
@@ -152,18 +154,22 @@ def _compare(calls: list[Call]) -> Mismatch | None:
     return None
 
 
-def odd_ones(calls: list[Call], kinds: list[str]) -> list[Call]:
-    """The minority is at fault. Between equal sides, it is the one whose call the job has made least often."""
-    sides: dict[str, list[Call]] = {}
-    for call, kind in zip(calls, kinds, strict=True):
-        sides.setdefault(kind, []).append(call)
-    ranked = sorted(sides.values(), key=lambda side: (len(side), _times_made_before(side[0])))
-    if len(ranked) < 2 or (len(ranked[0]), _times_made_before(ranked[0][0])) == (
-        len(ranked[1]),
-        _times_made_before(ranked[1][0]),
-    ):
-        return []
-    return ranked[0]
+def odd_ones(calls: list[Call], kinds: Sequence[Hashable]) -> list[Call]:
+    return odd_side(calls, kinds, _times_made_before)
+
+
+def odd_side(members: list[Member], kinds: Sequence[Hashable], habit: Callable[[Member], int]) -> list[Member]:
+    """Return the side that is at fault, or none in a tie. `habit` says how often a member has done the same before.
+
+    A side that does something new is at fault beside one that keeps to its routine, however many are on it.
+    Otherwise it is the minority, and between equal sides the one with the weaker habit.
+    """
+    sides: dict[Hashable, list[Member]] = {}
+    for member, kind in zip(members, kinds, strict=True):
+        sides.setdefault(kind, []).append(member)
+    scores = [((habit(side[0]) > 0, len(side), habit(side[0])), side) for side in sides.values()]
+    ranked = sorted(scores, key=lambda each: each[0])
+    return ranked[0][1] if len(ranked) > 1 and ranked[0][0] < ranked[1][0] else []
 
 
 def _times_made_before(call: Call) -> int:

@@ -84,6 +84,10 @@ class LoggedCollective(Struct, kw_only=True, omit_defaults=True):
     shapes: str = ""
     done: bool = False
     frames: list[LogFrame] = []
+    position: int = 0
+    """Its place among the entries of all groups in its dump."""
+    peer: int | None = None
+    """For a send or a receive, the other rank's index in the group."""
 
 
 class FlightRecord(Struct, kw_only=True, omit_defaults=True):
@@ -92,6 +96,12 @@ class FlightRecord(Struct, kw_only=True, omit_defaults=True):
     collectives: list[LoggedCollective] = []
     """The newest few of each process group, oldest first."""
     members: dict[str, list[int]] = {}
+    transfers: list[LoggedCollective] = []
+    """The oldest few pending sends and receives of each group, or else its last one."""
+    counts: dict[str, tuple[int, int]] = {}
+    """By group, the numbers of the last operation enqueued and the last completed."""
+    mixed: list[str] = []
+    """The groups that have had sends or receives, whose numbers are in those counts too."""
 
 
 class LogEvidence(Struct, kw_only=True, omit_defaults=True):

@@ -13,6 +13,7 @@ from stallwart.probe.recorder import settle_batches
 MOST_PER_GROUP = 40
 _MOST_ENTRIES, _MOST_GROUPS, _MOST_FRAMES = 20_000, 64, 40
 _TRAILING_NUMBER = re.compile(r"(\d{1,6})(?:\.[A-Za-z][\w]{0,8}){0,2}$")
+_TRANSFER = re.compile(r"(send|recv) \d{1,7}(?:->|<-)(\d{1,7})$")
 
 
 class _Frame(Struct):
@@ -26,12 +27,23 @@ class _Entry(Struct):
     process_group: Any = None
     pg_id: int | None = None
     collective_seq_id: int | None = None
+    p2p_seq_id: int | None = None
     seq_id: int = 0
     is_p2p: bool = False
     state: str = ""
     retired: bool = False
     input_sizes: Any = None
     frames: Any = None
+
+    @property
+    def group(self) -> str:
+        named = self.process_group[0] if isinstance(self.process_group, list) and self.process_group else None
+        return named[:64] if named and isinstance(named, str) else str(self.pg_id or 0)
+
+
+class _Status(Struct):
+    last_enqueued_collective: int = 0
+    last_completed_collective: int = 0
 
 
 def is_flight_record(document: object) -> bool:
@@ -41,24 +53,49 @@ def is_flight_record(document: object) -> bool:
 def read_flight_record(source: str, document: dict[str, Any]) -> LogEvidence:
     """Raises msgspec.ValidationError when the entries are not of a known form."""
     raw_entries = settle_batches(msgspec.convert(document.get("entries", []), list[dict[Any, Any]])[-_MOST_ENTRIES:])
-    pending: dict[str, list[_Entry]] = {}
-    done: dict[str, deque[_Entry]] = {}
-    for entry in msgspec.convert(raw_entries, list[_Entry], strict=False):
-        named = entry.process_group[0] if isinstance(entry.process_group, list) and entry.process_group else None
-        group = named[:64] if named and isinstance(named, str) else str(entry.pg_id or 0)
-        if entry.is_p2p or (group not in done and len(done) == _MOST_GROUPS):
-            continue
-        finished = done.setdefault(group, deque(maxlen=MOST_PER_GROUP))
-        (finished if _is_done(entry) else pending.setdefault(group, [])).append(entry)
-    collectives = [
-        _collective(group, entry)
-        for group in done
-        for entry in (*done[group], *pending.get(group, [])[:MOST_PER_GROUP])
-    ]
+    entries = msgspec.convert(raw_entries, list[_Entry], strict=False)
+    collectives = [(at, entry) for at, entry in enumerate(entries) if not (entry.is_p2p or _peer_in(entry))]
+    transfers = [(at, entry) for at, entry in enumerate(entries) if _peer_in(entry)]
+    members = _members(document.get("pg_config"))
+    record = FlightRecord(
+        collectives=_around_the_oldest_pending(collectives, MOST_PER_GROUP),
+        members=members,
+        transfers=_around_the_oldest_pending(transfers, 1),
+        counts=_counts(document.get("pg_status"), entries, list(members)),
+        mixed=sorted({entry.group for entry in entries if entry.is_p2p or entry.p2p_seq_id})[:_MOST_GROUPS],
+    )
     found = _TRAILING_NUMBER.search(source)
     notes = [] if found else [f"{source} was not compared with other ranks: its name does not end in its rank."]
-    record = FlightRecord(collectives=collectives, members=_members(document.get("pg_config")))
     return LogEvidence(source=source, rank=int(found[1]) if found else None, flight_record=record, notes=notes)
+
+
+def _around_the_oldest_pending(entries: list[tuple[int, _Entry]], most_done: int) -> list[LoggedCollective]:
+    pending: dict[str, list[tuple[int, _Entry]]] = {}
+    done: dict[str, deque[tuple[int, _Entry]]] = {}
+    for position, entry in entries:
+        if entry.group in done or len(done) < _MOST_GROUPS:
+            finished = done.setdefault(entry.group, deque(maxlen=most_done))
+            (finished if _is_done(entry) else pending.setdefault(entry.group, [])).append((position, entry))
+    return [_collective(*each) for group in done for each in (*done[group], *pending.get(group, [])[:MOST_PER_GROUP])]
+
+
+def _counts(status: object, entries: list[_Entry], names: list[str]) -> dict[str, tuple[int, int]]:
+    """The counts go by an id that is the rank's own. Ids and numbered names both rise as groups are made."""
+    by_id = msgspec.convert(status or {}, dict[int, _Status], strict=False, str_keys=True)
+    named = {entry.pg_id: entry.group for entry in entries}
+    if len(names) == len(by_id) and all(name.isdecimal() and len(name) < 8 for name in names):
+        in_order = dict(zip(sorted(by_id), sorted(names, key=int), strict=True))
+        if all(named.get(number, name) == name for number, name in in_order.items()):
+            named.update(in_order.items())
+    return {
+        named[number]: (each.last_enqueued_collective, each.last_completed_collective)
+        for number, each in list(by_id.items())[:_MOST_GROUPS]
+        if number in named
+    }
+
+
+def _peer_in(entry: _Entry) -> re.Match[str] | None:
+    return _TRANSFER.search(entry.profiling_name[:80])
 
 
 def _is_done(entry: _Entry) -> bool:
@@ -66,13 +103,17 @@ def _is_done(entry: _Entry) -> bool:
     return entry.state == "completed" or (entry.retired and not entry.profiling_name.startswith("nccl"))
 
 
-def _collective(group: str, entry: _Entry) -> LoggedCollective:
+def _collective(position: int, entry: _Entry) -> LoggedCollective:
     frames = msgspec.convert(entry.frames[:_MOST_FRAMES] if isinstance(entry.frames, list) else [], list[_Frame])
     sizes = entry.input_sizes[0] if isinstance(entry.input_sizes, list) and entry.input_sizes else None
+    transfer = _peer_in(entry)
+    number = entry.p2p_seq_id if transfer else entry.collective_seq_id
     return LoggedCollective(
-        group=group,
-        number=entry.seq_id if entry.collective_seq_id is None else entry.collective_seq_id,
-        name=entry.profiling_name[:80].rpartition(":")[2],
+        group=entry.group,
+        number=entry.seq_id if number is None else number,
+        name=transfer[1] if transfer else entry.profiling_name[:80].rpartition(":")[2],
+        position=position,
+        peer=int(transfer[2]) if transfer else None,
         shapes=str(msgspec.convert(sizes[:8], list[int])) if isinstance(sizes, list) else "",
         done=_is_done(entry),
         frames=[LogFrame(frame.filename[:400], frame.line, frame.name and frame.name[:200]) for frame in frames],

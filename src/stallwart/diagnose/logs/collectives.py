@@ -5,12 +5,14 @@ import re
 from collections import Counter
 from dataclasses import dataclass
 
-from stallwart.assessment import ALL_IN_COLLECTIVE, DECISIVE, FIRST_COLLECTIVE, STRONG
+from stallwart.analysis.calls import odd_side
+from stallwart.assessment import ALL_IN_COLLECTIVE, DECISIVE, FIRST_COLLECTIVE, HINT, STRONG, Clue
 from stallwart.diagnose.logs.context import LogAnalysis
 from stallwart.diagnose.logs.failures import ClueCounter, cite, events_in, group_by
+from stallwart.diagnose.logs.flight_records import PendingCall, RecordedWaits, times_made_before
 from stallwart.diagnose.logs.ranks import RankTable, location_in
 from stallwart.diagnosis import Citation, Party
-from stallwart.evidence.log import LogEvidence, LoggedCollective
+from stallwart.evidence.log import LogEvidence
 from stallwart.util.text import name_ranks
 
 _WORK = re.compile(r"WorkNCCL\((?:SeqNum=(\d{1,18}), )?OpType=(\w{1,40})(?:, NumelIn=(\d{1,20}))?")
@@ -26,8 +28,6 @@ _FEW_AMONG = 3
 _LINES_OF_ONE_REPORT = 50
 _BEFORE_A_STEP = 5  # DDP checks and broadcasts its model first
 _EARLY = 2  # the collectives with which a job sets itself up
-_Records = dict[int, tuple[LogEvidence, list[LoggedCollective]]]
-"""Each rank's dump, with its entries for one process group."""
 
 
 @dataclass
@@ -43,8 +43,14 @@ class CollectivePosition:
     name: str | None = None
     size: str | None = None
     location: str | None = None
+    habit: int = 0
+    """How often the rank is known to have made this call before."""
+    state: str | None = None
+    """Shown in place of the name and the number."""
 
     def describe(self) -> str:
+        if self.state:
+            return self.state
         if not self.waiting:
             return f"has not entered collective #{self.number + 1}"
         return f"{self.name or 'collective'} #{self.number}"
@@ -53,30 +59,27 @@ class CollectivePosition:
 def compare_collectives(analysis: LogAnalysis) -> bool:
     """Blame the rank that is late or out of step, if one is. Say whether any rank is known to wait in a collective."""
     logs, table, tally = analysis.logs, analysis.table, analysis.tally
-    recorded, members = _from_flight_records(logs)
-    positions = recorded or _from_watchdogs(analysis) or _from_calls(logs, table, tally)
+    if _compare_flight_records(analysis):
+        return True
+    positions = _from_watchdogs(analysis) or _from_calls(logs, table, tally)
     waiters = [position for position in positions if position.waiting]
     if not waiters:
         return False
     present = {position.rank for position in positions}
     lowest = min(waiter.number for waiter in waiters)
-    set_up = _EARLY if any(log.progress for log in logs) or recorded else _BEFORE_A_STEP
-    if max(waiter.number for waiter in waiters) <= set_up:
-        tally.establish(FIRST_COLLECTIVE, waiters[0].citation)
-    else:
-        tally.establish("under_way")
+    _note_stage(waiters, _EARLY if any(log.progress for log in logs) else _BEFORE_A_STEP, tally)
     late = [position for position in positions if not position.waiting and position.number < lowest]
     is_whole_job = waiters[0].group in (None, "0")
-    absent = sorted(members - present) if members else table.absent_from(present) if is_whole_job else []
+    absent = table.absent_from(present) if is_whole_job else []
     # Silent ranks that are scattered among the others have mostly been left out of a paste.
     is_one_block = bool(absent) and absent[-1] - absent[0] < len(absent) and len(absent) <= len(present)
     if (odd := _out_of_step(waiters, tally)) is not None:
         _conclude(analysis, positions, odd, [])
-    elif late or is_one_block or (absent and (members or len(absent) * _FEW_AMONG <= len(present))):
+    elif late or is_one_block or (absent and len(absent) * _FEW_AMONG <= len(present)):
         _count_late(late, absent, waiters, tally)
         _conclude(analysis, positions, late, [] if late else absent)
     else:
-        if len(waiters) > 1 and len(waiters) >= (len(members) or table.size(present)):
+        if len(waiters) > 1 and len(waiters) >= table.size(present):
             tally.establish(ALL_IN_COLLECTIVE, waiters[0].citation)
         _conclude(analysis, positions, [], [])
     return True
@@ -84,7 +87,15 @@ def compare_collectives(analysis: LogAnalysis) -> bool:
 
 def has_pending_collective(logs: list[LogEvidence]) -> bool:
     """Flight records in which a collective is pending exist because the job hung."""
-    return any(position.waiting for position in _from_flight_records(logs)[0])
+    waits = RecordedWaits(logs)
+    return bool(waits.pending or waits.disputed())
+
+
+def _note_stage(waiters: list[CollectivePosition], set_up: int, tally: ClueCounter) -> None:
+    if max(waiter.number for waiter in waiters) <= set_up:
+        tally.establish(FIRST_COLLECTIVE, waiters[0].citation)
+    else:
+        tally.establish("under_way")
 
 
 def _from_watchdogs(analysis: LogAnalysis) -> list[CollectivePosition]:
@@ -138,62 +149,104 @@ def _from_calls(logs: list[LogEvidence], table: RankTable, tally: ClueCounter) -
     return []
 
 
-def _from_flight_records(logs: list[LogEvidence]) -> tuple[list[CollectivePosition], set[int]]:
-    groups: dict[str, _Records] = {}
-    members: dict[str, list[int]] = {}
-    for log in logs:
-        if log.flight_record and log.rank is not None:
-            members.update(log.flight_record.members)
-            for each in log.flight_record.collectives:
-                groups.setdefault(each.group, {}).setdefault(log.rank, (log, []))[1].append(each)
-    stuck = {group: _positions_in(group, records) for group, records in groups.items()}
-    waiting = {position.rank for positions in stuck.values() for position in positions if position.waiting}
+def _compare_flight_records(analysis: LogAnalysis) -> bool:
+    waits, tally = RecordedWaits(analysis.logs), analysis.tally
+    disputed = [_position_of(call, waits) for call in waits.disputed()]
+    by_rank = {rank: _position_of(calls[0], waits) for rank, calls in waits.pending.items()}
+    by_rank |= {position.rank: position for position in disputed}
+    if not by_rank:
+        return False
+    _note_stage(list(by_rank.values()), _EARLY, tally)
+    awaited, inside = waits.awaited(), [by_rank[call.rank] for call in waits.entered_by_all()]
+    late = [_late_for(call, rank, waits) for rank, call in sorted(awaited.items()) if rank in waits.sources]
+    absent = sorted(rank for rank in awaited if rank not in waits.sources)
+    # A rank without a dump is suspect only if most of its peers have left one.
+    if len(absent) * (_FEW_AMONG if late else 1) > len(waits.sources):
+        analysis.result.notes.append(f"The job may be waiting for {name_ranks(absent)}, of which there is no dump.")
+        absent = []
+    culprits = _out_of_step(disputed or inside, tally) if disputed or inside else None
+    if culprits is not None:
+        late, absent = [], []
+    elif late or absent:
+        _count_late(late, absent, [_position_of(awaited[late[0].rank if late else absent[0]], waits)], tally)
+        culprits = [*late, *_blame_unnoticed(waits, by_rank, tally)]
+    elif cycle := [by_rank[call.rank] for call in waits.cycle()]:
+        culprits = _blame_cycle(cycle, tally)
+    elif len(inside) > 1:
+        tally.establish(ALL_IN_COLLECTIVE, inside[0].citation)
+    blamed = {each.rank for each in culprits or ()}
+    _merge_transfers([calls[0] for rank, calls in waits.pending.items() if rank not in blamed], by_rank)
+    _conclude(analysis, [*by_rank.values(), *late], culprits or [], absent)
+    return True
 
-    def holds_the_origin(group: str) -> tuple[bool, bool, int]:
-        # A rank that is late here because it waits in another group is a victim of that group.
-        positions = stuck[group]
-        is_stuck = any(position.waiting for position in positions)
-        passes_blame = any(not position.waiting and position.rank in waiting for position in positions)
-        return is_stuck, not passes_blame, len(positions)
 
-    origin = max(stuck, key=holds_the_origin, default=None)
-    return (stuck[origin], set(members.get(origin, ()))) if origin is not None else ([], set())
+def _position_of(call: PendingCall, waits: RecordedWaits) -> CollectivePosition:
+    entry, group = call.entry, call.group.name
+    state = f"{entry.name} #{entry.number}" + ("" if group == "0" else f" in group {group}")
+    state = state if call.peer is None else _transfer_with(entry.name, [call.peer])
+    citation = Citation(source=waits.sources[call.rank], text=f"rank {call.rank} is in {state} {entry.shapes}".strip())
+    position = CollectivePosition(call.rank, citation, entry.number, True, group, entry.name, entry.shapes)
+    position.location, position.habit, position.state = location_in(entry.frames), times_made_before(call), state
+    return position
 
 
-def _positions_in(group: str, records: _Records) -> list[CollectivePosition]:
-    calls = (entry for _, entries in records.values() for entry in entries if not _POINT_TO_POINT.search(entry.name))
-    by_number = group_by(calls, lambda entry: entry.number)
-    disputed = min((same[0].number for same in by_number if len({entry.name for entry in same}) > 1), default=None)
-    positions = []
-    for rank, (log, entries) in records.items():
-        pending = (each for each in entries if (each.number == disputed if disputed else not each.done))
-        entry = next(pending, None)
-        shown = entry or entries[-1]
-        state = "is in" if entry else "last finished"
-        citation = Citation(source=log.source, text=f"rank {rank} {state} {shown.name} #{shown.number} {shown.shapes}")
-        location = location_in(entry.frames) if entry else None
-        positions.append(
-            CollectivePosition(rank, citation, shown.number, bool(entry), group, shown.name, shown.shapes, location)
-        )
-    furthest = max(position.number for position in positions)
-    if not any(position.waiting for position in positions):
-        # Gloo retires a collective that failed, so only the counts show who was left waiting.
-        for position in positions:
-            position.waiting = position.number == furthest and any(each.number < furthest for each in positions)
-    return positions
+def _transfer_with(name: str, peers: list[int]) -> str:
+    return f"{name} {'to' if name == 'send' else 'from'} {name_ranks(peers)}"
+
+
+def _merge_transfers(calls: list[PendingCall], positions: dict[int, CollectivePosition]) -> None:
+    """The ranks of one pipeline stage each have another peer, and would fill the table."""
+    transfers = (call for call in calls if call.peer is not None and positions[call.rank].name == call.entry.name)
+    for alike in group_by(transfers, lambda call: (call.entry.name, positions[call.rank].location)):
+        state = _transfer_with(alike[0].entry.name, sorted({peer for call in alike for peer in call.needs}))
+        for call in alike if len(alike) > _FEW_AMONG else ():
+            positions[call.rank].state = state
+
+
+def _late_for(call: PendingCall, rank: int, waits: RecordedWaits) -> CollectivePosition:
+    state = f"has not entered {_position_of(call, waits).describe()}"
+    state = state if call.peer is None else f"has not answered the {call.entry.name} of rank {call.rank}"
+    citation = Citation(source=waits.sources[rank], text=f"rank {rank} waits for nobody, and {state}")
+    return CollectivePosition(rank, citation, call.entry.number - 1, waiting=False, state=state)
+
+
+def _blame_unnoticed(
+    waits: RecordedWaits, positions: dict[int, CollectivePosition], tally: ClueCounter
+) -> list[CollectivePosition]:
+    """A rank whose GPU has failed can go on issuing calls. One unnoticed end may be chance, but several are not."""
+    found = []
+    for rank, calls in waits.unnoticed.items():
+        if len(calls) > 1:
+            state = f"has not seen the end of {len(calls)} collectives that its peers have finished"
+            evidence = [Citation(source=waits.sources[rank], text=f"rank {rank} {state}")]
+            summary = f"The GPU of rank {rank} no longer reports finished work, as after a CUDA error."
+            tally.add_clue("hardware.gpu", 1.2 * HINT / len(waits.unnoticed), evidence, summary)
+            if rank in positions:
+                positions[rank].state = state
+                found.append(positions[rank])
+    return found
+
+
+def _blame_cycle(cycle: list[CollectivePosition], tally: ClueCounter) -> list[CollectivePosition]:
+    sides = group_by(cycle, CollectivePosition.describe)
+    summary = "The ranks wait for each other in different operations, which they have issued in different orders."
+    tally.add_clue("code.collective_mismatch", STRONG + 1, [side[0].citation for side in sides], summary)
+    return odd_side(cycle, [each.describe() for each in cycle], lambda each: each.habit)
 
 
 def _out_of_step(waiters: list[CollectivePosition], tally: ClueCounter) -> list[CollectivePosition] | None:
-    """Return the minority that waits in another collective than the rest (empty in a tie), or None if all agree."""
+    """Return the side that waits in another collective than the rest (empty in a tie), or None if all agree."""
     if any(_POINT_TO_POINT.search(waiter.name or "") for waiter in waiters):
         return None
     named = [waiter for waiter in waiters if waiter.name] or waiters
     keys = [(each.number, each.name, each.size if each.name in _SAME_SIZE_EVERYWHERE else None) for each in named]
-    counts = Counter(keys).most_common()
-    if len(counts) == 1:
+    if len(set(keys)) == 1:
         return None
-    usual = named[keys.index(counts[0][0])]
-    odd = [waiter for waiter, key in zip(named, keys, strict=True) if key != counts[0][0]]
+    # A side that keeps to its routine is the usual one, and else the largest.
+    sizes, habits = Counter(keys), {key: each.habit > 0 for key, each in zip(keys, named, strict=True)}
+    first, second, *_ = sorted(sizes, key=lambda key: (habits[key], sizes[key]), reverse=True)
+    usual = named[keys.index(first)]
+    odd = [waiter for waiter, key in zip(named, keys, strict=True) if key != first]
     same_number = odd[0].number == usual.number
     if same_number and odd[0].name == usual.name:
         difference = f"passed {odd[0].size} to {odd[0].describe()}, and rank {usual.rank} passed {usual.size}"
@@ -204,7 +257,7 @@ def _out_of_step(waiters: list[CollectivePosition], tally: ClueCounter) -> list[
     proof = same_number and usual.group is not None and odd[0].group is not None
     summary = f"The ranks are out of step: rank {odd[0].rank} {difference}."
     tally.add_clue("code.collective_mismatch", weight, [odd[0].citation, usual.citation], summary, proof=proof)
-    return odd if counts[0][1] > counts[1][1] else []
+    return odd if (habits[first], sizes[first]) > (habits[second], sizes[second]) else []
 
 
 def _count_late(
@@ -214,8 +267,15 @@ def _count_late(
     evidence = [*(position.citation for position in late[:2]), waiters[0].citation]
     what = "had not entered" if late else "did not report waiting in"
     summary = f"{ranks.capitalize()} {what} {waiters[0].describe()} when the others gave up: busy or stuck elsewhere."
+    if len({position.state for position in late}) > 1:
+        summary = f"The others wait, directly or through other ranks, for {ranks}: busy or stuck elsewhere."
     tally.establish("late_rank", evidence[0])
-    tally.add_clue("code.slow_rank", 1.5 if late else 0.7, evidence, summary)
+    remedy = (
+        f"Find what held up {ranks}: an error in the log, the stack, or an Xid in that host's kernel log. If it was "
+        "long work, do that before the job starts, or share it among the ranks."
+    )
+    weight = 1.5 if late else 0.7
+    tally.clues.append(Clue(cause="code.slow_rank", weight=weight, evidence=evidence, summary=summary, remedy=remedy))
 
 
 def _conclude(

@@ -1,0 +1,208 @@
+"""Follows the waits in flight-recorder dumps across process groups, to the ranks that wait for nobody."""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from stallwart.evidence.log import FlightRecord, LogEvidence, LoggedCollective
+
+_ENDS_WITHOUT_PEERS = ("broadcast", "reduce", "gather", "scatter", "_broadcast_oop", "_reduce_oop", "coalesced")
+_NOT_COMPARABLE = ("send", "recv", "coalesced")
+
+
+@dataclass(eq=False)
+class RecordedGroup:
+    """A process group, as all its members' dumps show it."""
+
+    name: str
+    listed: list[int]
+    """Its members in their order, if a dump lists them."""
+    entries: dict[int, list[LoggedCollective]] = field(default_factory=dict)
+    issued: dict[int, int] = field(default_factory=dict)
+    """By rank, the number of the last collective that it has issued."""
+    completed: dict[int, int] = field(default_factory=dict)
+    """By rank, the number of the last that it has finished."""
+    has_transfers: bool = False
+
+    @property
+    def members(self) -> list[int]:
+        return self.listed or list(self.entries)
+
+    @functools.cached_property
+    def _furthest(self) -> int:
+        return max(self.completed.values(), default=0)
+
+    def has_ended(self, entry: LoggedCollective) -> bool:
+        """Say whether a member has finished it, which it can only once all have taken part."""
+        return entry.name not in _ENDS_WITHOUT_PEERS and 0 < entry.number <= self._furthest
+
+
+class PendingCall(NamedTuple):
+    """An operation that one rank has issued and that has not ended."""
+
+    rank: int
+    group: RecordedGroup
+    entry: LoggedCollective
+    peer: int | None = None
+    """The other rank of a send or a receive."""
+
+    @property
+    def key(self) -> object:
+        """Equal for the calls that together make one operation."""
+        if self.peer is None:
+            return self.group, self.entry.number
+        return (self.group, self.rank, self.peer) if self.entry.name == "send" else (self.group, self.peer, self.rank)
+
+    @property
+    def needs(self) -> list[int]:
+        return self.group.members if self.peer is None else [self.peer]
+
+
+class RecordedWaits:
+    """Who waits for whom in the dumps of one job."""
+
+    def __init__(self, logs: list[LogEvidence]) -> None:
+        self.sources = {log.rank: log.source for log in logs if log.flight_record and log.rank is not None}
+        self._records = {log.rank: log.flight_record for log in logs if log.flight_record and log.rank is not None}
+        self._groups: dict[tuple[str, tuple[int, ...]], RecordedGroup] = {}
+        self._groups_of = {rank: self._read(rank, record) for rank, record in self._records.items()}
+        for rank, record in self._records.items():
+            self._read_counts(rank, record)
+        self.unnoticed: dict[int, list[PendingCall]] = {}
+        """By rank, what its peers have finished and it still lists as pending. A CUDA error stops its watchdog so."""
+        self.pending = {rank: calls for rank in self._records if (calls := self._pending_of(rank))}
+        """For each rank that waits, oldest first."""
+        self.pending = self.pending or self._left_waiting()
+
+    def _read(self, rank: int, record: FlightRecord) -> dict[str, RecordedGroup]:
+        """Groups that a job makes on some ranks only can share a name, so the members are part of the key."""
+        own = {}
+        for name in {*record.members, *(entry.group for entry in (*record.collectives, *record.transfers))}:
+            listed = record.members.get(name, [])
+            own[name] = self._groups.setdefault((name, tuple(listed)), RecordedGroup(name, listed))
+        for entry in record.collectives:
+            group = own[entry.group]
+            group.entries.setdefault(rank, []).append(entry)
+            group.issued[rank] = max(group.issued.get(rank, 0), entry.number)
+        for name in own.keys() & record.mixed:
+            own[name].has_transfers = True
+        return own
+
+    def _read_counts(self, rank: int, record: FlightRecord) -> None:
+        """A dump may hold only pending entries. The counts of a group with sends and receives mix two series."""
+        for name, (enqueued, completed) in record.counts.items():
+            group = self._groups_of[rank].get(name)
+            if group and not group.has_transfers:
+                group.issued[rank] = max(group.issued.get(rank, 0), enqueued)
+                group.completed[rank] = completed
+
+    def _pending_of(self, rank: int) -> list[PendingCall]:
+        record, groups, calls = self._records[rank], self._groups_of[rank], []
+        for entry in sorted((*record.collectives, *record.transfers), key=lambda each: each.position):
+            group = groups[entry.group]
+            if entry.done:
+                continue
+            if entry.peer is not None:
+                calls.append(PendingCall(rank, group, entry, _global_rank(group, entry.peer)))
+            elif group.has_ended(entry):
+                self.unnoticed.setdefault(rank, []).append(PendingCall(rank, group, entry))
+                calls.clear()  # it has got past these too
+            else:
+                calls.append(PendingCall(rank, group, entry))
+        return calls
+
+    def _left_waiting(self) -> dict[int, list[PendingCall]]:
+        """Gloo retires a collective that has failed, so only the numbers show who was left waiting."""
+        found: dict[int, list[PendingCall]] = {}
+        for group in self._groups.values():
+            lasts = {rank: entries[-1] for rank, entries in group.entries.items()}
+            numbers = {entry.number for entry in lasts.values()}
+            for rank, entry in lasts.items() if len(numbers) > 1 else ():
+                if entry.number == max(numbers):
+                    found.setdefault(rank, []).append(PendingCall(rank, group, entry))
+        return found
+
+    def disputed(self) -> list[PendingCall]:
+        """Return the first calls with one number that differ in kind. NCCL can finish those on one side."""
+        for group in self._groups.values():
+            by_number: dict[int, list[PendingCall]] = {}
+            for rank, entries in group.entries.items():
+                for entry in entries:
+                    if not any(word in entry.name for word in _NOT_COMPARABLE):
+                        by_number.setdefault(entry.number, []).append(PendingCall(rank, group, entry))
+            for _, calls in sorted(by_number.items()):
+                if len({call.entry.name for call in calls}) > 1:
+                    return calls
+        return []
+
+    def awaited(self) -> dict[int, PendingCall]:
+        """Return the ranks that are needed and wait for nobody, with or without a dump, and a call that needs each."""
+        found: dict[int, PendingCall] = {}
+        for call in self._one_call_each():
+            for rank in call.needs:
+                has_issued = call.peer is None and call.group.issued.get(rank, 0) >= call.entry.number
+                if rank not in self.pending and not has_issued:
+                    found.setdefault(rank, call)
+        return found
+
+    def _one_call_each(self) -> Iterator[PendingCall]:
+        """Collectives come first, and of those the ones that a rank is in, before the ones that it has queued."""
+        firsts = (calls[0] for calls in self.pending.values())
+        queued = (call for calls in self.pending.values() for call in calls[1:])
+        seen = set()
+        for call in (*sorted(firsts, key=lambda each: each.peer is not None), *queued):
+            if call.key not in seen:
+                seen.add(call.key)
+                yield call
+
+    def entered_by_all(self) -> list[PendingCall]:
+        """Return the calls of an operation that is the oldest of every rank that it needs, and still does not end."""
+        by_key: dict[object, list[PendingCall]] = {}
+        for rank in self.pending:
+            for call in self._running(rank):
+                by_key.setdefault(call.key, []).append(call)
+        return next((calls for calls in by_key.values() if self._is_complete(calls)), [])
+
+    def _running(self, rank: int) -> list[PendingCall]:
+        """The oldest call, and the rest of its batch of sends and receives, which have the same number."""
+        first, *later = self.pending[rank]
+        batch = (each for each in later if each.peer is not None and first.peer is not None)
+        return [
+            first,
+            *(each for each in batch if (each.group, each.entry.number) == (first.group, first.entry.number)),
+        ]
+
+    def _is_complete(self, calls: list[PendingCall]) -> bool:
+        first, inside = calls[0], {call.rank for call in calls}
+        has_left = first.group.issued if first.peer is None else {}
+        return all(
+            rank in inside or (rank not in self.pending and has_left.get(rank, 0) >= first.entry.number)
+            for rank in first.needs
+        )
+
+    def cycle(self) -> list[PendingCall]:
+        """Return the oldest calls of ranks that wait for each other, without those who merely wait for them."""
+        running = {rank: self._running(rank) for rank in self.pending}
+
+        def held_up_by(rank: int) -> int | None:
+            needed = ((call, peer) for call in running[rank] for peer in call.needs if peer in running)
+            return next((peer for call, peer in needed if all(call.key != own.key for own in running[peer])), None)
+
+        rank: int | None = next(iter(running), None)
+        path: list[int] = []
+        while rank is not None and rank not in path:
+            path.append(rank)
+            rank = held_up_by(rank)
+        keys = {running[each][0].key for each in path[path.index(rank) :]} if rank is not None else set()
+        return [calls[0] for calls in running.values() if calls[0].key in keys]
+
+
+def times_made_before(call: PendingCall) -> int:
+    entry = call.entry
+    earlier = (each for each in call.group.entries.get(call.rank, ()) if each.number < entry.number)
+    return sum((each.name, each.shapes, each.frames) == (entry.name, entry.shapes, entry.frames) for each in earlier)
+
+
+def _global_rank(group: RecordedGroup, index: int) -> int:
+    return group.listed[index] if index < len(group.listed) else index
