@@ -19,6 +19,7 @@ ALL_IN_COLLECTIVE = "all_in_collective"  # every rank entered the same collectiv
 GPU_WAIT = "gpu_wait"  # stuck in a CUDA or NCCL call
 GPU_IDLE = "gpu_idle"  # the GPU holds memory but runs nothing
 USES_GPU = "uses_gpu"
+NO_SCHEDULER = "no_scheduler"  # the job is known to run without Slurm or Kubernetes
 CPU_ONLY = "cpu_only"  # the job is known not to have touched a GPU
 
 

@@ -67,6 +67,10 @@ class Party(Struct, kw_only=True):
     location: str | None = None
     stack: list[str] = []
     """Frames as text, innermost first."""
+    source: list[str] = []
+    """For each frame of `stack`, its source line if it is the user's own, else "". Empty if none is known."""
+    steps: list[int] = []
+    """The optimizer steps that its ranks had made: one number, or the fewest and the most."""
 
 
 class Diagnosis(Struct, kw_only=True):

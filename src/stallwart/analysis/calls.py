@@ -87,7 +87,7 @@ def difference_in_group(members: list[Process], like: Collective, group: Group |
     for sequence in sorted(sequence for sequence, count in variety.items() if count > 1):
         if found := _compare(calls_at(sequence)):
             earlier = (calls_at(sequence - back) for back in range(1, _MOST_CALLS_SINCE_EXTRA + 1))
-            is_routine = all(map(_times_made_before, found.odd or found.calls))
+            is_routine = all(map(times_made_before, found.odd or found.calls))
             return next(filter(None, map(_extra_call, earlier if is_routine else ())), found)
     return None
 
@@ -96,7 +96,7 @@ def _extra_call(calls: list[Call]) -> Mismatch | None:
     """An extra call can pair up with a routine one of its kind. Only the next ones clash, and both are routine."""
     places = [location(call.entry.stack) or "" for call in calls if call.entry]
     odd = odd_ones(calls, places) if all(places) else []
-    is_new = odd and not any(map(_times_made_before, odd)) and any(map(_times_made_before, calls))
+    is_new = odd and not any(map(times_made_before, odd)) and any(map(times_made_before, calls))
     return Mismatch(calls, odd, proven=True) if is_new else None
 
 
@@ -155,7 +155,7 @@ def _compare(calls: list[Call]) -> Mismatch | None:
 
 
 def odd_ones(calls: list[Call], kinds: Sequence[Hashable]) -> list[Call]:
-    return odd_side(calls, kinds, _times_made_before)
+    return odd_side(calls, kinds, times_made_before)
 
 
 def odd_side(members: list[Member], kinds: Sequence[Hashable], habit: Callable[[Member], int]) -> list[Member]:
@@ -172,7 +172,7 @@ def odd_side(members: list[Member], kinds: Sequence[Hashable], habit: Callable[[
     return ranked[0][1] if len(ranked) > 1 and ranked[0][0] < ranked[1][0] else []
 
 
-def _times_made_before(call: Call) -> int:
+def times_made_before(call: Call) -> int:
     if call.entry is None:
         return int(call.operation is None)  # DDP's own calls are the usual ones
     alike = [

@@ -30,14 +30,14 @@ def _is_machinery(file: str) -> bool:
 
 
 @functools.lru_cache(maxsize=512)
-def _is_own(file: str) -> bool:
+def is_own(file: str) -> bool:
     return not (_is_machinery(file) or file.startswith("<") or _INSTALLED.search(file))
 
 
 def users_frame(stack: list[Frame]) -> Frame | None:
     """Return the innermost frame of the user's code: not installed if there is one, else at least no framework's."""
     for frame in stack:
-        if not frame.native and _is_own(frame.file):
+        if not frame.native and is_own(frame.file):
             return frame
     frames = [f for f in python_frames(stack) if not _is_machinery(f.file)]
     in_files = [frame for frame in frames if not frame.file.startswith("<")]

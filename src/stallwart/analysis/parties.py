@@ -61,6 +61,7 @@ class Parties:
         self._job = job
         self._groups: dict[object, Party] = {}
         self._listed: set[int] = set()
+        self._source = {(line.file, line.line): line.code for line in job.source}
         self._hosts: dict[object, set[str]] = {}
 
     def add(
@@ -78,7 +79,13 @@ class Parties:
         if key not in self._groups:
             name = name or ((process.name if is_remote else who(process)) if process.rank is None else None)
             self._groups[key] = Party(role=role, name=name, state=state, location=location(stack), stack=as_text(stack))
+            lines = [self._source.get(place, "") for place in python]
+            native = [""] * (len(self._groups[key].stack) - len(lines))
+            self._groups[key].source = native + lines if any(lines) else []
         party = self._groups[key]
+        if process.steps and process.rank is not None:
+            counts = [*party.steps, process.steps]
+            party.steps = sorted({min(counts), max(counts)})
         party.pids.append(pid_of(process))
         party.ranks += [] if process.rank is None else [process.rank]
         if role == "culprit" or self._job.nodes:

@@ -1,12 +1,15 @@
 """Turns a snapshot into an incident: gathers the remaining evidence and diagnoses it."""
 
+import os
 import re
 import socket
 from collections.abc import Callable
+from typing import Literal
 
 from msgspec import structs
 
 from stallwart.collect.observer import Observer
+from stallwart.collect.source import source_lines
 from stallwart.diagnose.engine import diagnose
 from stallwart.diagnose.knowledge import Knowledge, built_in_knowledge, load_knowledge
 from stallwart.diagnosis import Diagnosis, Symptom
@@ -17,9 +20,11 @@ from stallwart.evidence.machine import Machine
 from stallwart.logs.scan import scan_bytes
 from stallwart.machine.kernel_log import KernelLogUnreadable, read_kernel_log
 from stallwart.privacy import gate
+from stallwart.util.background import BackgroundCall
 
 _ABOUT_A_PROCESS = re.compile(r"\[(\d+)\]:? (?:segfault|general protection|trap )|Killed process (\d+)")
 _MARGIN_SECONDS = 30
+_SOURCE_SECONDS = 2.0
 _GPU_SYMPTOMS = ("cuda_fault", "hang", "comm_timeout", "comm_error", "killed", "native_crash")
 
 
@@ -40,6 +45,7 @@ def job_evidence(
     observer: Observer, snapshot: JobSnapshot, occasion: Occasion, stalled_for: float, *, no_probe: bool = False
 ) -> JobEvidence:
     telemetry = observer.telemetry
+    source = BackgroundCall(lambda: source_lines(snapshot))  # its file system may be what hangs
     since = snapshot.time - stalled_for - _MARGIN_SECONDS
     gaps = [_stack_gap(problem, snapshot, occasion) for problem in observer.stacks.problems]
     on_gpu = any(process.uses_gpu for process in snapshot.processes)
@@ -64,8 +70,16 @@ def job_evidence(
         recent_samples=telemetry.samples_since(snapshot.time - _MARGIN_SECONDS),
         xids=[event for event in list(telemetry.xids) if event.time >= since],
         nvml_hung=telemetry.failure is not None and telemetry.failure.state == "hung",
+        source=source.result() if source.wait(_SOURCE_SECONDS) else [],
+        scheduler=None if occasion == "attach" else _scheduler(),
         gaps=gaps,
     )
+
+
+def _scheduler() -> Literal["slurm", "kubernetes", "none"]:
+    if "SLURM_JOB_ID" in os.environ:
+        return "slurm"
+    return "kubernetes" if "KUBERNETES_SERVICE_HOST" in os.environ else "none"
 
 
 def _stack_gap(problem: str, snapshot: JobSnapshot, occasion: Occasion) -> str:

@@ -8,12 +8,13 @@ import tokenize
 import warnings
 from collections.abc import Iterator
 
-from stallwart.analysis.frames import users_frame
+from stallwart.analysis.frames import is_own, users_frame
 from stallwart.collect import procfs
-from stallwart.evidence.job import Frame
+from stallwart.evidence.job import Branch, Frame, JobSnapshot, Loop, SourceLine
 
 _LARGEST_FILE = 2 << 20
 _COLLECTIVE_WRAPPERS = ("/distributed/distributed_c10d.py", "/distributed/c10d_logger.py")
+_MOST_LINES, _LONGEST_LINE = 200, 200
 _EXITS = {"exit", "_exit", "abort", "quit"}
 _SWALLOWING = ("suppress", "raises", "Raises", "catch", "attempt", "retry")
 # These turn any exception of the job into a failed exit.
@@ -65,6 +66,60 @@ def _around(pid: int, frame: Frame) -> list[tuple[ast.stmt, str]] | None:
     around = list(_statements_around(body, frame.line))
     scopes = [index for index, (node, _) in enumerate(around) if isinstance(node, ast.FunctionDef)]
     return around[scopes[-1] + 1 :] if scopes else around
+
+
+def source_lines(snapshot: JobSnapshot) -> list[SourceLine]:
+    """Describe the user's own lines on the stacks of the threads, the errors and the latest collectives."""
+    places: dict[tuple[str, int], tuple[int, Frame]] = {}
+    for process in snapshot.processes:
+        calls = [entry.stack for entry in process.collectives or () if not entry.done]
+        errors = [link.stack for error in process.errors for link in error.chain]
+        for stack in (*(thread.stack for thread in process.threads), *calls, *errors):
+            for frame in (each for each in stack if not each.native and is_own(each.file)):
+                places.setdefault((frame.file, frame.line), (process.pid, frame))
+    return list(filter(None, (_describe_line(*place) for place in list(places.values())[:_MOST_LINES])))
+
+
+def _describe_line(pid: int, frame: Frame) -> SourceLine | None:
+    lines = _source_of(pid, frame).split("\n")
+    if not 0 < frame.line <= len(lines) or not (code := lines[frame.line - 1].strip()):
+        return None
+    found = SourceLine(file=frame.file, line=frame.line, code=code[:_LONGEST_LINE])
+    for node, part in _around(pid, frame) or ():
+        if isinstance(node, ast.If) and "__name__" not in (test := ast.unparse(node.test)[:_LONGEST_LINE]):
+            found.branches.append(Branch(node.lineno, f"the {'branch' if part == 'body' else 'else of'} `if {test}`"))
+        elif isinstance(node, ast.For | ast.While) and part == "body":
+            found.loops.append(_describe_loop(node, frame.line))
+            found.yields_for_ever |= _yields_for_ever(node)
+    return found
+
+
+def _describe_loop(loop: ast.For | ast.While, line: int) -> Loop:
+    found = Loop(line=loop.lineno)
+    nodes = [(node, False) for node in loop.body]
+    for node, is_nested in nodes:
+        if isinstance(node, ast.Return) or (isinstance(node, ast.Break) and not is_nested):
+            found.breaks.append(node.lineno)
+        elif isinstance(node, ast.Continue) and not is_nested and node.lineno < line:
+            found.skips.append(node.lineno)
+        elif isinstance(node, ast.Try) and node.lineno < line <= (node.body[-1].end_lineno or 0):
+            found.skips += [each.lineno for each in node.handlers if not _gives_up(each.body)]
+        if not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+            parts = [*getattr(node, "body", ()), *getattr(node, "orelse", ()), *getattr(node, "finalbody", ())]
+            parts += [each for handler in getattr(node, "handlers", ()) for each in handler.body]
+            nodes += [(each, is_nested or isinstance(node, ast.For | ast.While)) for each in parts]
+    return found
+
+
+def _yields_for_ever(loop: ast.For | ast.While) -> bool:
+    is_endless = ast.unparse(loop.test) in ("True", "1") if isinstance(loop, ast.While) else not _is_bounded(loop)
+    passes_on = (
+        isinstance(node, ast.YieldFrom)
+        or (isinstance(node, ast.For) and isinstance(getattr(node.body[0], "value", None), ast.Yield))
+        for statement in loop.body
+        for node in ast.walk(statement)
+    )
+    return is_endless and any(passes_on)
 
 
 def in_bounded_loop(pid: int, stack: list[Frame]) -> bool:

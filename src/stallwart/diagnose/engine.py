@@ -2,7 +2,7 @@
 
 from msgspec import structs
 
-from stallwart.assessment import Assessment
+from stallwart.assessment import NO_SCHEDULER, Assessment
 from stallwart.diagnose.knowledge import Knowledge, load_knowledge
 from stallwart.diagnose.logs import assess_logs
 from stallwart.diagnose.logs.wording import TITLES
@@ -46,11 +46,15 @@ def diagnose(evidence: Evidence, knowledge: Knowledge | None = None) -> Diagnosi
 
 def _conclude(situation: Assessment, knowledge: Knowledge) -> Diagnosis:
     symptom = situation.symptom or "none"
+    causes = [] if symptom == "none" else weigh(situation.clues, knowledge)
+    for cause in causes if NO_SCHEDULER in situation.tags else ():
+        if (entry := knowledge.causes.get(cause.id)) and cause.next_test == entry.next_test:
+            cause.next_test = entry.local_test or entry.next_test
     return Diagnosis(
         symptom=symptom,
         headline=situation.headline or TITLES[symptom],
         culprit=situation.culprit,
-        causes=[] if symptom == "none" else weigh(situation.clues, knowledge),
+        causes=causes,
         parties=situation.parties,
         notes=list(dict.fromkeys(situation.notes)),
     )

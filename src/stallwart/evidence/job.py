@@ -191,6 +191,36 @@ class JobSnapshot(Struct, kw_only=True, omit_defaults=True):
     """Output came, and the kernel does not say from which thread."""
 
 
+class Branch(Struct, frozen=True):
+    """The part of an `if` statement that holds a line."""
+
+    line: int
+    text: str
+    """Such as "the branch `if rank == 0`" or "the else of `if rank == 0`"."""
+
+
+class Loop(Struct, kw_only=True, omit_defaults=True):
+    """A loop around a line."""
+
+    line: int
+    skips: list[int] = []
+    """The lines at which a round can end without getting through that line: `continue`, or `except`."""
+    breaks: list[int] = []
+    """The lines of `break` and `return`."""
+
+
+class SourceLine(Struct, kw_only=True, omit_defaults=True):
+    """A line of the user's code that is on some stack, with what is around it in its function, outermost first."""
+
+    file: str
+    line: int
+    code: str
+    branches: list[Branch] = []
+    loops: list[Loop] = []
+    yields_for_ever: bool = False
+    """It is in a `while True` that only passes on the items of something else."""
+
+
 class JobEvidence(Struct, kw_only=True, omit_defaults=True):
     """All that was seen of a watched job at an incident."""
 
@@ -222,5 +252,7 @@ class JobEvidence(Struct, kw_only=True, omit_defaults=True):
     """The rest of a job that has several supervisors."""
     set_pythonpath: bool = False
     """We set it, where the user had not."""
+    source: list[SourceLine] = []
+    scheduler: Literal["slurm", "kubernetes", "none"] | None = None
     gaps: list[str] = []
     """What could not be looked at, and why."""

@@ -1,5 +1,6 @@
 """Shows a diagnosis in this order: what happened, who, why, what to do."""
 
+import re
 from collections.abc import Iterator
 
 from rich.console import Console, RenderableType
@@ -14,7 +15,8 @@ from stallwart.util.text import printable, shorten
 MOST_CAUSES = 3
 MOST_CITATIONS = 4
 MOST_PARTIES = 12
-MOST_FRAMES = 8
+MOST_FRAMES, MOST_OWN_FRAMES = 8, 4
+_WRAPPER = re.compile(r"^contextlib\.py|in (_?wrap\w*|inner\w*|_call_impl|decorate_context)$")
 _CONFIDENCE_STYLES = {"confirmed": "bold red", "likely": "bold yellow", "possible": "bold"}
 
 
@@ -42,22 +44,39 @@ def _parts(diagnosis: Diagnosis) -> Iterator[RenderableType]:
 
 def party_table(parties: list[Party]) -> RenderableType:
     rows = [
-        [name_party(party), party.place or "", shorten(party.state, 200), party.location or ""]
+        [name_party(party), party.place or "", _steps(party, parties), shorten(party.state, 200), party.location or ""]
         for party in parties[:MOST_PARTIES]
     ]
     if len(parties) > MOST_PARTIES:
-        rows.append([f"and {len(parties) - MOST_PARTIES} more", "", "", ""])
+        rows.append([f"and {len(parties) - MOST_PARTIES} more", "", "", "", ""])
     return aligned(rows, bold={at for at, party in enumerate(parties[:MOST_PARTIES]) if party.role == "culprit"})
+
+
+def _steps(party: Party, parties: list[Party]) -> str:
+    if len(parties) < 2 or not party.steps:
+        return ""
+    return f"{'-'.join(f'{count:,}' for count in party.steps)} {'step' if party.steps == [1] else 'steps'}"
 
 
 def _culprit_stack(parties: list[Party]) -> Iterator[RenderableType]:
     culprit = next((party for party in parties if party.role == "culprit" and len(party.stack) > 1), None)
-    if culprit:
-        yield from ("", Text(f"  Stack of {printable(name_party(culprit))}, innermost first:", style="dim"))
-        for frame in culprit.stack[:MOST_FRAMES]:
-            yield labelled("", printable(shorten(frame, 200)), indent=3)
-        if len(culprit.stack) > MOST_FRAMES:
-            yield Text(f"    and {len(culprit.stack) - MOST_FRAMES} more", style="dim")
+    if not culprit:
+        return
+    own = [(frame, code) for frame, code in zip(culprit.stack, culprit.source, strict=False) if code]
+    frames, most = (own, MOST_OWN_FRAMES) if own else ([(frame, "") for frame in culprit.stack], MOST_FRAMES)
+    title = f"  {'Your code in' if own else 'Stack of'} {printable(name_party(culprit))}, innermost first:"
+    yield from ("", Text(title, style="dim"))
+    for frame, code in frames[:most]:
+        yield labelled("", printable(shorten(frame, 200)), indent=3)
+        if code:
+            yield labelled("", Text(printable(code), style="cyan"), indent=5)
+    if len(frames) > most:
+        yield Text(f"    and {len(frames) - most} more", style="dim")
+    if called := culprit.stack[: culprit.stack.index(own[0][0])] if own else []:
+        yield Text("  The first of these has called:", style="dim")
+        ends = [frame for frame in called if not _WRAPPER.search(frame)] or called
+        for frame in dict.fromkeys((ends[-1], ends[0])):
+            yield labelled("", Text(printable(shorten(frame, 200)), style="dim"), indent=3)
 
 
 def _cause(cause: Cause, evidence: list[Citation], *, in_full: bool) -> Iterator[RenderableType]:

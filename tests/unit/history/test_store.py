@@ -16,6 +16,7 @@ from stallwart.history.drafts import scrubbed_output
 from stallwart.privacy.secrets import Scrubber
 from tests.history.fixtures import fill, query
 from tests.history.made_up import record
+from tests.support.stored import losses
 
 STORED = Path(__file__).parents[2] / "stored"
 
@@ -134,7 +135,7 @@ def test_the_first_format_opens_whole(ask):
     for number, outline, details in rows:
         stored = msgspec.json.decode(outline) | msgspec.json.decode(details) | {"number": number}
         read = ask("history", number, "--json").json
-        assert {name: read[name] for name in stored} == stored
+        assert losses(stored, read) == []
         assert ask("history", number).status == 0
 
 

@@ -10,7 +10,7 @@ from typing import get_args
 import msgspec
 from msgspec import Struct
 
-from stallwart.diagnose.knowledge.model import CauseEntry, Knowledge, Rule
+from stallwart.diagnose.knowledge.model import PLACEHOLDER, CauseEntry, Knowledge, Mistake, Rule
 from stallwart.diagnose.knowledge.patterns import PatternError, spell_out
 from stallwart.diagnosis import Symptom
 from stallwart.errors import UserError
@@ -31,6 +31,7 @@ class _File(Struct, kw_only=True, forbid_unknown_fields=True):
     source: str = ""
     cause: list[CauseEntry] = []
     rule: list[Rule] = []
+    mistake: list[Mistake] = []
 
 
 def load_knowledge(rule_files: Sequence[Path] = ()) -> Knowledge:
@@ -44,7 +45,8 @@ def load_knowledge(rule_files: Sequence[Path] = ()) -> Knowledge:
 @functools.cache
 def built_in_knowledge() -> Knowledge:
     files = [_read(path) for path in sorted(Path(__file__).parent.glob("*.toml"))]
-    return Knowledge((cause for file in files for cause in file.cause), (rule for file in files for rule in file.rule))
+    causes, rules = (each for file in files for each in file.cause), (each for file in files for each in file.rule)
+    return Knowledge(causes, rules, (each for file in files for each in file.mistake))
 
 
 def _standing_rule_files() -> list[Path]:
@@ -84,7 +86,12 @@ def _extend(knowledge: Knowledge, path: Path) -> Knowledge:
                 spell_out(pattern)
         except PatternError as error:
             raise UserError(f"{path}: rule {rule.id}: {error}") from None
-    extended = Knowledge([*knowledge.causes.values(), *file.cause], [*knowledge.rules.values(), *file.rule])
+    replaced = {mistake.id for mistake in file.mistake}
+    mistakes = [*file.mistake, *(each for each in knowledge.mistakes if each.id not in replaced)]
+    extended = Knowledge([*knowledge.causes.values(), *file.cause], [*knowledge.rules.values(), *file.rule], mistakes)
+    for mistake in file.mistake:
+        if problem := find_problem_in_mistake(mistake, extended):
+            raise UserError(f"{path}: mistake {mistake.id}: {problem}")
     for rule in file.rule:
         if problem := find_problem(rule, extended):
             raise UserError(f"{path}: rule {rule.id}: {problem}")
@@ -113,6 +120,50 @@ def find_problem(rule: Rule, knowledge: Knowledge) -> str | None:
             return f"it does not match its sample {sample!r} (patterns are phrases, not regular expressions)"
     return None
 
+
+def find_problem_in_mistake(mistake: Mistake, knowledge: Knowledge) -> str | None:
+    if mistake.cause not in (None, *knowledge.causes):
+        return f"there is no cause {mistake.cause!r}; define it in a [[cause]] table or take one from docs/causes.md"
+    for fact in [*(fact for choice in mistake.when for fact in choice.split("|")), *mistake.unless]:
+        if fact not in SUSPECT_FACTS:
+            return f"{fact!r} is not one of the facts of a mistake, which docs/rules.md lists"
+    for name in PLACEHOLDER.findall(f"{mistake.says} {mistake.remedy} {mistake.next_test}"):
+        if name not in PLACEHOLDERS:
+            return f"{{{name}}} is no placeholder; there are {', '.join(PLACEHOLDERS)}"
+    try:
+        for pattern in mistake.frames:
+            spell_out(pattern)
+    except PatternError as error:
+        return str(error)
+    missed = next((sample for sample in mistake.samples if not mistake.matches(sample)), None)
+    return None if missed is None else f"it does not match its sample {missed!r}"
+
+
+PLACEHOLDERS = ("who", "Who", "place", "operation", "branch", "loop", "jumps")
+SUSPECT_FACTS = {
+    "mismatch": "it is in another collective than other ranks",
+    "stuck": "the job waits for it, and nobody works",
+    "busy": "the job makes no progress, although something works (live jobs only)",
+    "joining": "all ranks wait to join their process group (live jobs only)",
+    "forked": "multiprocessing has forked it",
+    "in_dataset": "it fetches a sample, or waits for a DataLoader worker",
+    "in_evaluation": "a function on its stack is named for validation, testing or generating",
+    "only_thread": "it has one Python thread",
+    "others_in_backward": "the other ranks are in a backward pass, and it is not",
+    "background_thread": "its call came from another thread than the main one (live jobs only)",
+    "new_call": "its flight record shows no earlier call of that kind from that line (live jobs only)",
+    "steps_ahead": "it has made more optimizer steps than the other ranks (live jobs only)",
+    "branch": "it is in an `if` or `else` that the other ranks are not in (live jobs only)",
+    "rank_branch": "that branch tests the rank (live jobs only)",
+    "left_loop": "it has left a loop in which the other ranks still run the model (live jobs only)",
+    "loop_skips": "that loop has a `continue`, or catches an error (live jobs only)",
+    "loop_breaks": "that loop has a `break` or a `return` (live jobs only)",
+    "endless_generator": "it is in a `while True` that yields from something else (live jobs only)",
+    "child_died": "a child of it failed as the job stalled (live jobs only)",
+    "writing_to_pipe": "it is blocked in a write to a pipe (live jobs only)",
+    "parent_waits": "its parent waits for it to end (live jobs only)",
+}
+"""What a mistake's `when` and `unless` may say of a process."""
 
 DERIVED_FACTS = {
     "trained": "the log shows training steps before the failure",

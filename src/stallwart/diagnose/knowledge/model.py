@@ -14,6 +14,7 @@ from stallwart.diagnosis import Symptom
 
 Role = Literal["error", "consequence", "ending", "warning", "context", "noise"]
 
+PLACEHOLDER = re.compile(r"\{(\w+)\}")
 XID_ANCHOR = "xid"
 _XID = re.compile(
     r"\b(s?xid)(?: ?\([^()]{0,60}\) ?:| errors?:?| code:?| event:?|criticalerror: xid=|[:=#-])? ?(\d{1,5})\b(?![.:]\d)"
@@ -40,6 +41,8 @@ class CauseEntry(Struct, kw_only=True, forbid_unknown_fields=True):
     workaround: str | None = None
     switch: WorkaroundEntry | None = None
     next_test: str | None = None
+    local_test: str | None = None
+    """Takes the place of `next_test` for a job that is known to run without Slurm or Kubernetes."""
     restart_helps: bool | None = None
 
 
@@ -86,14 +89,48 @@ class Rule(Struct, kw_only=True, forbid_unknown_fields=True):
         return not (self.match or self.frames or self.words or self.xid or self.sxid)
 
     def applies(self, facts: set[str]) -> bool:
-        wanted = all(facts.intersection(choice.split("|")) for choice in self.when)
-        return wanted and facts.isdisjoint(self.unless)
+        return _hold(self.when, self.unless, facts)
+
+
+class Mistake(Struct, kw_only=True, forbid_unknown_fields=True):
+    """A `[[mistake]]` table: how a stack shows one mistake that hangs a job, and what to say about it."""
+
+    id: str
+    cause: str | None = None
+    frames: list[str] = []
+    on_both_sides: bool = False
+    when: list[str]
+    unless: list[str] = []
+    says: str
+    remedy: str
+    next_test: str | None = None
+    samples: list[str] = []
+    source: str = ""
+
+    def fits(self, frames: list[str], others: list[str], facts: set[str]) -> bool:
+        if not _hold(self.when, self.unless, facts):
+            return False
+        is_shared = not self.on_both_sides and any(map(self.matches, others))
+        return not self.frames or (any(map(self.matches, frames)) and not is_shared)
+
+    def matches(self, frame: str) -> bool:
+        return any_matches(self.frames, _plain(frame))
+
+
+def _hold(when: list[str], unless: list[str], facts: set[str]) -> bool:
+    return all(facts.intersection(choice.split("|")) for choice in when) and facts.isdisjoint(unless)
+
+
+def _plain(frame: str) -> str:
+    return _QUALIFIER.sub(" in ", frame.lower().replace("\\", "/"), count=1)
 
 
 class Knowledge:
     """All causes and rules, indexed for matching lines and stack frames."""
 
-    def __init__(self, causes: Iterable[CauseEntry], rules: Iterable[Rule]) -> None:
+    def __init__(self, causes: Iterable[CauseEntry], rules: Iterable[Rule], mistakes: Iterable[Mistake] = ()) -> None:
+        self.mistakes = list(mistakes)
+        """In the order in which they are tried."""
         self.causes = {cause.id: cause for cause in causes}
         self.rules = {rule.id: rule for rule in rules}
         self.by_anchor: dict[str, list[tuple[Phrase, Rule]]] = {name: [] for name in (XID_ANCHOR, *cuda_codes.ANCHORS)}
@@ -131,7 +168,7 @@ class Knowledge:
         return sorted(rules, key=lambda rule: (rule.vague, rule.last_resort, -rule.strength, rule.id))
 
     def _match_frame(self, frame: str) -> list[Rule]:
-        lowered = _QUALIFIER.sub(" in ", frame.lower().replace("\\", "/"), count=1)
+        lowered = _plain(frame)
         return [rule for rule in self._frame_rules if any_matches(rule.frames, lowered)]
 
     def guess(self, error: str) -> Rule | None:

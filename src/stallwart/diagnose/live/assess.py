@@ -13,7 +13,7 @@ from stallwart.assessment import DECISIVE, HINT, STRONG, Assessment, Clue
 from stallwart.diagnose.knowledge import Knowledge
 from stallwart.diagnose.live.context import add_gpu_evidence, clues_from_workarounds, describe_job
 from stallwart.diagnose.live.first_failure import first_failure, read, unfinished_errors
-from stallwart.diagnose.live.hangs import assess_stall, blame_departure, describe, list_subjects
+from stallwart.diagnose.live.hangs import LOST_CHILD_EXPLAINED, assess_stall, blame_departure, describe, list_subjects
 from stallwart.diagnose.live.nodes import blame_a_node
 from stallwart.diagnose.logs.wording import TITLES
 from stallwart.diagnosis import Citation, Culprit, Symptom
@@ -34,7 +34,7 @@ def assess_job(job: JobEvidence, knowledge: Knowledge) -> Assessment:
     job = structs.replace(job, look=graph.snapshot)
     failure = first_failure(job.look, knowledge)
     if job.nodes and job.nodes.timed_out:
-        result = assess_stall(graph, job)
+        result = assess_stall(graph, job, knowledge)
         result.symptom, result.headline = "comm_timeout", f"{TITLES['comm_timeout']}: {job.nodes.timed_out}"
     elif failure:
         result = _assess_failure(failure, graph, job, knowledge)
@@ -65,7 +65,7 @@ def _assess_healthy(graph: WaitGraph, job: JobEvidence) -> Assessment:
 
 
 def _assess_hang(graph: WaitGraph, job: JobEvidence, knowledge: Knowledge) -> Assessment:
-    result = assess_stall(graph, job)
+    result = assess_stall(graph, job, knowledge)
     usual = f" (a step usually takes {duration(job.step_seconds)})" if job.step_seconds else ""
     span = (
         f"in the {duration(job.stalled_for)} watched"
@@ -104,6 +104,10 @@ def _add_unnoticed_failure(graph: WaitGraph, job: JobEvidence, knowledge: Knowle
     verb = "is still handling an error" if fate == "handling" else "failed as the job stalled"
     place = location(failure.stack)
     summary = f"{subject[0].upper()}{subject[1:]} {verb}{f' at {place}' if place else ''}: {_first_line(failure.text)}"
+    if LOST_CHILD_EXPLAINED in result.tags:
+        result.notes.append(f"{summary}.")
+        result.clues += [structs.replace(clue, weight=STRONG) for clue in _clues(failure, job) if job.oom_kills]
+        return
     for clue in result.clues:
         clue.weight, clue.proof = min(clue.weight, STRONG), False
     clues = _clues(failure, job)
@@ -116,7 +120,7 @@ def _add_unnoticed_failure(graph: WaitGraph, job: JobEvidence, knowledge: Knowle
 
 
 def _assess_failure(failure: ProcessFailure, graph: WaitGraph, job: JobEvidence, knowledge: Knowledge) -> Assessment:
-    if timed_out := _timed_out_waiting(failure, job):
+    if timed_out := _timed_out_waiting(failure, job, knowledge):
         return timed_out
     process, symptom, parties = failure.process, _symptom(failure, job), Parties(job)
     peers = peers_of(process, job.look)
@@ -172,7 +176,7 @@ def _lingering(activity: Activity) -> str:
     return f"After the error, {who(activity.process)} did not exit: it was {state}{held}."
 
 
-def _timed_out_waiting(failure: ProcessFailure, job: JobEvidence) -> Assessment | None:
+def _timed_out_waiting(failure: ProcessFailure, job: JobEvidence, knowledge: Knowledge) -> Assessment | None:
     """The rank that gives up first is one that waited. Who it waited for is known from before it did."""
     aborted = failure.status == -Signal.SIGABRT and failure.kind == "crash"  # NCCL's watchdog ends a rank so
     is_timeout = failure.reading is not None and failure.reading.symptom == "comm_timeout"
@@ -183,7 +187,7 @@ def _timed_out_waiting(failure: ProcessFailure, job: JobEvidence) -> Assessment 
     calls = earlier.calls.get(failure.process.pid)
     if not calls or not (is_timeout or _overdue(calls[0], failure.time, unless_known=aborted)):
         return None
-    result = assess_stall(earlier, job)
+    result = assess_stall(earlier, job, knowledge)
     result.symptom = "comm_timeout"
     result.headline = f"{TITLES['comm_timeout']}: {who(failure.process)} gave up waiting in {calls[0]}"
     return result
@@ -248,7 +252,8 @@ def _clues(failure: ProcessFailure, job: JobEvidence) -> list[Clue]:
     if _killed_for_memory(failure, job):
         return [_oom_clue(job, evidence)]
     summary = "A signal ended it, from a person, a script, a scheduler or a memory watchdog such as earlyoom."
-    remedy = "Resume from the last checkpoint, and find the sender: `sacct -j JOB`, or `journalctl` at that time."
+    asks = {"slurm": "`sacct -j JOB`, or ", "kubernetes": "`kubectl describe pod`, or "}.get(job.scheduler or "", "")
+    remedy = f"Resume from the last checkpoint, and find the sender: {asks}`journalctl` at that time."
     clues = [Clue(cause="scheduler.stopped", weight=2 * HINT, evidence=evidence, summary=summary, remedy=remedy)]
     if job.oom_kills is None and failure.status in (-Signal.SIGKILL, None):
         clues.append(Clue(cause="resource.host_memory", weight=2.5 * HINT, evidence=evidence))

@@ -33,6 +33,8 @@ def describe_job(job: JobEvidence, result: Assessment) -> None:
         result.tags.add(tags.MULTI_GPU)
     if any(process.steps for process in processes):
         result.tags.add("trained")
+    if job.scheduler == "none":
+        result.tags.add(tags.NO_SCHEDULER)
     result.notes += job.gaps
 
 

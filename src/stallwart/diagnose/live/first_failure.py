@@ -2,14 +2,17 @@
 
 from msgspec import structs
 
+from stallwart.analysis.calls import odd_side
 from stallwart.analysis.collectives import first_difference
 from stallwart.analysis.failures import ProcessFailure, Signal, ancestors, failure_of, latest_episode, peers_of
 from stallwart.analysis.frames import location, python_frames
 from stallwart.analysis.parties import Parties, blame, who_first
 from stallwart.analysis.wait_graph import analyse
-from stallwart.assessment import Assessment
+from stallwart.assessment import Assessment, Clue
 from stallwart.diagnose.knowledge import Knowledge
+from stallwart.diagnose.live.suspects import frame_texts, of_stack
 from stallwart.diagnose.logs import read_error
+from stallwart.diagnose.mistakes import find_mistake, name_mistake
 from stallwart.diagnose.weigh import weigh
 from stallwart.diagnosis import Culprit
 from stallwart.evidence.job import Frame, JobEvidence, JobSnapshot, Process
@@ -106,6 +109,15 @@ def blame_the_odd_rank(situation: Assessment, job: JobEvidence, knowledge: Knowl
         if place := location(stack):
             sides.setdefault(place, []).append((process, stack))
     odd = _odd_side(list(sides.values())) or _odd_by_record(first, peers)
+    groups = [odd] if odd else list(sides.values())
+    suspects = [of_stack([process for process, _ in side], side[0][1], "mismatch") for side in groups]
+    for suspect, side in zip(suspects, groups, strict=True):
+        other = max(sides.values(), key=lambda each: (each[0][0] is not side[0][0], len(each)), default=side)
+        suspect.others = frame_texts(other[0][1])
+    if found := find_mistake(suspects, knowledge):
+        clue = Clue(cause="code.collective_mismatch", weight=0)
+        name_mistake(clue, *found)
+        situation.clues.insert(0, structs.replace(clue, weight=max(each.weight for each in situation.clues)))
     parties = Parties(job)
     for process, stack in odd:
         parties.add("culprit", process, "made another call than the rest, or with another size", stack)
@@ -142,10 +154,10 @@ def _odd_by_record(reporter: ProcessFailure, peers: list[Process]) -> Side:
 
 
 def _odd_side(sides: list[Side]) -> Side:
-    """Return the minority or, between equal sides, the one that is not in DDP's or FSDP's routine."""
+    """Only the stacks are left, so DDP's and FSDP's own calls count as the routine ones."""
 
-    def normality(side: Side) -> tuple[int, bool]:
-        return len(side), any(part in python_frames(side[0][1])[0].file for part in _ROUTINE)
+    def is_routine(member: tuple[Process, list[Frame]]) -> bool:
+        return any(part in python_frames(member[1])[0].file for part in _ROUTINE)
 
-    ranked = sorted(sides, key=normality)
-    return ranked[0] if len(ranked) > 1 and normality(ranked[0]) < normality(ranked[1]) else []
+    members = [member for side in sides for member in side]
+    return odd_side(members, [location(stack) for _, stack in members], is_routine)

@@ -8,30 +8,37 @@ from stallwart.analysis.parties import Parties, blame, who, who_first
 from stallwart.analysis.remote import RemoteProcess
 from stallwart.analysis.wait_graph import RENDEZVOUS, WaitGraph, is_loader_worker, other_python_threads
 from stallwart.assessment import DECISIVE, HINT, STRONG, Assessment, Clue
+from stallwart.diagnose.knowledge import Knowledge, built_in_knowledge
 from stallwart.diagnose.live.nodes import describe_missing
+from stallwart.diagnose.live.suspects import of_blocker, of_stack, sides_of, thread_of
+from stallwart.diagnose.mistakes import find_mistake, name_mistake
 from stallwart.diagnosis import Citation
-from stallwart.evidence.job import Frame, JobEvidence, Process
+from stallwart.evidence.job import Frame, JobEvidence, Process, Thread
 from stallwart.util.text import name_ranks, shorten
 
+LOST_CHILD_EXPLAINED = "lost_child_explained"
 _EARLY_COLLECTIVES = 3
 _ROOTED = ("broadcast", "reduce", "gather", "scatter")
 _LIKELY = STRONG + HINT
+_COMPARE_EACH_CALL = "Run with TORCH_DISTRIBUTED_DEBUG=DETAIL, which stops at the first collective that differs."
 _SAME_LINE = "See whether a second run stops at the same line."
 
 
-def assess_stall(graph: WaitGraph, job: JobEvidence) -> Assessment:
+def assess_stall(graph: WaitGraph, job: JobEvidence, knowledge: Knowledge | None = None) -> Assessment:
     """Return culprit, parties, clues and tags; the symptom and the headline are the caller's."""
-    result, parties = Assessment(), Parties(job)
+    result, parties, knowledge = Assessment(), Parties(job), knowledge or built_in_knowledge()
     if graph.mismatch:
-        _mismatch(graph.mismatch, job, result, parties)
+        _mismatch(graph.mismatch, job, knowledge, result, parties)
     elif graph.departed:
         blame_departure(graph.departed, _first_call(graph), job, result, parties)
         if not graph.has_deadlock:
             result.clues[-1].weight, result.clues[-1].proof = STRONG + HINT, False
     elif graph.awaited:
-        _blame_blocker(graph, job, result, parties)
+        _blame_blocker(graph, job, knowledge, result, parties)
     elif graph.calls:
-        _nobody_late(graph, result)
+        _nobody_late(graph, knowledge, result)
+    if not graph.nodes and not graph.unseen_ranks:  # the whole job is on this host
+        result.clues = [clue for clue in result.clues if clue.cause != "network.fabric"]
     list_subjects(graph, parties)
     result.parties = parties.finish()
     if any(activity.wait.kind == "gpu" for activity in graph.awaited):
@@ -65,12 +72,17 @@ def _cite(calls: list[Call], *, with_size: bool = False) -> list[Citation]:
     return [Citation(source=who(*processes), text=text) for text, processes in alike.items()]
 
 
-def _mismatch(mismatch: Mismatch, job: JobEvidence, result: Assessment, parties: Parties) -> None:
+def _mismatch(mismatch: Mismatch, job: JobEvidence, knowledge: Knowledge, result: Assessment, parties: Parties) -> None:
+    sides = sides_of(mismatch, job)
+    found = find_mistake([suspect for suspect, _ in sides], knowledge)
+    if found and len(side := next(calls for suspect, calls in sides if suspect is found[1])) < len(mismatch.calls):
+        mismatch = mismatch._replace(odd=side)
     odd_ones = set(mismatch.odd)
     in_order = [*mismatch.odd, *(call for call in mismatch.calls if call not in odd_ones)]
     for call in in_order:
         size = f" of {call.entry.elements} elements" if mismatch.sizes_differ and call.entry else ""
-        parties.add("culprit" if call in odd_ones else "waiting", call.process, f"{call}{size}", call.stack)
+        thread = f" in {name}" if (name := thread_of(call)) else ""
+        parties.add("culprit" if call in odd_ones else "waiting", call.process, f"{call}{size}{thread}", call.stack)
     summary = "The ranks wait in different collectives, each for the others."
     remedy = (
         "Make every rank call the same collectives in the same order: look for a branch on the rank or on its data."
@@ -99,8 +111,11 @@ def _mismatch(mismatch: Mismatch, job: JobEvidence, result: Assessment, parties:
             evidence=_cite(in_order, with_size=mismatch.sizes_differ),
             summary=summary,
             remedy=remedy,
+            next_test=None if mismatch.proven else _COMPARE_EACH_CALL,
         )
     )
+    if found and (not mismatch.sizes_differ or found[0].frames):
+        name_mistake(result.clues[-1], *found)
 
 
 def blame_departure(
@@ -126,20 +141,40 @@ def blame_departure(
     )
 
 
-def _blame_blocker(graph: WaitGraph, job: JobEvidence, result: Assessment, parties: Parties) -> None:
+def _blame_blocker(
+    graph: WaitGraph, job: JobEvidence, knowledge: Knowledge, result: Assessment, parties: Parties
+) -> None:
     first = graph.awaited[0]
     focus = graph.focus(first)
     # Ranks that are all stuck alike, with none waiting for another, share the blame; the first stands for them.
     in_worker = is_loader_worker(focus) and location(focus.stack)
     result.culprit = blame(first.process, focus.stack if in_worker or not location(first.stack) else first.stack, job)
-    if first.process.rank is None and not first.process.steps and (location(focus.stack) or not location(first.stack)):
+    is_trainer = bool(first.process.steps) and (is_loader_worker(focus) or not location(focus.stack))
+    if first.process.rank is None and not is_trainer and (location(focus.stack) or not location(first.stack)):
         result.culprit = blame(focus.process, focus.stack, job)  # a wrapper, or a launcher whose worker has no rank
+    if not result.culprit.location and (thread := _awaited_thread(focus)):
+        result.culprit = blame(focus.process, thread.stack, job)
+        parties.add("culprit", focus.process, f"{describe(focus)}: {thread.name}", thread.stack)
     for subject in graph.awaited:
         inner = graph.focus(subject)
         if inner is not subject and subject is first:
             parties.add("culprit", inner.process, describe(inner), inner.stack, _name_below(inner, subject))
         parties.add("culprit" if inner is subject else "waiting", subject.process, describe(subject), subject.stack)
-    result.clues += clues_for_blocker(first, focus, graph)
+    clues = clues_for_blocker(first, focus, graph)
+    if found := find_mistake([of_blocker(first, focus, graph, job)], knowledge):
+        mistake, suspect = found
+        if focus is not first and is_loader_worker(focus):
+            suspect.words["who"] = f"the {_name_below(focus, first)}"
+        name_mistake(max(clues, key=lambda clue: clue.weight), mistake, suspect)
+        result.tags |= {LOST_CHILD_EXPLAINED} if "child_died" in mistake.when else set()
+    result.clues += clues
+
+
+def _awaited_thread(activity: Activity) -> Thread | None:
+    """A process that waits for a thread at its exit has no line of the user's in its main thread."""
+    threads = [each for each in other_python_threads(activity) if not each.daemon and location(each.stack)]
+    threads.sort(key=lambda each: each.tid != activity.main.joins)
+    return threads[0] if threads and activity.wait.kind == "thread" else None
 
 
 def _name_below(inner: Activity, subject: Activity) -> str | None:
@@ -148,13 +183,22 @@ def _name_below(inner: Activity, subject: Activity) -> str | None:
     return f"{kind}{owner} (pid {inner.process.pid})"
 
 
-def _nobody_late(graph: WaitGraph, result: Assessment) -> None:
+def _nobody_late(graph: WaitGraph, knowledge: Knowledge, result: Assessment) -> None:
     calls = [calls[0] for calls in graph.calls.values()]
     evidence = _cite(calls)
     if all(call.operation in ("init_process_group", RENDEZVOUS) for call in calls):
         suspects = {"config.rendezvous": 2 * HINT, "config.network_interface": 1.5 * HINT}
         result.clues += [Clue(cause=cause, weight=weight, evidence=evidence) for cause, weight in suspects.items()]
+        if found := find_mistake([of_stack([call.process], call.stack, "joining") for call in calls[:8]], knowledge):
+            name_mistake(result.clues[0], *found)
     if graph.unseen_ranks or result.clues:
+        return
+    if all(call.point_to_point for call in calls) and not any(call.entry for call in calls):
+        clue = Clue(cause="code.collective_mismatch", weight=_LIKELY, evidence=evidence)
+        clue.summary = "Every rank waits in a send or a receive, and none of them is answered."
+        clue.remedy = "Make each pair of ranks send and receive in the same order, or post them with batch_isend_irecv."
+        clue.next_test = "Print the peer and the tag before each send and receive."
+        result.clues.append(clue)
         return
     result.tags.add(tags.ALL_IN_COLLECTIVE)
     on_gpu = any(call.process.uses_gpu for call in calls)

@@ -95,7 +95,7 @@ def _lost(lost: list[JobNode], result: Assessment, graph: WaitGraph) -> Assessme
         # Other tasks there still report, so the host is not the trouble.
         tasks = [node for node in lost if node.host in alive]
         summary = f"A task on {brief_hosts(sorted(alive))} was killed or frozen together with its supervisor."
-        remedy = "Find what ended it: `sacct -j JOB`, or `dmesg` on that host for the OOM killer."
+        remedy = "Find what ended it: the scheduler's record of the job, or `dmesg` on that host for the OOM killer."
         clues = [
             Clue(cause="scheduler.stopped", weight=2.5 * HINT, evidence=evidence, summary=summary, remedy=remedy),
             Clue(cause="resource.host_memory", weight=2 * HINT, evidence=evidence),

@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from stallwart.assessment import STRONG, Assessment
+from stallwart.assessment import MULTI_GPU, STRONG, Assessment
 from stallwart.diagnose.knowledge import Knowledge
 from stallwart.diagnose.logs import blame, context, kernel, wording
 from stallwart.diagnose.logs.collectives import has_pending_collective
@@ -51,6 +51,7 @@ def _support(analysis: LogAnalysis, symptom: Symptom) -> None:
         if is_detail and fits and failure.rules[0].id not in analysis.tally.facts:
             analysis.tally.count_failure(failure)
     _count_circumstances(analysis, symptom, None)
+    analysis.tally.cite_no_line_for(MULTI_GPU)  # the live job has shown its GPUs, and a launcher's banner adds nothing
 
 
 def _explain(analysis: LogAnalysis, *, hung: bool, failed: bool) -> None:

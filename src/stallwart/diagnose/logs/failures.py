@@ -223,6 +223,9 @@ class ClueCounter:
         if citation:
             self._shown_by.setdefault(fact, citation)
 
+    def cite_no_line_for(self, fact: str) -> None:
+        self._shown_by.pop(fact, None)
+
     def add_clue(
         self, cause: str, weight: float, evidence: list[Citation], summary: str | None = None, *, proof: bool = False
     ) -> None:

@@ -4,13 +4,18 @@ from dataclasses import dataclass
 
 from msgspec import structs
 
-from stallwart.assessment import ALL_IN_COLLECTIVE, STRONG
+from stallwart.analysis.calls import odd_side
+from stallwart.assessment import ALL_IN_COLLECTIVE, HINT, STRONG, Clue
 from stallwart.diagnose.knowledge import Rule
 from stallwart.diagnose.logs.context import LogAnalysis
-from stallwart.diagnose.logs.failures import ClueCounter, group_by
+from stallwart.diagnose.logs.failures import group_by
 from stallwart.diagnose.logs.ranks import brief, is_users, location_in
+from stallwart.diagnose.mistakes import BACKWARD, Suspect, find_mistake, name_mistake
 from stallwart.diagnosis import Citation, Party
 from stallwart.evidence.log import LineSource, LogEvidence, LogFrame, Stack
+from stallwart.util.text import name_ranks
+
+_MOST_SUSPECTS = 16
 
 
 @dataclass
@@ -80,7 +85,7 @@ def compare_stacks(analysis: LogAnalysis) -> None:
         return  # the stack of the rank that reports a timeout says nothing of the one that caused it
     waiting = [position for position in positions if position.tagged("waits_for_peers")]
     others = [position for position in positions if not position.tagged("waits_for_peers")]
-    suspects = others or _odd_ones(waiting, tally)
+    suspects = others or _odd_ones(waiting, analysis)
     for position in others or waiting:
         if position.rule:
             tally.count(position.rule, position.citation())
@@ -88,6 +93,7 @@ def compare_stacks(analysis: LogAnalysis) -> None:
                 tally.establish("explained")
         else:
             tally.establish("stack_in_own_code", position.citation())
+    _name_mistake_of(others[:_MOST_SUSPECTS], analysis)
     if waiting and others:
         tally.establish("late_rank", others[0].citation())
     workers = [position for position in suspects if position.tagged("loader_worker")]
@@ -102,13 +108,55 @@ def compare_stacks(analysis: LogAnalysis) -> None:
         analysis.blame(LineSource(), parties[0].location)
 
 
-def _odd_ones(waiting: list[StackPosition], tally: ClueCounter) -> list[StackPosition]:
-    groups = sorted(group_by(waiting, lambda position: position.location), key=len)
+def _name_mistake_of(stuck: list[StackPosition], analysis: LogAnalysis) -> None:
+    suspects = [_as_suspect([position], "stuck") for position in stuck]
+    if found := find_mistake(suspects, analysis.knowledge):
+        position = stuck[suspects.index(found[1])]
+        cause, strength = (position.rule.favourite, position.rule.strength) if position.rule else (None, 0)
+        # It must outweigh the frame's own rule, since the words of the strongest clue are shown.
+        clue = Clue(cause=cause or "code.deadlock", weight=strength + HINT, evidence=[position.citation()])
+        name_mistake(clue, *found)
+        analysis.tally.clues.append(clue)
+
+
+def _as_suspect(side: list[StackPosition], *facts: str) -> Suspect:
+    first, ranks = side[0], [each.writer.rank for each in side if each.writer.rank is not None]
+    own = first.stack.process, first.stack.writer
+    threads = [each for each in first.log.stacks if (each.process, each.writer) == own]
+    # The position of a worker lacks the frames of its parent, which show the fork.
+    whole = next((each for each in threads if each.line == first.stack.line), first.stack)
+    suspect = Suspect(list(map(str, whole.frames)), set(facts))
+    suspect.facts |= {"only_thread"} if len(threads) == 1 else set()
+    if ranks or first.writer.pid:
+        suspect.words["who"] = name_ranks(ranks) if ranks else f"the process {first.writer.pid}"
+    if first.location:
+        suspect.words["place"] = first.location.partition(" in ")[0]
+    return suspect
+
+
+def _in_backward(position: StackPosition) -> bool:
+    return any(BACKWARD.search(str(frame)) for frame in position.stack.frames)
+
+
+def _odd_ones(waiting: list[StackPosition], analysis: LogAnalysis) -> list[StackPosition]:
+    tally, groups = analysis.tally, sorted(group_by(waiting, lambda position: position.location), key=len)
     if len(groups) > 1:
-        evidence = [groups[0][0].citation(), groups[-1][0].citation()]
+        odd = odd_side(waiting, [position.location for position in waiting], _in_backward)
+        usual = next(group for group in groups[::-1] if not odd or group[0] is not odd[0])
+        sides = [odd] if odd else groups[:_MOST_SUSPECTS]
+        facts = ["mismatch", *["others_in_backward"] * (bool(odd) and _in_backward(usual[0]))]
+        suspects = [_as_suspect(side, *facts) for side in sides]
+        for suspect, side in zip(suspects, sides, strict=True):
+            other = next(group for group in groups[::-1] if group[0] is not side[0])
+            suspect.others = list(map(str, other[0].stack.frames))
+        evidence = [sides[0][0].citation(), usual[0].citation()]
         summary = "The ranks wait for each other at different places in the code."
-        tally.add_clue("code.collective_mismatch", STRONG + 1, evidence, summary)
-        return groups[0] if len(groups[0]) < len(groups[-1]) else []
+        clue = Clue(cause="code.collective_mismatch", weight=STRONG + 1, evidence=evidence, summary=summary)
+        if found := find_mistake(suspects, analysis.knowledge):
+            name_mistake(clue, *found)
+            odd = next(side for side, suspect in zip(sides, suspects, strict=True) if suspect is found[1])
+        tally.clues.append(clue)
+        return odd
     if len(waiting) > 1:
         tally.establish(ALL_IN_COLLECTIVE, waiting[0].citation())
     return waiting if len(waiting) == 1 else []

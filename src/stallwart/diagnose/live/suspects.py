@@ -1,0 +1,145 @@
+"""Describes the processes of a live hang for the mistakes in the knowledge base: their frames, threads and branches."""
+
+import os
+import re
+
+from stallwart.analysis.activity import Activity
+from stallwart.analysis.calls import Call, Mismatch, times_made_before
+from stallwart.analysis.frames import location, python_frames
+from stallwart.analysis.parties import who
+from stallwart.analysis.wait_graph import WaitGraph, other_python_threads
+from stallwart.diagnose.mistakes import BACKWARD, Suspect
+from stallwart.evidence.job import Frame, JobEvidence, Process, SourceLine
+
+_TESTS_THE_RANK = re.compile(r"rank|is_\w*(main|master|zero|primary|chief)|(main|master)_process|process_index", re.I)
+_FRAMES_THAT_TELL_A_THREAD = 6
+Lines = dict[tuple[str, int], SourceLine]
+
+
+def sides_of(mismatch: Mismatch, job: JobEvidence) -> list[tuple[Suspect, list[Call]]]:
+    """Return the odd side. If none is odd, any may have made the mistake; so may one that calls from a thread."""
+    sides: dict[object, list[Call]] = {}
+    for call in mismatch.calls:
+        sides.setdefault((call.operation, location(call.stack)), []).append(call)
+    odd, lines = set(mismatch.odd), _by_place(job)
+    found = []
+    for side in sides.values():
+        other = max((each for each in sides.values() if each is not side), key=len, default=None)
+        suspect = _describe_side(side, other[0] if other else None, lines)
+        if not odd or side[0] in odd or suspect.facts & {"background_thread", "rank_branch"} == {"background_thread"}:
+            found.append((suspect, side))
+    return found
+
+
+def _describe_side(side: list[Call], other: Call | None, lines: Lines) -> Suspect:
+    call, stack = side[0], _whole_stack(side[0])
+    thread = thread_of(call)
+    frames = call.entry.stack if thread and call.entry else stack
+    suspect = of_stack([each.process for each in side], frames, "mismatch")
+    suspect.others = frame_texts(_whole_stack(other) if other else frames)
+    suspect.words |= {"operation": call.operation} if call.operation else {}
+    signs = {
+        "background_thread": thread is not None,
+        "new_call": call.entry is not None and bool(call.entry.stack) and not times_made_before(call),
+        "others_in_backward": other is not None and _in_backward(other) and not _in_backward(call),
+        "steps_ahead": other is not None and call.process.steps > other.process.steps > 0,
+    }
+    suspect.facts |= {fact for fact, holds in signs.items() if holds}
+    if other:
+        _add_control_flow(suspect, stack, _whole_stack(other), lines)
+    return suspect
+
+
+def of_stack(processes: list[Process], stack: list[Frame], *facts: str) -> Suspect:
+    place = (location(stack) or "").partition(" in ")[0]
+    return Suspect(frame_texts(stack), set(facts), {"who": who(*processes)} | ({"place": place} if place else {}))
+
+
+def frame_texts(stack: list[Frame]) -> list[str]:
+    return [f"{f.file} in {f.function}" if f.native else f"{f.file}:{f.line} in {f.function}" for f in stack]
+
+
+def of_blocker(subject: Activity, focus: Activity, graph: WaitGraph, job: JobEvidence) -> Suspect:
+    """`focus` is the process below `subject` in which it is held up, or itself."""
+    suspect = of_stack([focus.process], focus.stack, "busy" if graph.workers else "stuck")
+    since, lines = job.look.time - job.stalled_for - 10, _by_place(job)
+    endings = (each.ending for each in graph.snapshot.processes if each.parent == focus.process.pid and each.ending)
+    parent = graph.activities.get(focus.process.parent)
+    signs = {
+        "child_died": any(ending.time > since and ending.status and not ending.by_us for ending in endings),
+        "only_thread": not other_python_threads(focus),
+        "writing_to_pipe": (focus.main.syscall, focus.main.target) == ("write", "pipe"),
+        "parent_waits": focus is not subject and parent is not None and parent.wait.kind == "child",
+        "endless_generator": any(line.yields_for_ever for line in _known_lines(focus.stack, lines)[:1]),
+    }
+    suspect.facts |= {fact for fact, holds in signs.items() if holds}
+    return suspect
+
+
+def thread_of(call: Call) -> str | None:
+    """Return the thread that has made a recorded call, unless that is the main one or autograd's."""
+    issued = python_frames(call.entry.stack) if call.entry else []
+    callers = [(frame.file, frame.line) for frame in issued[1:_FRAMES_THAT_TELL_A_THREAD]]
+    for index, thread in enumerate(call.process.threads if callers else ()):
+        if [(frame.file, frame.line) for frame in python_frames(thread.stack)[1 : len(callers) + 1]] == callers:
+            return f"thread {thread.name}" if index and not thread.foreign else None
+    main = python_frames(call.process.threads[0].stack) if call.process.threads else []
+    # A child that a thread has forked keeps that thread's frames.
+    return "a background thread" if _starts_a_thread(issued) and main and not _starts_a_thread(main) else None
+
+
+def _starts_a_thread(stack: list[Frame]) -> bool:
+    return any(frame.function == "_bootstrap_inner" for frame in stack[-2:])
+
+
+def _whole_stack(call: Call) -> list[Frame]:
+    """The recorder's stacks are cut short, and on NCCL the thread may have moved on since."""
+    live = python_frames(call.process.threads[0].stack) if call.process.threads else []
+    callers = [(frame.file, frame.line) for frame in python_frames(call.stack)[1:]]
+    is_still_there = [(frame.file, frame.line) for frame in live[1 : len(callers) + 1]] == callers
+    return live if live and is_still_there else python_frames(call.stack)
+
+
+def _in_backward(call: Call) -> bool:
+    stack = call.entry.stack if call.entry else call.stack
+    if call.entry and not stack:
+        return call.entry.synchronous  # on a GPU, autograd's thread issues DDP's calls, and it has no Python frames
+    return any(map(BACKWARD.search, frame_texts(stack)))
+
+
+def _by_place(job: JobEvidence) -> Lines:
+    return {(line.file, line.line): line for line in job.source}
+
+
+def _known_lines(stack: list[Frame], lines: Lines) -> list[SourceLine]:
+    return [lines[frame.file, frame.line] for frame in stack if (frame.file, frame.line) in lines]
+
+
+def _add_control_flow(suspect: Suspect, stack: list[Frame], other: list[Frame], lines: Lines) -> None:
+    """Compare two ranks from the function in which their ways part: what branch did one take, or what loop leave?"""
+    own, theirs = _known_lines(stack, lines)[::-1], _known_lines(other, lines)[::-1]
+    shared = next((at for at, pair in enumerate(zip(own, theirs, strict=False)) if pair[0] is not pair[1]), None)
+    shared = min(len(own), len(theirs)) if shared is None else shared
+    own, theirs = own[shared:], theirs[shared:]
+    if not own:
+        return
+    common = theirs[0].branches if theirs and theirs[0].file == own[0].file else []
+    branches = [branch.text for line in own for branch in line.branches if branch not in common]
+    by_rank = [text for text in branches if _TESTS_THE_RANK.search(text)]
+    if branches:
+        suspect.facts |= {"branch", "rank_branch"} if by_rank else {"branch"}
+        suspect.words["branch"] = by_rank[0] if by_rank else branches[-1]
+    is_further_on = bool(theirs) and theirs[0].file == own[0].file and theirs[0].line < own[0].line
+    if by_rank or not is_further_on or ("others_in_backward" not in suspect.facts and not _is_in_forward(other)):
+        return
+    around = {loop.line for loop in own[0].loops}
+    left = [(line, loop) for line in theirs for loop in line.loops if line is not theirs[0] or loop.line not in around]
+    for line, loop in left[:1]:
+        name = os.path.basename(line.file)
+        suspect.facts |= {"left_loop", *["loop_skips"] * bool(loop.skips), *["loop_breaks"] * bool(loop.breaks)}
+        jumps = " or ".join(f"{name}:{number}" for number in sorted({*loop.skips, *loop.breaks})[:3])
+        suspect.words |= {"loop": f"{name}:{loop.line}", "jumps": jumps}
+
+
+def _is_in_forward(stack: list[Frame]) -> bool:
+    return any(frame.function == "_call_impl" and frame.file.endswith("/nn/modules/module.py") for frame in stack)
