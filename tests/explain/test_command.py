@@ -82,11 +82,12 @@ def test_it_works_without_hyperscan_and_the_modules_that_only_unix_has(tmp_path)
 
 
 def test_a_users_rule_adds_a_cause(tmp_path, stallwart, monkeypatch):
-    (example,) = re.findall(r"```toml\n(.*?)```", (DOCS / "rules.md").read_text(encoding="utf-8"), re.DOTALL)
-    (tmp_path / "site.toml").write_text(example)
+    examples = re.findall(r"```toml\n(.*?)```", (DOCS / "rules.md").read_text(encoding="utf-8"), re.DOTALL)
+    (tmp_path / "site.toml").write_text("".join(examples))
     log = "step 1 loss 2.0\nblobfs: lease on /data/shard-7 expired after 300 s\n"
     assert "No failure" in stallwart("explain", "-", input=log).stdout
     assert "site.blobfs" in stallwart("explain", "--rules", tmp_path / "site.toml", "-", input=log).stdout
     monkeypatch.setenv("STALLWART_RULES", str(tmp_path / "site.toml"))
     assert "site.blobfs" in load_knowledge().causes
+    assert load_knowledge().mistakes[0].id == "site.cache_lock"
     assert "site.blobfs" not in built_in_knowledge().causes
