@@ -39,7 +39,8 @@ class Trainer:
 
 def uneven_data(trainer):
     trainer.epoch(6 if trainer.rank else 7)
-    dist.barrier()
+    if trainer.rank != -1:  # as scripts ask whether they are distributed
+        dist.barrier()
 
 
 def early_stop(trainer):

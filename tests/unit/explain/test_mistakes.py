@@ -85,6 +85,12 @@ def test_a_forked_worker_that_waits_for_a_thread_is_told_to_spawn(explain):
     assert (cause.id, "did not survive the fork" in cause.summary) == ("code.dataloader", True)
 
 
+def test_a_producer_at_a_full_queue_is_not_blamed_while_another_process_is_stuck_too(explain):
+    producer = py_spy(7, "wait (threading.py:327)", "put (queue.py:140)", "produce (data.py:20)")
+    assert "full queue" in explain(producer, hung=True).causes[0].summary
+    assert "full queue" not in explain(producer + py_spy(8, "consume (data.py:40)"), hung=True).causes[0].summary
+
+
 def test_a_mistake_of_ones_own_is_named(tmp_path):
     (tmp_path / "rules.toml").write_text(OWN)
     knowledge = load_knowledge([tmp_path / "rules.toml"])

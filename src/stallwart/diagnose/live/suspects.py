@@ -11,7 +11,12 @@ from stallwart.analysis.wait_graph import WaitGraph, other_python_threads
 from stallwart.diagnose.mistakes import BACKWARD, Suspect
 from stallwart.evidence.job import Frame, JobEvidence, Process, SourceLine
 
-_TESTS_THE_RANK = re.compile(r"rank|is_\w*(main|master|zero|primary|chief)|(main|master)_process|process_index", re.I)
+# `local_rank != -1` only asks whether the job is distributed.
+_TESTS_THE_RANK = re.compile(
+    r"(?<!lora_)(?<!low_)rank(?![a-z]| (?:[!=]= -1|> -1|>= 0|is (?:not )?None))"
+    r"|is_\w*(main|master|zero|primary|chief)|(main|master)_process|process_index",
+    re.IGNORECASE,
+)
 _FRAMES_THAT_TELL_A_THREAD = 6
 Lines = dict[tuple[str, int], SourceLine]
 

@@ -93,13 +93,14 @@ def compare_stacks(analysis: LogAnalysis) -> None:
                 tally.establish("explained")
         else:
             tally.establish("stack_in_own_code", position.citation())
-    _name_mistake_of(others[:_MOST_SUSPECTS], analysis)
     if waiting and others:
         tally.establish("late_rank", others[0].citation())
     workers = [position for position in suspects if position.tagged("loader_worker")]
     is_clear = len(workers or suspects) == 1 or (bool(waiting) and 0 < len(suspects) < len(positions))
     culprit = (workers or suspects)[0] if is_clear else None
     parties = _parties(positions, culprit)
+    if others and (culprit or len(parties) == 1):  # any other may be a victim, as a producer at a full queue is
+        _name_mistake_of(culprit or others[0], analysis)
     if culprit or not analysis.result.parties:
         analysis.result.parties = parties
     if culprit:
@@ -108,10 +109,8 @@ def compare_stacks(analysis: LogAnalysis) -> None:
         analysis.blame(LineSource(), parties[0].location)
 
 
-def _name_mistake_of(stuck: list[StackPosition], analysis: LogAnalysis) -> None:
-    suspects = [_as_suspect([position], "stuck") for position in stuck]
-    if found := find_mistake(suspects, analysis.knowledge):
-        position = stuck[suspects.index(found[1])]
+def _name_mistake_of(position: StackPosition, analysis: LogAnalysis) -> None:
+    if found := find_mistake([_as_suspect([position], "stuck")], analysis.knowledge):
         cause, strength = (position.rule.favourite, position.rule.strength) if position.rule else (None, 0)
         # It must outweigh the frame's own rule, since the words of the strongest clue are shown.
         clue = Clue(cause=cause or "code.deadlock", weight=strength + HINT, evidence=[position.citation()])
