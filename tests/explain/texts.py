@@ -44,3 +44,8 @@ def verdict(diagnosis):
     """Return the symptom, the first cause and the culprit's rank."""
     cause = diagnosis.causes[0].id if diagnosis.causes else None
     return diagnosis.symptom, cause, diagnosis.culprit and diagnosis.culprit.rank
+
+
+def py_spy(pid, *frames):
+    lines = "".join(f"    {frame}\n" for frame in (*frames, "main (train.py:90)"))
+    return f'Process {pid}: python train.py\nPython v3.11.9\n\nThread {pid} (idle): "MainThread"\n{lines}'

@@ -20,6 +20,8 @@ _ELEMENT_BYTES = {
     "Bool": 1, "Byte": 1, "Char": 1, "Short": 2, "Half": 2, "BFloat16": 2, "Int": 4, "Float": 4, "Long": 8, "Double": 8,
 }  # fmt: skip
 _MOST_CALLS_SINCE_EXTRA = 8
+ENDS_WITHOUT_PEERS = ("broadcast", "reduce", "gather", "scatter", "broadcast_oop", "reduce_oop", "coalesced")
+"""With NCCL, on some ranks: what is sent needs no answer."""
 Member = TypeVar("Member")
 
 
@@ -167,7 +169,8 @@ def odd_side(members: list[Member], kinds: Sequence[Hashable], habit: Callable[[
     sides: dict[Hashable, list[Member]] = {}
     for member, kind in zip(members, kinds, strict=True):
         sides.setdefault(kind, []).append(member)
-    scores = [((habit(side[0]) > 0, len(side), habit(side[0])), side) for side in sides.values()]
+    habits = [(habit(side[0]), side) for side in sides.values()]
+    scores = [((times > 0, len(side), times), side) for times, side in habits]
     ranked = sorted(scores, key=lambda each: each[0])
     return ranked[0][1] if len(ranked) > 1 and ranked[0][0] < ranked[1][0] else []
 

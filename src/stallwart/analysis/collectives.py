@@ -2,6 +2,7 @@
 
 from stallwart.analysis.activity import Activity, is_still
 from stallwart.analysis.calls import (
+    ENDS_WITHOUT_PEERS,
     Call,
     Mismatch,
     difference_in_group,
@@ -17,8 +18,6 @@ from stallwart.evidence.job import Collective, Group, Process
 __all__ = ["Call", "Mismatch", "World", "first_difference", "group_calls"]
 
 GroupKey = tuple[str, int, int | None]
-_ENDS_WITHOUT_PEERS = ("broadcast", "reduce", "gather", "scatter", "broadcast_oop", "reduce_oop", "coalesced")
-"""With NCCL, on some ranks: what is sent needs no answer."""
 
 
 class World:
@@ -216,7 +215,7 @@ def _stack_agrees(call: Call, activity: Activity) -> bool:
     assert entry
     if entry.backend != "nccl":
         return activity.wait.kind == "collective" and activity.wait.operation != "monitored_barrier"
-    if entry.point_to_point or call.operation in _ENDS_WITHOUT_PEERS:
+    if entry.point_to_point or call.operation in ENDS_WITHOUT_PEERS:
         return False
     # Batches of sends and receives put some releases' numbers out of step.
     if any(each.point_to_point and each.group == entry.group for each in call.process.collectives or ()):

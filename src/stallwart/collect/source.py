@@ -39,12 +39,16 @@ def _source_of(pid: int, frame: Frame) -> str:
     return _source(os.path.join(f"/proc/{pid}/cwd", frame.file)) if frame.file.endswith(".py") else ""
 
 
+def _line_of(pid: int, frame: Frame) -> str | None:
+    lines = _source_of(pid, frame).split("\n")
+    return lines[frame.line - 1].strip()[:_LONGEST_LINE] if 0 < frame.line <= len(lines) else None
+
+
 def with_code(pid: int, stack: list[Frame]) -> list[Frame]:
     """Add the source line to the innermost Python frame: it names the built-in call that the thread is in."""
     for position, frame in enumerate(stack):
         if not frame.native:
-            lines = _source_of(pid, frame).split("\n")
-            code = lines[frame.line - 1].strip()[:200] if 0 < frame.line <= len(lines) else None
+            code = _line_of(pid, frame)
             return [*stack[:position], Frame(frame.function, frame.file, frame.line, code=code), *stack[position + 1 :]]
     return stack
 
@@ -81,10 +85,9 @@ def source_lines(snapshot: JobSnapshot) -> list[SourceLine]:
 
 
 def _describe_line(pid: int, frame: Frame) -> SourceLine | None:
-    lines = _source_of(pid, frame).split("\n")
-    if not 0 < frame.line <= len(lines) or not (code := lines[frame.line - 1].strip()):
+    if not (code := _line_of(pid, frame)):
         return None
-    found = SourceLine(file=frame.file, line=frame.line, code=code[:_LONGEST_LINE])
+    found = SourceLine(file=frame.file, line=frame.line, code=code)
     for node, part in _around(pid, frame) or ():
         if isinstance(node, ast.If) and "__name__" not in (test := ast.unparse(node.test)[:_LONGEST_LINE]):
             found.branches.append(Branch(node.lineno, f"the {'branch' if part == 'body' else 'else of'} `if {test}`"))

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from stallwart.errors import UserError
 from stallwart.logs.documents import NotPlainData, load_plain
-from tests.explain.texts import verdict
+from tests.explain.texts import py_spy, verdict
 
 PLAIN = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(),
@@ -95,11 +95,6 @@ def test_records_of_a_job_that_finished_show_no_failure(explain):
 
 
 def test_dumps_of_several_ranks_blame_the_one_outside_the_collective(explain):
-    def py_spy(pid, *frames):
-        return f'Process {pid}: python train.py\nPython v3.11.9\n\nThread {pid} (idle): "MainThread"\n' + "".join(
-            f"    {frame}\n" for frame in (*frames, "main (train.py:90)")
-        )
-
     waiting = "all_reduce (torch/distributed/distributed_c10d.py:2806)"
     files = {f"rank{rank}.txt": py_spy(100 + rank, waiting) for rank in (0, 2)}
     files["rank1.txt"] = py_spy(101, "FileBaton.wait (torch/utils/file_baton.py:42)", "build (ops.py:7)")

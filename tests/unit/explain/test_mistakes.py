@@ -10,6 +10,7 @@ from stallwart.diagnose.mistakes import Suspect, find_mistake
 from stallwart.errors import UserError
 from stallwart.evidence.bundle import Evidence
 from stallwart.logs.scan import scan_bytes
+from tests.explain.texts import py_spy
 
 MISTAKES = built_in_knowledge().mistakes
 BARRIER = "barrier (torch/distributed/distributed_c10d.py:4800)"
@@ -22,11 +23,6 @@ when = ["stuck"]
 says = "{Who} is in our cache."
 remedy = "Ask."
 """
-
-
-def py_spy(pid, *frames):
-    lines = "".join(f"    {frame}\n" for frame in (*frames, "main (train.py:90)"))
-    return f'Process {pid}: python train.py\nPython v3.11.9\n\nThread {pid} (idle): "MainThread"\n{lines}'
 
 
 def ranks(*stacks):

@@ -24,6 +24,7 @@ __all__ = ["CauseEntry", "Knowledge", "Rule", "built_in_knowledge", "load_knowle
 
 SCHEMA = 1
 MOST_WEIGHT = 20
+_NO_CAUSE = "there is no cause {!r}; define it in a [[cause]] table or take one from docs/causes.md"
 
 
 class _File(Struct, kw_only=True, forbid_unknown_fields=True):
@@ -102,7 +103,7 @@ def find_problem(rule: Rule, knowledge: Knowledge) -> str | None:
     """Say what is wrong with a rule, if anything."""
     for cause, weight in rule.weights.items():
         if cause not in knowledge.causes:
-            return f"there is no cause {cause!r}; define it in a [[cause]] table or take one from docs/causes.md"
+            return _NO_CAUSE.format(cause)
         if not abs(weight) <= MOST_WEIGHT:
             return f"the weight for {cause} must lie between -{MOST_WEIGHT} and {MOST_WEIGHT}"
     if rule.proves and rule.weights.get(rule.proves, 0) <= 0:
@@ -111,7 +112,7 @@ def find_problem(rule: Rule, knowledge: Knowledge) -> str | None:
         return "it needs `match`, `frames`, `words`, `xid`, `sxid` or `when`"
     facts = {*get_args(Symptom), *DERIVED_FACTS, *knowledge.rules}
     facts.update(tag for other in knowledge.rules.values() for tag in other.tags)
-    for fact in [*(fact for choice in rule.when for fact in choice.split("|")), *rule.unless]:
+    for fact in _facts_named_by(rule):
         if fact not in facts:
             return f"{fact!r} is not a symptom, a tag or the id of a rule"
     for sample in () if rule.is_combination else rule.samples:
@@ -123,8 +124,8 @@ def find_problem(rule: Rule, knowledge: Knowledge) -> str | None:
 
 def find_problem_in_mistake(mistake: Mistake, knowledge: Knowledge) -> str | None:
     if mistake.cause not in (None, *knowledge.causes):
-        return f"there is no cause {mistake.cause!r}; define it in a [[cause]] table or take one from docs/causes.md"
-    for fact in [*(fact for choice in mistake.when for fact in choice.split("|")), *mistake.unless]:
+        return _NO_CAUSE.format(mistake.cause)
+    for fact in _facts_named_by(mistake):
         if fact not in SUSPECT_FACTS:
             return f"{fact!r} is not one of the facts of a mistake, which docs/rules.md lists"
     for name in PLACEHOLDER.findall(f"{mistake.says} {mistake.remedy} {mistake.next_test}"):
@@ -137,6 +138,10 @@ def find_problem_in_mistake(mistake: Mistake, knowledge: Knowledge) -> str | Non
         return str(error)
     missed = next((sample for sample in mistake.samples if not mistake.matches(sample)), None)
     return None if missed is None else f"it does not match its sample {missed!r}"
+
+
+def _facts_named_by(entry: Rule | Mistake) -> list[str]:
+    return [*(fact for choice in entry.when for fact in choice.split("|")), *entry.unless]
 
 
 PLACEHOLDERS = ("who", "Who", "place", "operation", "branch", "loop", "jumps")

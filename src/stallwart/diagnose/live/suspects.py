@@ -8,6 +8,7 @@ from stallwart.analysis.calls import Call, Mismatch, times_made_before
 from stallwart.analysis.frames import location, python_frames
 from stallwart.analysis.parties import who
 from stallwart.analysis.wait_graph import WaitGraph, other_python_threads
+from stallwart.diagnose.logs.failures import group_by
 from stallwart.diagnose.mistakes import BACKWARD, Suspect
 from stallwart.evidence.job import Frame, JobEvidence, Process, SourceLine
 
@@ -23,15 +24,14 @@ Lines = dict[tuple[str, int], SourceLine]
 
 def sides_of(mismatch: Mismatch, job: JobEvidence) -> list[tuple[Suspect, list[Call]]]:
     """Return the odd side. If none is odd, any may have made the mistake; so may one that calls from a thread."""
-    sides: dict[object, list[Call]] = {}
-    for call in mismatch.calls:
-        sides.setdefault((call.operation, location(call.stack)), []).append(call)
+    sides = group_by(mismatch.calls, lambda call: (call.operation, location(call.stack)))
     odd, lines = set(mismatch.odd), _by_place(job)
     found = []
-    for side in sides.values():
-        other = max((each for each in sides.values() if each is not side), key=len, default=None)
+    for side in sides:
+        other = max((each for each in sides if each is not side), key=len, default=None)
         suspect = _describe_side(side, other[0] if other else None, lines)
-        if not odd or side[0] in odd or suspect.facts & {"background_thread", "rank_branch"} == {"background_thread"}:
+        is_from_thread = "background_thread" in suspect.facts and "rank_branch" not in suspect.facts
+        if not odd or side[0] in odd or is_from_thread:
             found.append((suspect, side))
     return found
 
@@ -41,7 +41,8 @@ def _describe_side(side: list[Call], other: Call | None, lines: Lines) -> Suspec
     thread = thread_of(call)
     frames = call.entry.stack if thread and call.entry else stack
     suspect = of_stack([each.process for each in side], frames, "mismatch")
-    suspect.others = frame_texts(_whole_stack(other) if other else frames)
+    other_stack = _whole_stack(other) if other else frames
+    suspect.others = frame_texts(other_stack)
     suspect.words |= {"operation": call.operation} if call.operation else {}
     signs = {
         "background_thread": thread is not None,
@@ -51,7 +52,7 @@ def _describe_side(side: list[Call], other: Call | None, lines: Lines) -> Suspec
     }
     suspect.facts |= {fact for fact, holds in signs.items() if holds}
     if other:
-        _add_control_flow(suspect, stack, _whole_stack(other), lines)
+        _add_control_flow(suspect, stack, other_stack, lines)
     return suspect
 
 
@@ -84,13 +85,18 @@ def of_blocker(subject: Activity, focus: Activity, graph: WaitGraph, job: JobEvi
 def thread_of(call: Call) -> str | None:
     """Return the thread that has made a recorded call, unless that is the main one or autograd's."""
     issued = python_frames(call.entry.stack) if call.entry else []
-    callers = [(frame.file, frame.line) for frame in issued[1:_FRAMES_THAT_TELL_A_THREAD]]
+    callers = _callers(issued[:_FRAMES_THAT_TELL_A_THREAD])
     for index, thread in enumerate(call.process.threads if callers else ()):
-        if [(frame.file, frame.line) for frame in python_frames(thread.stack)[1 : len(callers) + 1]] == callers:
+        if _callers(thread.stack)[: len(callers)] == callers:
             return f"thread {thread.name}" if index and not thread.foreign else None
     main = python_frames(call.process.threads[0].stack) if call.process.threads else []
     # A child that a thread has forked keeps that thread's frames.
     return "a background thread" if _starts_a_thread(issued) and main and not _starts_a_thread(main) else None
+
+
+def _callers(stack: list[Frame]) -> list[tuple[str, int]]:
+    """Without the innermost frame, which goes on to another line to wait for the call."""
+    return [(frame.file, frame.line) for frame in python_frames(stack)[1:]]
 
 
 def _starts_a_thread(stack: list[Frame]) -> bool:
@@ -100,8 +106,8 @@ def _starts_a_thread(stack: list[Frame]) -> bool:
 def _whole_stack(call: Call) -> list[Frame]:
     """The recorder's stacks are cut short, and on NCCL the thread may have moved on since."""
     live = python_frames(call.process.threads[0].stack) if call.process.threads else []
-    callers = [(frame.file, frame.line) for frame in python_frames(call.stack)[1:]]
-    is_still_there = [(frame.file, frame.line) for frame in live[1 : len(callers) + 1]] == callers
+    callers = _callers(call.stack)
+    is_still_there = _callers(live)[: len(callers)] == callers
     return live if live and is_still_there else python_frames(call.stack)
 
 
@@ -141,7 +147,8 @@ def _add_control_flow(suspect: Suspect, stack: list[Frame], other: list[Frame], 
     left = [(line, loop) for line in theirs for loop in line.loops if line is not theirs[0] or loop.line not in around]
     for line, loop in left[:1]:
         name = os.path.basename(line.file)
-        suspect.facts |= {"left_loop", *["loop_skips"] * bool(loop.skips), *["loop_breaks"] * bool(loop.breaks)}
+        signs = {"left_loop": True, "loop_skips": loop.skips, "loop_breaks": loop.breaks}
+        suspect.facts |= {fact for fact, holds in signs.items() if holds}
         jumps = " or ".join(f"{name}:{number}" for number in sorted({*loop.skips, *loop.breaks})[:3])
         suspect.words |= {"loop": f"{name}:{loop.line}", "jumps": jumps}
 

@@ -9,7 +9,7 @@ from stallwart.analysis.calls import odd_side
 from stallwart.assessment import ALL_IN_COLLECTIVE, DECISIVE, FIRST_COLLECTIVE, HINT, STRONG, Clue
 from stallwart.diagnose.logs.context import LogAnalysis
 from stallwart.diagnose.logs.failures import ClueCounter, cite, events_in, group_by
-from stallwart.diagnose.logs.flight_records import PendingCall, RecordedWaits, times_made_before
+from stallwart.diagnose.logs.flight_records import POINT_TO_POINT, PendingCall, RecordedWaits, times_made_before
 from stallwart.diagnose.logs.ranks import RankTable, location_in
 from stallwart.diagnosis import Citation, Party
 from stallwart.evidence.log import LogEvidence
@@ -22,7 +22,6 @@ _STATUS = re.compile(
 )
 _CALL = re.compile(r"(\w{1,20}): opCount ([\da-f]{1,16}) .{1,100}? count (\d{1,20}) .{1,100}?\[nranks=(\d{1,7})\]")
 _GROUP = re.compile(r"PG GUID (\w{1,64})|\[PG (\d{1,6}) ")
-_POINT_TO_POINT = re.compile("send|recv|coalesced")
 _SAME_SIZE_EVERYWHERE = ("allreduce", "all_reduce", "broadcast", "_allgather_base", "_reduce_scatter_base")
 _FEW_AMONG = 3
 _LINES_OF_ONE_REPORT = 50
@@ -198,9 +197,10 @@ def _merge_transfers(calls: list[PendingCall], positions: dict[int, CollectivePo
     """The ranks of one pipeline stage each have another peer, and would fill the table."""
     transfers = (call for call in calls if call.peer is not None and positions[call.rank].name == call.entry.name)
     for alike in group_by(transfers, lambda call: (call.entry.name, positions[call.rank].location)):
-        state = _transfer_with(alike[0].entry.name, sorted({peer for call in alike for peer in call.needs}))
-        for call in alike if len(alike) > _FEW_AMONG else ():
-            positions[call.rank].state = state
+        if len(alike) > _FEW_AMONG:
+            state = _transfer_with(alike[0].entry.name, sorted({peer for call in alike for peer in call.needs}))
+            for call in alike:
+                positions[call.rank].state = state
 
 
 def _late_for(call: PendingCall, rank: int, waits: RecordedWaits) -> CollectivePosition:
@@ -215,9 +215,9 @@ def _blame_unnoticed(
 ) -> list[CollectivePosition]:
     """A rank whose GPU has failed can go on issuing calls. One unnoticed end may be chance, but several are not."""
     found = []
-    for rank, calls in waits.unnoticed.items():
-        if len(calls) > 1:
-            state = f"has not seen the end of {len(calls)} collectives that its peers have finished"
+    for rank, count in waits.unnoticed.items():
+        if count > 1:
+            state = f"has not seen the end of {count} collectives that its peers have finished"
             evidence = [Citation(source=waits.sources[rank], text=f"rank {rank} {state}")]
             summary = f"The GPU of rank {rank} no longer reports finished work, as after a CUDA error."
             tally.add_clue("hardware.gpu", 1.2 * HINT / len(waits.unnoticed), evidence, summary)
@@ -236,7 +236,7 @@ def _blame_cycle(cycle: list[CollectivePosition], tally: ClueCounter) -> list[Co
 
 def _out_of_step(waiters: list[CollectivePosition], tally: ClueCounter) -> list[CollectivePosition] | None:
     """Return the side that waits in another collective than the rest (empty in a tie), or None if all agree."""
-    if any(_POINT_TO_POINT.search(waiter.name or "") for waiter in waiters):
+    if any(POINT_TO_POINT.search(waiter.name or "") for waiter in waiters):
         return None
     named = [waiter for waiter in waiters if waiter.name] or waiters
     keys = [(each.number, each.name, each.size if each.name in _SAME_SIZE_EVERYWHERE else None) for each in named]

@@ -1,14 +1,17 @@
 """Follows the waits in flight-recorder dumps across process groups, to the ranks that wait for nobody."""
 
 import functools
+import re
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from stallwart.analysis.calls import ENDS_WITHOUT_PEERS
+from stallwart.diagnose.logs.failures import group_by
 from stallwart.evidence.log import FlightRecord, LogEvidence, LoggedCollective
 
-_ENDS_WITHOUT_PEERS = ("broadcast", "reduce", "gather", "scatter", "_broadcast_oop", "_reduce_oop", "coalesced")
-_NOT_COMPARABLE = ("send", "recv", "coalesced")
+POINT_TO_POINT = re.compile("send|recv|coalesced")
 
 
 @dataclass(eq=False)
@@ -35,7 +38,7 @@ class RecordedGroup:
 
     def has_ended(self, entry: LoggedCollective) -> bool:
         """Say whether a member has finished it, which it can only once all have taken part."""
-        return entry.name not in _ENDS_WITHOUT_PEERS and 0 < entry.number <= self._furthest
+        return entry.name.strip("_") not in ENDS_WITHOUT_PEERS and 0 < entry.number <= self._furthest
 
 
 class PendingCall(NamedTuple):
@@ -69,8 +72,8 @@ class RecordedWaits:
         self._groups_of = {rank: self._read(rank, record) for rank, record in self._records.items()}
         for rank, record in self._records.items():
             self._read_counts(rank, record)
-        self.unnoticed: dict[int, list[PendingCall]] = {}
-        """By rank, what its peers have finished and it still lists as pending. A CUDA error stops its watchdog so."""
+        self.unnoticed: Counter[int] = Counter()
+        """By rank, how many calls that its peers have finished it still lists as pending, as after a CUDA error."""
         self.pending = {rank: calls for rank in self._records if (calls := self._pending_of(rank))}
         """For each rank that waits, oldest first."""
         self.pending = self.pending or self._left_waiting()
@@ -106,7 +109,7 @@ class RecordedWaits:
             if entry.peer is not None:
                 calls.append(PendingCall(rank, group, entry, _global_rank(group, entry.peer)))
             elif group.has_ended(entry):
-                self.unnoticed.setdefault(rank, []).append(PendingCall(rank, group, entry))
+                self.unnoticed[rank] += 1
                 calls.clear()  # it has got past these too
             else:
                 calls.append(PendingCall(rank, group, entry))
@@ -126,14 +129,11 @@ class RecordedWaits:
     def disputed(self) -> list[PendingCall]:
         """Return the first calls with one number that differ in kind. NCCL can finish those on one side."""
         for group in self._groups.values():
-            by_number: dict[int, list[PendingCall]] = {}
-            for rank, entries in group.entries.items():
-                for entry in entries:
-                    if not any(word in entry.name for word in _NOT_COMPARABLE):
-                        by_number.setdefault(entry.number, []).append(PendingCall(rank, group, entry))
-            for _, calls in sorted(by_number.items()):
-                if len({call.entry.name for call in calls}) > 1:
-                    return calls
+            made = (PendingCall(rank, group, entry) for rank, entries in group.entries.items() for entry in entries)
+            comparable = (call for call in made if not POINT_TO_POINT.search(call.entry.name))
+            by_number = group_by(comparable, lambda call: call.entry.number)
+            if differing := [calls for calls in by_number if len({call.entry.name for call in calls}) > 1]:
+                return min(differing, key=lambda calls: calls[0].entry.number)
         return []
 
     def awaited(self) -> dict[int, PendingCall]:
@@ -158,20 +158,16 @@ class RecordedWaits:
 
     def entered_by_all(self) -> list[PendingCall]:
         """Return the calls of an operation that is the oldest of every rank that it needs, and still does not end."""
-        by_key: dict[object, list[PendingCall]] = {}
-        for rank in self.pending:
-            for call in self._running(rank):
-                by_key.setdefault(call.key, []).append(call)
-        return next((calls for calls in by_key.values() if self._is_complete(calls)), [])
+        running = (call for rank in self.pending for call in self._running(rank))
+        return next(filter(self._is_complete, group_by(running, lambda call: call.key)), [])
 
     def _running(self, rank: int) -> list[PendingCall]:
         """The oldest call, and the rest of its batch of sends and receives, which have the same number."""
         first, *later = self.pending[rank]
-        batch = (each for each in later if each.peer is not None and first.peer is not None)
-        return [
-            first,
-            *(each for each in batch if (each.group, each.entry.number) == (first.group, first.entry.number)),
-        ]
+        if first.peer is None:
+            return [first]
+        transfers = (each for each in later if each.peer is not None and each.group is first.group)
+        return [first, *(each for each in transfers if each.entry.number == first.entry.number)]
 
     def _is_complete(self, calls: list[PendingCall]) -> bool:
         first, inside = calls[0], {call.rank for call in calls}
