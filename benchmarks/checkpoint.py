@@ -226,6 +226,10 @@ def hidden(options, directory):
         whole = timed(lambda: [(training.step(batch), index < steps and after_step()) for index in range(steps + 1)])
         return (whole - lead) / steps
 
+    def read_a_number():
+        """As `loss.item()` does, it keeps Python from running ahead of the GPU."""
+        training.tensors[0].view(-1)[0].item()
+
     for _ in range(3):
         block(steps=2)
         batch = max(1, round(batch * 0.26 / block(steps=2)))
@@ -234,9 +238,12 @@ def hidden(options, directory):
         checkpoints.save()
         block(checkpoints.step, steps=2)
         pairs = [(block(), block(checkpoints.step)) for _ in range(4)]
+        waiting, waiting_with_ours = block(read_a_number), block(lambda: (read_a_number(), checkpoints.step()))
     plain, ours = map(statistics.median, zip(*pairs, strict=True))
     print(f"a snapshot of {training.gigabytes:.2f} GB at every step of {1000 * plain:.0f} ms on {DEVICE}")
     print(f"  Checkpointer: {ours / plain - 1:+.2%}; target 2%: {verdict(ours <= 1.02 * plain)}")
+    print(f"    by pair of blocks: {', '.join(f'{saving / alone - 1:+.2%}' for alone, saving in pairs)}")
+    print(f"    if the job waits for the GPU just before each snapshot: {waiting_with_ours / waiting - 1:+.2%}")
     join_a_group(directory / "store-of-hidden")
     for in_a_thread in (False, True) if options.gigabytes[0] <= options.peers_up_to else ():
         seconds = step_with_async_save(training, batch, directory / "peer", in_a_thread=in_a_thread)

@@ -23,6 +23,9 @@ class LateStream:
     def __init__(self, _):
         self.work = None
 
+    def run_at_once(self, tasks):
+        return [task() for task in tasks]
+
     def run(self, work):
         self.work = work
 
@@ -54,7 +57,12 @@ def hide(device, on_start=lambda capture: None):
         start(self, capture, *arguments)
         on_start(capture)
 
+    def delayed(self, tasks):  # so that a training that did not wait for the sums would overtake them
+        return run_at_once(self, [lambda task=task: torch.cuda._sleep(5_000_000) or task() for task in tasks])
+
     hidden.HiddenCopy.start = noted
+    if device == "cuda":
+        run_at_once, hidden.SideStream.run_at_once = hidden.SideStream.run_at_once, delayed
 
 
 def train_hidden(directory, device, began=None, **options):
@@ -129,3 +137,43 @@ def test_a_copy_that_was_changed_meanwhile_or_holds_nan_is_not_kept(jobs, direct
     assert steps_on_disk(directory)[-1] == saved
     assert jobs.run(meddling, directory, device, value, 0) == [(saved, seen[saved])]
     assert ("snapshots now pause the training" if value == "clamp" else "holds NaN") in jobs.stderr
+
+
+def diverging(directory, device):
+    """Put a value that is not finite into each kind of tensor in turn. Return the newest snapshot after each."""
+    hide(device)
+    with torch.device(device):
+        weights = {
+            "large": torch.ones(384, 384),
+            "small": torch.ones(7),
+            "transposed": torch.ones(384, 384).t(),
+            "large_bfloat16": torch.ones(128, 128, dtype=torch.bfloat16),
+            "small_half": torch.ones(3, dtype=torch.float16),
+            "huge_values": torch.full((128, 128), 3e38),
+            "complex": torch.ones(64, 64, dtype=torch.complex64),
+        }
+    model, kept = torch.nn.ParameterDict(weights), {}
+    with Checkpointer(directory, {"model": model}, every=1, write_every=3600) as checkpoints:
+        session = checkpoints._open()
+
+        def is_kept():
+            checkpoints.step()
+            assert session._snapshots.pending.capture
+            return session._snapshots.finish()
+
+        for name, weight in weights.items():
+            for value in (torch.nan, -torch.inf):
+                corner = weight[(-1,) * weight.ndim]
+                kept[name, "finite"], before = is_kept(), corner.clone()
+                corner.fill_(value)
+                kept[name, str(value)] = is_kept()
+                corner.copy_(before)
+                checkpoints.step()  # a blocking copy follows one that was dropped
+    return kept
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_every_kind_of_tensor_is_checked_for_nan_and_infinity(jobs, directory, device):
+    (kept,) = jobs.run(diverging, directory, device)
+    assert len(kept) == 21
+    assert kept == {(name, value): value == "finite" for name, value in kept}

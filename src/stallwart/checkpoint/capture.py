@@ -25,7 +25,7 @@ from stallwart.checkpoint.store.snapshot import OUTLINE, Item
 _ALIGNMENT = 64
 _PROTOCOL = 2  # as torch.save
 _ORDINARY = (torch.Tensor, torch.nn.Parameter)
-CHECKED = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.complex128)
+_CHECKED = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.complex128)
 _WORDS = (torch.int64, torch.int32, torch.int16, torch.uint8)
 
 
@@ -249,15 +249,22 @@ def _shard(name: str, path: Path, whole: Any, trained: bool, rank: int) -> Piece
 
 def non_finite(tensors: list[Any]) -> dict[int, str]:
     """Return the positions of those that hold "NaN" or else "infinity"."""
-    checked = [(at, tensor) for at, tensor in enumerate(tensors) if tensor.dtype in CHECKED and tensor.numel()]
-    real = [torch.view_as_real(t.resolve_conj()) if t.is_complex() else t for _, t in checked]
-    found = {}
-    for (at, _), tensor, total in zip(checked, real, _reduced(real, _totals), strict=True):
+    real, found = real_tensors(tensors), {}
+    for (at, tensor), total in zip(real.items(), _reduced(list(real.values()), _totals), strict=True):
         if not math.isfinite(total):  # or the sum has only overflowed
             extremes = [float(extreme) for extreme in torch.aminmax(tensor)]
             if not all(map(math.isfinite, extremes)):
                 found[at] = "NaN" if any(map(math.isnan, extremes)) else "infinity"
     return found
+
+
+def real_tensors(tensors: list[Any]) -> dict[int, Any]:
+    """Return those that could hold NaN or infinity, by their position and as real numbers."""
+    return {
+        at: torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+        for at, tensor in enumerate(tensors)
+        if tensor.dtype in _CHECKED and tensor.numel()
+    }
 
 
 def _totals(tensors: list[Any]) -> list[Any]:

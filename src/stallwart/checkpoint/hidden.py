@@ -6,7 +6,9 @@ shows. So their bits are summed at once, and again as they pass through a stagin
 """
 
 import enum
+import functools
 import itertools
+import math
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -14,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from stallwart.checkpoint.capture import CHECKED, Copy, Lane, Piece, StateCapture
+from stallwart.checkpoint.capture import Copy, Lane, Piece, StateCapture, real_tensors
 from stallwart.checkpoint.memory import Buffer
 
 STAGING_BYTES = 64 << 20
@@ -24,6 +26,9 @@ _LEAST_FREE_BYTES = 1 << 30
 _BYTES_A_SECOND = 4e11
 """What the sums and the staging cost the training, roughly."""
 _WORD = torch.int64
+_PARALLEL_STREAMS = 4
+_PRIORITY = -2
+"""PyTorch hands out each priority's 32 streams in turn. FSDP and NCCL use other priorities, and share none of these."""
 
 
 class Outcome(enum.Enum):
@@ -38,7 +43,8 @@ class SideStream:
     """All that a hidden copy asks of CUDA."""
 
     def __init__(self, gpu: Any) -> None:
-        self._gpu, self._stream = gpu, torch.cuda.Stream(gpu, priority=-1)
+        self._gpu, self._stream = gpu, torch.cuda.Stream(gpu, priority=_PRIORITY)
+        self._parallel = [torch.cuda.Stream(gpu, priority=_PRIORITY) for _ in range(_PARALLEL_STREAMS)]
         self._done, self._held = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         self._has_held = False
 
@@ -49,6 +55,18 @@ class SideStream:
     @staticmethod
     def has_room(gpu: Any) -> bool:
         return bool(torch.cuda.mem_get_info(gpu)[0] >= _LEAST_FREE_BYTES)
+
+    def run_at_once(self, tasks: list[Callable[[], list[Any]]]) -> list[list[Any]]:
+        """Queue tasks that the training waits for. On several streams, their short kernels fill each other's gaps."""
+        training, results = torch.cuda.current_stream(self._gpu), []
+        for stream in self._parallel:
+            stream.wait_stream(training)
+        for task, stream in zip(tasks, itertools.cycle(self._parallel)):
+            with torch.cuda.stream(stream):
+                results.append(task())
+        for stream in self._parallel:
+            training.wait_stream(stream)
+        return results
 
     def run(self, work: Callable[[], None]) -> None:
         """Queue the work behind all that the training has queued so far."""
@@ -80,6 +98,9 @@ class _Chunk(NamedTuple):
     dtype: Any
     words: list[Any]
 
+    def sums(self) -> list[Any]:
+        return [words.sum() for words in self.words]
+
 
 class HiddenCopy:
     """Makes one rank's hidden copies, one at a time."""
@@ -92,7 +113,8 @@ class HiddenCopy:
         self._mirror = torch.zeros(STAGING_BYTES, dtype=torch.uint8, device=gpu)
         self._views: dict[tuple[Any, ...], Any] = {}
         self._chunks: list[_Chunk] = []
-        self._before: Any = None
+        self._before: list[list[Any]] = []
+        """Other streams made these, so they must outlive the side stream's reading."""
         self._results: Any = None
         self._is_under_way = False
         self._hook = register_optimizer_step_pre_hook(self._before_update)
@@ -115,21 +137,20 @@ class HiddenCopy:
 
     def start(self, capture: StateCapture, buffer: Buffer, unchecked: list[Any]) -> None:
         """`unchecked` are tensors on the GPU that take no lane, and must be finite too."""
-        chunks = self._chunks = list(_chunks(capture.copies(Lane.LATE)))
-        sums = [words.sum() for chunk in chunks for words in chunk.words]
-        extremes = [each for tensor in unchecked for each in _extremes(tensor)]
-        before = self._before = torch.stack([*sums, self._all_finite(extremes)])
+        late = capture.copies(Lane.LATE)
+        chunks = self._chunks = list(_chunks(late))
         regions = self._fill_mirror(capture.copies(Lane.MIRRORED))
+        checked = [*(copy.tensor for copy in late), *(region for _, region in regions), *unchecked]
+        tasks: list[Callable[[], list[Any]]] = [functools.partial(self._all_finite, checked)]
+        before = self._before = self._side.run_at_once([*tasks, *(chunk.sums for chunk in chunks)])
         capture.copy_direct(buffer)
 
         def copy_out() -> None:
-            after, extremes = [], []
+            after = []
             for start, region in itertools.chain(regions, map(self._stage, chunks)):
                 buffer.tensor_at(start, region).copy_(region, non_blocking=True)
-                extremes += _extremes(region)
                 after += [region.view(_WORD).sum()] if region.data_ptr() == self._staging.data_ptr() else []
-            results = torch.cat([before, torch.stack([*after, self._all_finite(extremes)])])
-            self._results = results.to("cpu", non_blocking=True)
+            self._results = torch.stack([*itertools.chain(*before), *after]).to("cpu", non_blocking=True)
 
         self._side.run(copy_out)
         self._is_under_way, self.seconds = True, capture.length / _BYTES_A_SECOND
@@ -160,9 +181,15 @@ class HiddenCopy:
         torch._foreach_copy_(staged.split_with_sizes(sizes), chunk.words)
         return chunk.start, staged.view(chunk.dtype)
 
-    def _all_finite(self, extremes: list[Any]) -> Any:
-        """As a word on the GPU. Stacking promotes the types."""
-        return torch.stack(extremes).isfinite().all().to(_WORD) if extremes else self._staging.new_ones(())
+    def _all_finite(self, tensors: list[Any]) -> list[Any]:
+        """Return one word on the GPU. A list of one type takes a few kernels, and a mixed one a kernel a tensor."""
+        by_type: dict[Any, list[Any]] = {}
+        for tensor in real_tensors(tensors).values():
+            by_type.setdefault(tensor.dtype, []).append(tensor)
+        finite = self._staging.new_ones(())
+        for alike in by_type.values():
+            finite &= torch.stack(torch._foreach_norm(alike, math.inf)).isfinite().all()
+        return [finite]
 
     def _before_update(self, _optimizer: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         """Lightning gives the optimizer the forward and the backward pass as its closure."""
@@ -193,21 +220,15 @@ class HiddenCopy:
         self.seconds += self._side.wait()
         chunks, self._chunks, self._is_under_way = self._chunks, [], False
         numbers = iter(self._results.tolist())
+        is_finite = next(numbers)
         before = [sum(itertools.islice(numbers, len(chunk.words))) for chunk in chunks]
-        is_finite, *after, are_finite = numbers
-        if any((first - second) % (1 << 64) for first, second in zip(before, after, strict=True)):
+        if any((first - second) % (1 << 64) for first, second in zip(before, numbers, strict=True)):
             return Outcome.CHANGED
-        return Outcome.WHOLE if is_finite and are_finite else Outcome.NOT_FINITE
+        return Outcome.WHOLE if is_finite else Outcome.NOT_FINITE
 
     def close(self) -> None:
         self._hook.remove()
         self._is_under_way = False
-
-
-def _extremes(tensor: Any) -> list[Any]:
-    if tensor.dtype not in CHECKED or not tensor.numel():
-        return []
-    return list(torch.aminmax(torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor))
 
 
 def _chunks(copies: list[Copy]) -> Iterator[_Chunk]:
