@@ -161,3 +161,11 @@ def test_the_source_lines_of_a_verdict_lose_their_secrets_and_nothing_else(bench
     saved = [file.read_bytes() for file in tmp_path.rglob("*.json")]
     assert any(b"refresh_token(api_key=" in text for text in saved)
     assert secret.encode() not in b"".join([*saved, outcome.stderr.encode()])
+
+
+@pytest.mark.gpu
+def test_a_rank_that_the_watchdog_aborts_for_a_lost_peer_is_not_blamed(bench, monkeypatch):
+    monkeypatch.setenv("TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC", "100")  # or it waits for a minute first
+    outcome = run(bench, "exit_with_a_queued_collective", ["--cuda"])
+    assert outcome.verdict[:3] == ("comm_error", "code.collective_mismatch", 0)
+    assert "destroy_process_group" in outcome.incident["causes"][0]["remedy"]

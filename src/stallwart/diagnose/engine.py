@@ -47,14 +47,15 @@ def _assess(evidence: Evidence, knowledge: Knowledge) -> Assessment:
     # Each assessor is imported only when there is evidence for it: start-up time counts.
     if evidence.job:
         from stallwart.diagnose.live.context import notes_on_interference
-        from stallwart.diagnose.live.first_failure import blame_the_odd_rank
+        from stallwart.diagnose.live.first_failure import blame_the_odd_rank, with_watchdog_errors
         from stallwart.diagnose.live.nodes import name_the_pod
 
-        situation = _assess_job_and_logs(evidence, evidence.job, knowledge)
-        blame_the_odd_rank(situation, evidence.job, knowledge)
-        name_the_pod(situation, evidence.job)
-        if evidence.job.occasion == "failure":
-            situation.notes += notes_on_interference(evidence.job, situation.headline or "")
+        job = with_watchdog_errors(evidence.job, evidence.logs, knowledge)
+        situation = _assess_job_and_logs(evidence, job, knowledge)
+        blame_the_odd_rank(situation, job, knowledge)
+        name_the_pod(situation, job)
+        if job.occasion == "failure":
+            situation.notes += notes_on_interference(job, situation.headline or "")
     else:
         situation = assess_logs(evidence.logs, knowledge, hung=evidence.hung, alone=True)
     if situation.symptom == "out_of_memory":

@@ -191,6 +191,16 @@ def groups_in_two_orders(trainer):
         data[0].item()
 
 
+def exit_with_a_queued_collective(trainer):
+    """With NCCL, all_reduce returns before it has run."""
+    data = torch.ones(1 << 22)
+    trainer.epoch(3)
+    time.sleep(trainer.rank)
+    dist.all_reduce(data)
+    if trainer.rank:
+        data[0].item()
+
+
 def slow_but_right(trainer):
     """A group and a chain of sends, each with one member that comes late while the others wait."""
     rank, data = trainer.rank, torch.ones(1 << 22)
@@ -206,6 +216,7 @@ def slow_but_right(trainer):
         dist.barrier(group)
     dist.barrier()
     data[0].item()
+    dist.destroy_process_group()  # or NCCL's last sends may be cut off
 
 
 def run_rank(rank, options):

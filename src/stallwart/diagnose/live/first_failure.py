@@ -13,17 +13,19 @@ from stallwart.diagnose.knowledge import Knowledge
 from stallwart.diagnose.live.suspects import frame_texts, of_stack
 from stallwart.diagnose.logs import read_error
 from stallwart.diagnose.logs.failures import group_by
+from stallwart.diagnose.logs.wording import gist
 from stallwart.diagnose.mistakes import find_mistake, name_mistake
 from stallwart.diagnose.weigh import weigh
 from stallwart.diagnosis import Culprit
-from stallwart.evidence.job import Frame, JobEvidence, JobSnapshot, Process, Raised
-from stallwart.evidence.log import LogFrame
+from stallwart.evidence.job import Error, Frame, JobEvidence, JobSnapshot, Process, Raised
+from stallwart.evidence.log import LogEvidence, LogFrame
 
 # These only say that a child failed.
 _RELAYS = (
     "CalledProcessError", "ChildFailedError", "ProcessRaisedException", "ProcessExitedException", "BrokenProcessPool",
     "SystemExit",
 )  # fmt: skip
+_WATCHDOG_GAVE_UP = "watchdog thread terminated with exception:"
 _RELAY_SECONDS = 45  # a launcher gives the other workers 30 s to leave
 Side = list[tuple[Process, list[Frame]]]
 _ROUTINE = ("/torch/autograd/", "/torch/nn/parallel/", "/torch/distributed/fsdp/")
@@ -45,6 +47,31 @@ def first_failure(snapshot: JobSnapshot, knowledge: Knowledge) -> ProcessFailure
     while first.raised and first.raised.type.endswith(_RELAYS) and (child := _behind_relay(first, snapshot)):
         first = read(child, knowledge)
     return first
+
+
+def with_watchdog_errors(job: JobEvidence, logs: list[LogEvidence], knowledge: Knowledge) -> JobEvidence:
+    """NCCL's watchdog aborts a rank that has lost a peer. Treat that as the exception which Gloo would have raised."""
+    said = {
+        event.writer.rank: gist(event.text.partition(_WATCHDOG_GAVE_UP)[2], 300)
+        for log in logs
+        for event in log.events
+        if event.writer.rank is not None and _WATCHDOG_GAVE_UP in event.text
+    }
+
+    def with_error(process: Process) -> Process:
+        failure = failure_of(process)
+        if not (failure and failure.kind == "crash" and failure.status == -Signal.SIGABRT and process.rank in said):
+            return process
+        raised = Raised(type="DistBackendError", message=said[process.rank], stack=failure.stack)
+        reading = read_error(raised.message, "", knowledge)
+        if not (reading.secondary and reading.symptom == "comm_error"):
+            return process
+        return structs.replace(
+            process, errors=[*process.errors, Error(time=failure.time, fate="fatal", chain=[raised])]
+        )
+
+    processes = list(map(with_error, job.look.processes)) if said else job.look.processes
+    return structs.replace(job, look=structs.replace(job.look, processes=processes))
 
 
 def _terminated(ranks: list[ProcessFailure]) -> ProcessFailure | None:

@@ -157,6 +157,14 @@ def blame_departure(
         parties.add("culprit", process, "finished" if process.ending or process.finished else "left the group", stack)
         result.culprit = result.culprit or blame(process, stack, job)
     needed = f"in {call}" if call else "for it"
+    remedy = (
+        "Give every rank the same number of steps (DistributedSampler, drop_last, or DDP's join()), and let "
+        "the ranks agree on an early exit through a collective."
+    )
+    if call is None and any(
+        "nccl" in group.backend for each in gone if not each.left_group_at for group in each.groups
+    ):
+        remedy += " Call dist.destroy_process_group() before a rank exits, or its last sends may be cut off."
     result.clues.append(
         Clue(
             cause="code.collective_mismatch",
@@ -164,10 +172,7 @@ def blame_departure(
             proof=call is not None,
             evidence=_cite([call] if call else []),
             summary=f"{who(*gone).capitalize()} finished while the others still waited {needed}.",
-            remedy=(
-                "Give every rank the same number of steps (DistributedSampler, drop_last, or DDP's join()), and let "
-                "the ranks agree on an early exit through a collective."
-            ),
+            remedy=remedy,
         )
     )
 
