@@ -102,6 +102,12 @@ def test_the_first_failure_is_kept(bench, scenario, verdict):
     assert_ended(bench.run(ddp(scenario)), verdict)
 
 
+def test_a_native_crash_is_shown_with_its_source_line(bench):
+    (culprit, *_) = bench.run(forked("segfault")).incident["parties"]
+    shown = dict(zip(culprit["stack"], culprit["source"], strict=True))
+    assert [code for frame, code in shown.items() if frame.endswith(" in segfault")] == ["ctypes.string_at(0)"]
+
+
 def test_a_killed_worker_is_not_put_down_to_memory_if_the_kernel_killed_nothing(bench):
     assert bench.run(forked("loader_is_killed")).verdict[:3] == ("killed", "code.dataloader", 1)
 

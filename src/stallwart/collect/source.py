@@ -82,12 +82,13 @@ def _around(pid: int, frame: Frame) -> list[tuple[ast.stmt, str]] | None:
 
 
 def source_lines(snapshot: JobSnapshot) -> list[SourceLine]:
-    """Describe the user's own lines on the stacks of the threads, the errors and the latest collectives."""
+    """Describe the user's own lines on the stacks of threads, errors, crashes and the latest collectives."""
     places: dict[tuple[str, int], tuple[int, Frame]] = {}
     for process in snapshot.processes:
         calls = [entry.stack for entry in (process.collectives or [])[::-1]]  # NCCL may have let the odd one pass
         errors = [link.stack for error in process.errors for link in error.chain]
-        for stack in (*(thread.stack for thread in process.threads), *calls, *errors):
+        crash = [process.ending.stack] if process.ending else []
+        for stack in (*(thread.stack for thread in process.threads), *calls, *errors, *crash):
             for frame in (each for each in stack if not each.native and is_own(each.file)):
                 places.setdefault((frame.file, frame.line), (process.pid, frame))
     return list(filter(None, (_describe_line(*place) for place in list(places.values())[:_MOST_LINES])))
