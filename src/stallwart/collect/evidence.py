@@ -8,6 +8,7 @@ from typing import Literal
 
 from msgspec import structs
 
+from stallwart.collect import procfs
 from stallwart.collect.observer import Observer
 from stallwart.collect.source import source_lines
 from stallwart.diagnose.engine import diagnose
@@ -26,6 +27,7 @@ from stallwart.util.background import BackgroundCall
 _ABOUT_A_PROCESS = re.compile(r"\[(\d+)\]:? (?:segfault|general protection|trap )|Killed process (\d+)")
 _ADDRESS = re.compile(r"([\da-fA-F]{4}:[\da-fA-F]{2}:[\da-fA-F]{2})(?![\da-fA-F:])")
 _OF_AN_INSTANCE = re.compile(r"GPU-I:\d{1,3}[^)]{0,30}\): \d{1,5}(?:, pid=(\d{1,9}))?")
+_OF_A_PROGRAM = re.compile(r"\): (?:13|31|43), pid=(\d{1,9}), name=")
 _NVLINK_XIDS = range(144, 151)
 _MARGIN_SECONDS = 30
 _SOURCE_SECONDS = 2.0
@@ -168,6 +170,8 @@ def _concerns(line: str, pids: set[int], own_gpus: set[str], *, is_shared: bool)
         address, instance = _ADDRESS.search(line), _OF_AN_INSTANCE.search(line)
         if address and own_gpus and address[1].lower() not in own_gpus:
             return False
+        if (fault := _OF_A_PROGRAM.search(line)) and procfs.has_the_kernels_pids():
+            return int(fault[1]) in pids
         return not (is_shared and instance) or int(instance[1] or 0) in pids
     if found := _ABOUT_A_PROCESS.search(line):
         return int(found[1] or found[2]) in pids

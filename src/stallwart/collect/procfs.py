@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 _TICKS = os.sysconf("SC_CLK_TCK")
 _BOOTED_AT = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
+_FIRST_PID_NAMESPACE = 0xEFFFFFFC  # the kernel's PROC_PID_INIT_INO
 # By what a thread in them waits for: the numbers on x86_64, and on aarch64.
 _CALLS = {
     "read": ((0, 17, 19, 45, 47), (63, 65, 67, 207, 212)),
@@ -204,3 +205,8 @@ def holds_gpu(pid: int) -> bool:
     if b"/libtorch_cuda" in text or b"/libtorch_hip" in text:
         return any(device in text for device in (b"/dev/nvidia-uvm", b"/dev/dxg", b"/dev/kfd"))
     return b"/libcuda.so" in text or b"/libamdhip64.so" in text
+
+
+def has_the_kernels_pids() -> bool:
+    """Say whether pids mean here what they mean in the kernel's log. In most containers they do not."""
+    return os.path.realpath("/proc/self/ns/pid").endswith(f"[{_FIRST_PID_NAMESPACE}]")
