@@ -21,6 +21,7 @@ _TRIMMED_SHARE = 0.15
 _PAUSE_STEPS = 10
 _MOST_PACES, _MOST_LINES = 64, 12
 _AGAINST_OWN_WORK = -0.3
+_UNRELATED_RATIO = 1.2
 
 
 @dataclass(kw_only=True)
@@ -135,6 +136,7 @@ def _condense(window: Sequence[Interval], *, on_gpu: bool) -> Pace:
         ordinary_wait=_mean([each.collective for each in ordinary]),
         mean_wait=_mean([each.collective for each in samples]),
         waits_when_quick=_waits_when_quick(ordinary),
+        waits_begin_anew=_are_unrelated([sample.collective for each in window for sample in each.samples]),
         spread=_deviation([each.seconds for each in ordinary]),
         on_gpu=on_gpu,
         lines=top_lines((line for each in window for line in each.lines), step),
@@ -148,6 +150,12 @@ def _waits_when_quick(samples: Sequence[TimedStep]) -> bool:
         return statistics.linear_regression([each.collective for each in samples], work).slope < _AGAINST_OWN_WORK
     except statistics.StatisticsError:
         return False
+
+
+def _are_unrelated(values: Sequence[float]) -> bool:
+    """Von Neumann's ratio is about 2 for independent values, and near 0 for one that drifts."""
+    jumps = [(second - first) ** 2 for first, second in itertools.pairwise(values)]
+    return bool(jumps) and _mean(jumps) > _UNRELATED_RATIO * _deviation(values) ** 2
 
 
 def top_lines(lines: Iterable[SampledLine], total: float) -> list[SampledLine]:

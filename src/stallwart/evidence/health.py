@@ -59,6 +59,8 @@ class Pace(Struct, kw_only=True, omit_defaults=True):
     """With the one before: over all steps, and over all but very long ones."""
     waits_when_quick: bool = False
     """Its wait falls as its own work rises."""
+    waits_begin_anew: bool = False
+    """One step's wait says little about the next one's, so no lead is carried over."""
     spread: float = 0
     """The steps' standard deviation."""
     on_gpu: bool = False

@@ -1,11 +1,22 @@
 """Slow jobs, from made-up timings."""
 
+import math
 import random
 
 import pytest
 
+from stallwart.analysis.pace import Interval, PaceHistory
 from stallwart.diagnose.health.slow import find_slowness
-from stallwart.evidence.health import EarlierPace, GpuState, HealthEvidence, Line, Pace, RankHealth, SampledLine
+from stallwart.evidence.health import (
+    EarlierPace,
+    GpuState,
+    HealthEvidence,
+    Line,
+    Pace,
+    RankHealth,
+    SampledLine,
+    TimedStep,
+)
 from tests.support.simulated_steps import CAUSES, Job, Trouble, is_found, simulate
 
 AUGMENT, BACKWARD = Line("augment", "train.py", 31), Line("main", "train.py", 60)
@@ -58,6 +69,26 @@ def test_under_a_trainer_the_librarys_line_is_named():
 def test_a_host_that_is_merely_ahead_of_another_is_no_trouble():
     lines = [(0.2, BACKWARD)]
     assert judge(rank(0, collective=0.1, on_gpu=True, lines=lines), rank(1, on_gpu=True, lines=lines)) is None
+
+
+def on_idle_gpus(step, leads):
+    """Two ranks with steps of one length. Rank 0 waits for as long as its host leads, and rank 1 while it lags."""
+    histories = [PaceHistory(on_gpu=True) for _ in range(2)]
+    for history, sign in zip(histories, (1, -1), strict=True):
+        for lead in leads:
+            history.add(Interval(seconds=0.25, steps=1, samples=[TimedStep(step, max(0, sign * lead), 0, 0, 0)]))
+    return judge(*(RankHealth(rank=at, pace=each.pace) for at, each in enumerate(histories)))
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_hosts_that_take_turns_to_hold_up_idle_gpus_are_uneven_work(seed):
+    turns = [side for pair in range(30) for side in random.Random(100 * seed + pair).sample([-1, 1], 2)]
+    assert on_idle_gpus(0.25, [0.2 * side for side in turns]).causes[0].id == "performance.imbalance"
+    assert on_idle_gpus(0.01, [0.008 * side for side in turns]) is None, "as the time slices of a shared GPU do"
+
+
+def test_a_lead_that_drifts_from_one_host_to_the_other_is_no_uneven_work():
+    assert on_idle_gpus(0.25, [0.2 * math.sin(step / 4) for step in range(60)]) is None
 
 
 @pytest.mark.parametrize(("reason", "cause"), [(None, "performance.straggler"), ("heat", "hardware.thermal_power")])

@@ -20,6 +20,8 @@ _STANDARD_ERRORS = 4
 _SLOWER_THAN_HISTORY = 1.18
 _EXPLAINS = 0.4
 _VARYING_STEPS = 0.15
+_TIME_SLICES_SECONDS = 0.02
+"""Processes that share a GPU take turns on it, and may wait this long for that alone."""
 _IDLE_WORKERS = 0.15
 _STILL_THERE = 0.6
 _GC_REMEDY = (
@@ -239,7 +241,9 @@ class _Job:
         if not (takes_turns and waits[0] >= lost / 2 and self._matters(lost)):
             return None
         is_starved = statistics.median(_pace(each).without_core for each in self._ranks) >= _EXPLAINS * lost
-        if is_starved or not (self._are_waits_real(self._ranks) or pace.spread >= _VARYING_STEPS * pace.step):
+        are_in_step = lost >= _TIME_SLICES_SECONDS and all(each.waits_begin_anew for each in paces)
+        is_real = are_in_step or self._are_waits_real(self._ranks) or pace.spread >= _VARYING_STEPS * pace.step
+        if is_starved or not is_real:
             return None
         headline = f"Uneven work makes each step {self._factor(min(lost, 0.8 * self._step))} longer"
         summary = f"A different rank is the slowest from step to step, and the others wait {milliseconds(lost)} for it"
