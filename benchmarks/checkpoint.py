@@ -239,6 +239,7 @@ def hidden(options, directory):
         block(checkpoints.step, steps=2)
         pairs = [(block(), block(checkpoints.step)) for _ in range(4)]
         waiting, waiting_with_ours = block(read_a_number), block(lambda: (read_a_number(), checkpoints.step()))
+        checkpoints.step()  # a block ends without one
     plain, ours = map(statistics.median, zip(*pairs, strict=True))
     print(f"a snapshot of {training.gigabytes:.2f} GB at every step of {1000 * plain:.0f} ms on {DEVICE}")
     print(f"  Checkpointer: {ours / plain - 1:+.2%}; target 2%: {verdict(ours <= 1.02 * plain)}")
