@@ -77,6 +77,13 @@ class Call:
         return self.entry.point_to_point if self.entry else self.operation in ("send", "recv")
 
     @property
+    def has_moved_on(self) -> bool:
+        """NCCL has queued it in a backward pass, which leaves no frames, and `stack` is where the rank waits since."""
+        if self.entry is None or self.entry.backend != "nccl" or self.entry.stack:
+            return False
+        return not any("/torch/autograd/" in frame.file or frame.function == self.operation for frame in self.stack)
+
+    @property
     def joins(self) -> bool:
         return self.operation in (*JOINS_THE_JOB, "new_group")
 

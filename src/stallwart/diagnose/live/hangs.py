@@ -119,7 +119,12 @@ def _mismatch(mismatch: Mismatch, job: JobEvidence, knowledge: Knowledge, result
             (location(odd.stack) or "").partition(" in ")[0],
         )
         summary = f"{name} entered a different collective from the others."
-        if place and all(location(call.stack) == location(odd.stack) for call in mismatch.calls):
+        if odd.has_moved_on:
+            remedy = (
+                f"Its {odd.operation} comes from a backward pass before that line. Give every rank the same number of "
+                "backward passes, through the same layers."
+            )
+        elif place and all(location(call.stack) == location(odd.stack) for call in mismatch.calls):
             remedy = (
                 f"They part ways inside the call at {place}. Look for a callback, a setting or a number of batches "
                 "that differs from rank to rank."
@@ -161,9 +166,7 @@ def blame_departure(
         "Give every rank the same number of steps (DistributedSampler, drop_last, or DDP's join()), and let "
         "the ranks agree on an early exit through a collective."
     )
-    if call is None and any(
-        "nccl" in group.backend for each in gone if not each.left_group_at for group in each.groups
-    ):
+    if call is None and any(each.uses_gpu and not each.left_group_at for each in gone):
         remedy += " Call dist.destroy_process_group() before a rank exits, or its last sends may be cut off."
     result.clues.append(
         Clue(

@@ -60,7 +60,8 @@ def _facts_of_mismatch(mismatch: Mismatch) -> set[str]:
 
 
 def _describe_side(side: list[Call], other: Call | None, lines: Lines) -> Suspect:
-    call, stack = side[0], _whole_stack(side[0])
+    call = side[0]
+    stack = [] if call.has_moved_on else _whole_stack(call)
     thread = thread_of(call)
     frames = call.entry.stack if thread and call.entry else stack
     suspect = of_stack([each.process for each in side], frames, "mismatch")
