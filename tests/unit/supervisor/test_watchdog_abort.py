@@ -41,6 +41,13 @@ def test_the_rank_that_left_is_blamed_and_not_the_one_that_was_aborted(left_grou
     assert ("destroy_process_group" in found.causes[0].remedy) == (left_group_at is None)
 
 
+def test_a_forked_rank_that_has_returned_is_not_placed_at_its_parents_line():
+    forked = rank(0, 0, 100)
+    forked.ending.stack.insert(0, Frame("_launch", "/usr/lib/python3.12/multiprocessing/popen_fork.py", 73))
+    culprit = judge([forked, rank(1, -6, 160)], [1]).culprit
+    assert (culprit.rank, culprit.location) == (0, None)
+
+
 def test_if_all_were_aborted_the_network_is_suspected_and_no_rank():
     found = judge([rank(0, -6, 160), rank(1, -6, 160.1)], [0, 1])
     assert (found.symptom, found.culprit, found.causes[0].id) == ("comm_error", None, "network.fabric")

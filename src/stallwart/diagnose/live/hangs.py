@@ -159,6 +159,8 @@ def blame_departure(
 ) -> None:
     for process in gone:
         stack = process.threads[0].stack if process.threads else process.ending.stack if process.ending else []
+        if stack and stack[0].file.endswith("/multiprocessing/popen_fork.py"):
+            stack = []  # its function has returned, and the frames that are left are its parent's
         parties.add("culprit", process, "finished" if process.ending or process.finished else "left the group", stack)
         result.culprit = result.culprit or blame(process, stack, job)
     needed = f"in {call}" if call else "for it"
