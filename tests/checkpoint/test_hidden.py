@@ -140,7 +140,7 @@ def test_a_copy_that_was_changed_meanwhile_or_holds_nan_is_not_kept(jobs, direct
 
 
 def diverging(directory, device):
-    """Put a value that is not finite into each kind of tensor in turn. Return the newest snapshot after each."""
+    """Put a value that is not finite into each kind of tensor in turn. Return which snapshots were kept."""
     hide(device)
     with torch.device(device):
         weights = {
@@ -162,9 +162,9 @@ def diverging(directory, device):
             return session._snapshots.finish()
 
         for name, weight in weights.items():
+            corner = weight[(-1,) * weight.ndim]
+            kept[name, "finite"], before = is_kept(), corner.clone()
             for value in (torch.nan, -torch.inf):
-                corner = weight[(-1,) * weight.ndim]
-                kept[name, "finite"], before = is_kept(), corner.clone()
                 corner.fill_(value)
                 kept[name, str(value)] = is_kept()
                 corner.copy_(before)
