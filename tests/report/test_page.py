@@ -57,6 +57,8 @@ def check_the_large_job(page, culprit):
     assert (page.locator(".squares i").count(), page.locator(".squares .culprit").count()) == (1000, 1)
     whole.hover()
     assert "Power: 6" in whole.locator(".pointer").inner_text()
+    page.mouse.move(0, 0)  # an open tooltip would count in the width below
+    whole.locator(".pointer").wait_for(state="hidden")
 
     light = page.evaluate("getComputedStyle(document.body).color")
     page.emulate_media(color_scheme="dark")
